@@ -82,7 +82,7 @@ def simulated_engine(
     with (
         mock.patch.object(kernels.KernelChecks, "_check", return_value=None),
         mock.patch("tinsmith.backends.torch.self_check.model._check_close"),
-        mock.patch.object(cuda_graphs, "_sample"),
+        mock.patch.object(cuda_graphs, "_run_requests"),
         mock.patch.object(
             ParameterLayout, "initial", lambda layout, _: np.zeros(layout.size, np.float32)
         ),

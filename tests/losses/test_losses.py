@@ -66,7 +66,7 @@ def evaluate(name, inputs, config=None, p=P):
             -2 + 1.5 - 1.5 + 2.4,
             [-2, 0, -1.5, 0],
         ),
-        # The gates' sigmoids are 9/10, 16/17, 1/4 and 1/5, and a gate's slope is 4 s (1 - s) r.
+        # The gates' sigmoids are 9/10, 16/17, 1/4 and 1/5, and a gate's derivative is 4 s (1 - s) r.
         (
             "sapo",
             TAUS,
@@ -142,7 +142,7 @@ def test_a_masked_position_adds_nothing_even_where_its_ratio_overflows(name, mas
 
 
 @pytest.mark.parametrize(
-    ("estimator", "terms", "slopes"),
+    ("estimator", "terms", "gradients"),
     [
         ("k1", [LN2, -LN2, -200], [1, 1, 1]),
         ("abs", [LN2, LN2, 200], [1, -1, -1]),
@@ -151,11 +151,11 @@ def test_a_masked_position_adds_nothing_even_where_its_ratio_overflows(name, mas
     ],
 )
 def test_the_kl_term_where_the_policy_is_twice_half_and_far_less_as_likely(
-    estimator, terms, slopes
+    estimator, terms, gradients
 ):
     config = {"kl_loss_coef": 0.25, "kl_estimator_type": estimator}
-    for p, other, term, slope in zip(
-        [-1.0, -2.0, -201.0], [-1 - LN2, -2 + LN2, -1.0], terms, slopes, strict=True
+    for p, other, term, derivative in zip(
+        [-1.0, -2.0, -201.0], [-1 - LN2, -2 + LN2, -1.0], terms, gradients, strict=True
     ):
         inputs = {
             "advantages": [0.0, 1.0],
@@ -165,7 +165,7 @@ def test_the_kl_term_where_the_policy_is_twice_half_and_far_less_as_likely(
         loss, gradient = evaluate("reinforce", inputs, config, p=[p, -300.0])
         assert (loss, gradient) == (
             pytest.approx(term, rel=1e-5),
-            pytest.approx([slope, 0], rel=1e-5),
+            pytest.approx([derivative, 0], rel=1e-5),
         )
 
 

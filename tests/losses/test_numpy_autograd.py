@@ -1,4 +1,4 @@
-"""Losses that are differentiated in numpy, against PyTorch's autograd."""
+"""Losses that are differentiated in NumPy, against PyTorch's autograd."""
 
 import numpy as np
 import pytest
@@ -12,12 +12,15 @@ from tinsmith.losses.numpy_autograd import loss_and_grads
 from tinsmith.losses.registry import resolve_loss
 
 
-def winding(ops, p, inputs, config):
+def many_operations(ops, p, inputs, config):
     total = p * 1
     total += 2**p / (3 - p).sum() + abs(p - p.mean()) ** 1.5
-    return ops.where((p < -1) & ~(inputs["advantages"] > 1), total, ops.clip(+p, -0.7, None)) * (
-        p > -2
-    )
+    is_chosen = (p < -1) & ~(inputs["advantages"] > 1)
+    return ops.where(is_chosen, total, ops.clip(p, -0.7, None)) * (p > -2)
+
+
+def scalar_branch(ops, p, inputs, config):
+    return ops.where(inputs["advantages"] > 0, p.mean(), p)
 
 
 @pytest.mark.parametrize(
@@ -31,12 +34,14 @@ def winding(ops, p, inputs, config):
         LossSpec(
             "ppo", {"entropy_loss_coef": 0.2, "clip_low_threshold": 1.0, "clip_high_threshold": 1.0}
         ),
-        LossSpec("winding", formula=winding),
+        LossSpec("many_operations", formula=many_operations),
+        LossSpec("scalar_branch", formula=scalar_branch),
         LossSpec("constant", formula=lambda ops, p, inputs, config: inputs["advantages"]),
     ],
     ids=lambda spec: spec.name,
 )
-def test_a_loss_and_its_slopes_are_autograds(spec):
+@pytest.mark.filterwarnings("ignore:Output seems independent of input")
+def test_a_loss_and_its_gradients_are_those_of_pytorch(spec):
     rng, loss = np.random.default_rng(0), resolve_loss(spec)
     names = ["logprobs", "advantages", "weights", "reference_logprobs", "values", "returns"]
     inputs = dict(zip(names, rng.normal(0, 0.7, (6, 200)).astype("f"), strict=True))
@@ -49,27 +54,25 @@ def test_a_loss_and_its_slopes_are_autograds(spec):
     inputs["logprobs"][-9:] = -500
     inputs["advantages"][30:40] = inputs["weights"][35:45] = 0
 
-    total, slopes = loss_and_grads(loss, outputs, inputs)
-    leaves = [torch.tensor(each, requires_grad=True) for each in outputs.values()]
+    total, grads = loss_and_grads(loss, outputs, inputs)
+    leaves = [torch.tensor(array, requires_grad=True) for array in outputs.values()]
     expected = loss(
-        OPS, leaves[0], {name: torch.tensor(each) for name, each in inputs.items()}, leaves[1]
+        OPS, leaves[0], {name: torch.tensor(array) for name, array in inputs.items()}, leaves[1]
     )
     assert total == pytest.approx(expected.item(), rel=1e-5)
     gradients = torch.autograd.grad(expected + 0 * sum(leaves).sum(), leaves)
     for name, gradient in zip(outputs, gradients, strict=True):
-        np.testing.assert_allclose(
-            slopes[name], gradient.numpy(), rtol=1e-4, atol=1e-6, strict=True
-        )
+        np.testing.assert_allclose(grads[name], gradient.numpy(), rtol=1e-4, atol=1e-6, strict=True)
 
-    given = {name: inputs.get(name, np.zeros(200)) for name in (*loss.required, "weights")}
-    reach = loss.gradient_mask([Datum(np.zeros(200), given)])
-    assert (reach is None) == (spec.formula is not None)
-    if reach is not None:
-        assert not reach.all()
-        assert not any(gradient[~reach].any() for gradient in gradients)
+    datum_inputs = {name: inputs.get(name, np.zeros(200)) for name in (*loss.required, "weights")}
+    mask = loss.gradient_mask([Datum(np.zeros(200), datum_inputs)])
+    assert (mask is None) == (spec.formula is not None)
+    if mask is not None:
+        assert not mask.all()
+        assert not any(gradient[~mask].any() for gradient in gradients)
 
 
-def test_an_operation_that_has_no_rule_is_named():
-    loss = resolve_loss(LossSpec("mine", formula=lambda ops, p, inputs, config: np.sin(p)))
-    with pytest.raises(UserError, match=r"the loss mine raised.*sin is not among the operations"):
+def test_a_formula_that_uses_a_method_of_pytorch_is_named():
+    loss = resolve_loss(LossSpec("mine", formula=lambda ops, p, inputs, config: p.sigmoid()))
+    with pytest.raises(UserError, match=r"the loss mine raised.*sigmoid"):
         loss_and_grads(loss, {"logprobs": np.zeros(2, "f")}, {"advantages": np.ones(2, "f")})

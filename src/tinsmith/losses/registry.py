@@ -14,31 +14,34 @@ from tinsmith.losses import formulas
 from tinsmith.losses.formulas import KL_ESTIMATORS, Config, Formula, Inputs, Ops, Tensor
 from tinsmith.system.tracebacks import cause_of
 
-_TERM_KEYS = (
-    "kl_loss_coef",
-    "kl_estimator_type",
-    "entropy_loss_coef",
-)  # of every loss that takes advantages
+# Every loss that takes advantages also takes these keys, which add a KL and an entropy term.
+_REGULARIZER_KEYS = ("kl_loss_coef", "kl_estimator_type", "entropy_loss_coef")
 _POSITIVE_KEYS = ("clip_ratio_c", "tau_pos", "tau_neg")
 
 
 @dataclass(frozen=True)
 class Loss:
+    """A loss formula with its settings, and what it needs from the data and the model."""
+
     formula: Formula
     config: Config = field(default_factory=dict)
     required: tuple[str, ...] = ("target_tokens", "logprobs", "advantages")
+    """The keys that every datum's inputs must have."""
     optional: tuple[str, ...] = ("weights",)
-    reads: Literal["logprobs", "values"] = (
-        "logprobs"  # the model's output that the formula is a function of
-    )
-    many_targets: bool = False  # whether the inputs may be [T, K]
-    notice: str | None = None  # logged on first use
-    metrics: Mapping[str, float] = field(default_factory=dict)  # added to every reply
+    """The further keys that a datum's inputs may have."""
+    reads: Literal["logprobs", "values"] = "logprobs"
+    """The model's output that the formula is a function of."""
+    many_targets: bool = False
+    """Whether the inputs may be [tokens, targets], with several targets at each position."""
+    notice: str | None = None
+    """A line to log when the loss is first used."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """Constant metrics, which are added to every result."""
     kl_loss_coef: float = 0.0
     kl_estimator_type: str = "k3"
     entropy_loss_coef: float = 0.0
-    # Where one of these inputs is zero, the position has no slope. Nothing is known of a user's formula.
-    gates: tuple[str, ...] | None = ("weights", "advantages")
+    masking_inputs: tuple[str, ...] | None = ("weights", "advantages")
+    """A position has no gradient where one of these inputs is zero. None if that is not known."""
 
     @property
     def reads_entropy(self) -> bool:
@@ -46,67 +49,75 @@ class Loss:
 
     @property
     def reads_only_logprobs(self) -> bool:
-        """Whether a client could compute it from what a forward pass returns on any Tinker server."""
+        """Whether a client could compute this loss from any Tinker server's `forward` result."""
         return self.reads == "logprobs" and not self.reads_entropy
 
     def gradient_mask(self, data: Sequence[Datum]) -> Array | None:
-        """Which targets may have a slope, with the data end to end, if their inputs alone can tell."""
-        if self.gates is None:
+        """Returns which targets may get a gradient, for all the data concatenated.
+
+        Returns None for a user's formula, where the inputs alone cannot tell.
+        """
+        if self.masking_inputs is None:
             return None
-        parts = []
+        masks = []
         for datum in data:
-            reached = np.ones(datum.inputs["target_tokens"].size, bool)
-            for name in datum.inputs.keys() & self.gates:
-                reached &= datum.inputs[name].ravel() != 0
-            parts.append(reached)
-        return np.concatenate(parts)
+            mask = np.ones(datum.inputs["target_tokens"].size, bool)
+            for name in datum.inputs.keys() & self.masking_inputs:
+                mask &= datum.inputs[name].ravel() != 0
+            masks.append(mask)
+        return np.concatenate(masks)
 
     def __call__(
         self, ops: Ops, output: Tensor, inputs: Inputs, entropy: Tensor | None = None
     ) -> Tensor:
-        """One sequence's loss: a sum, never a mean. `weights` scales each position's part of it."""
+        """Returns one sequence's loss: the sum over its positions, each scaled by `weights`.
+
+        `output` is the model's output that `reads` names.
+        """
         if "logprobs" in self.optional:
             inputs = {"logprobs": ops.stop_gradient(output), **inputs}
         if "weights" not in inputs:
             return self.formula(ops, output, inputs, self.config).sum()
-        kept = inputs["weights"] != 0
+        is_trained = inputs["weights"] != 0
         if "advantages" in inputs:
-            inputs = {**inputs, "advantages": ops.where(kept, inputs["advantages"], 0.0)}
-        parts = self.formula(ops, output, inputs, self.config)
+            inputs = {**inputs, "advantages": ops.where(is_trained, inputs["advantages"], 0.0)}
+        token_losses = self.formula(ops, output, inputs, self.config)
         if self.kl_loss_coef:
-            divergence = KL_ESTIMATORS[self.kl_estimator_type](
-                ops, output - inputs["reference_logprobs"]
-            )
-            parts = parts + self.kl_loss_coef * divergence
+            estimate_kl = KL_ESTIMATORS[self.kl_estimator_type]
+            kl = estimate_kl(ops, output - inputs["reference_logprobs"])
+            token_losses = token_losses + self.kl_loss_coef * kl
         if self.reads_entropy:
             assert entropy is not None, "a backend gives the entropy to a loss that reads it"
-            parts = parts - self.entropy_loss_coef * entropy
-        return (ops.where(kept, parts, 0.0) * inputs["weights"]).sum()
+            token_losses = token_losses - self.entropy_loss_coef * entropy
+        return (ops.where(is_trained, token_losses, 0.0) * inputs["weights"]).sum()
 
 
-def _clip(low: float, high: float) -> Config:
+def _clip_bounds(low: float, high: float) -> Config:
     return {"clip_low_threshold": low, "clip_high_threshold": high}
 
 
 _LOSSES = {
     "cross_entropy": Loss(
-        formulas.cross_entropy, {}, ("target_tokens", "weights"), (), many_targets=True
+        formulas.cross_entropy,
+        required=("target_tokens", "weights"),
+        optional=(),
+        many_targets=True,
     ),
     "reinforce": Loss(formulas.reinforce, required=("target_tokens", "advantages")),
     "importance_sampling": Loss(formulas.importance_sampling),
-    "ppo": Loss(formulas.ppo, _clip(0.8, 1.2)),
-    "dual_clip": Loss(formulas.dual_clip, {**_clip(0.8, 1.2), "clip_ratio_c": 3.0}),
+    "ppo": Loss(formulas.ppo, _clip_bounds(0.8, 1.2)),
+    "dual_clip": Loss(formulas.dual_clip, {**_clip_bounds(0.8, 1.2), "clip_ratio_c": 3.0}),
     "sapo": Loss(formulas.sapo, {"tau_pos": 1.0, "tau_neg": 1.05}),
     "dppo": Loss(formulas.dppo, {"delta_low": 0.2, "delta_high": 0.2}),
-    "cispo": Loss(formulas.cispo, _clip(0.0, 4.0)),
-    "dro": Loss(formulas.dro, {"beta": 0.05}, gates=("weights",)),
+    "cispo": Loss(formulas.cispo, _clip_bounds(0.0, 4.0)),
+    "dro": Loss(formulas.dro, {"beta": 0.05}, masking_inputs=("weights",)),
     "gspo": Loss(
-        formulas.gspo, _clip(1 - 3e-4, 1 + 4e-4), optional=("weights", "sequence_ratio_mask")
+        formulas.gspo, _clip_bounds(1 - 3e-4, 1 + 4e-4), optional=("weights", "sequence_ratio_mask")
     ),
     "ppo_critic": Loss(
         formulas.ppo_critic,
         {"value_clip": 0.2},
-        ("target_tokens", "values", "returns"),
+        required=("target_tokens", "values", "returns"),
         reads="values",
     ),
     "stable_reinforce": Loss(
@@ -121,66 +132,96 @@ _LOSSES = {
 
 
 def resolve_loss(spec: LossSpec) -> Loss:
-    """The named loss with its settings filled in. Raises `UserError` for a name or a value that it cannot honour."""
+    """Returns the loss that `spec` names, with its settings filled in.
+
+    Raises `UserError` for an unknown name or key, or a value that the loss cannot honour.
+    """
     if spec.formula is None:
         reject_unknown("loss_fn", [spec.name], _LOSSES)
-    loss = _LOSSES[spec.name] if spec.formula is None else _users_loss(spec.name, spec.formula)
-    term_keys = _TERM_KEYS if "advantages" in loss.required else ()
-    reject_unknown(f"{spec.name} loss_fn_config key", spec.config, [*loss.config, *term_keys])
-    config, given = dict(loss.config), dict(spec.config)
-    estimator = str(given.pop("kl_estimator_type", loss.kl_estimator_type))
-    reject_unknown("kl_estimator_type", [estimator], KL_ESTIMATORS)
-    for key, value in given.items():
-        if isinstance(value, str) or not value >= 0:
-            raise UserError(
-                f"loss_fn_config: {key} must be a number that is not negative, not {value!r}"
-            )
-        if value > limits.FLOAT32_MAX and key != "clip_high_threshold":
-            raise UserError(f"loss_fn_config: {key} must be finite in float32, not {value!r}")
-        if value == 0 and key in _POSITIVE_KEYS:
-            raise UserError(f"loss_fn_config: {key} must be positive")
-        config[key] = min(value, limits.FLOAT32_MAX)
-    low, high = config.get("clip_low_threshold", 0.0), config.get("clip_high_threshold", 1.0)
+        loss = _LOSSES[spec.name]
+    else:
+        loss = _custom_loss(spec.name, spec.formula)
+    regularizer_keys = _REGULARIZER_KEYS if "advantages" in loss.required else ()
+    known_keys = [*loss.config, *regularizer_keys]
+    reject_unknown(f"{spec.name} loss_fn_config key", spec.config, known_keys)
+
+    overrides = dict(spec.config)
+    kl_estimator = str(overrides.pop("kl_estimator_type", loss.kl_estimator_type))
+    reject_unknown("kl_estimator_type", [kl_estimator], KL_ESTIMATORS)
+    config = dict(loss.config)
+    for key, value in overrides.items():
+        config[key] = _checked_setting(key, value)
+    _check_clip_bounds(config)
+    kl_coef = config.pop("kl_loss_coef", 0.0)
+    entropy_coef = config.pop("entropy_loss_coef", 0.0)
+
+    extra_inputs: tuple[str, ...] = ()
+    masking_inputs = loss.masking_inputs
+    if kl_coef or entropy_coef:
+        # Without weights, these terms would count the prompt's positions too.
+        extra_inputs = ("weights", "reference_logprobs") if kl_coef else ("weights",)
+        if masking_inputs:
+            masking_inputs = ("weights",)
+    return dataclasses.replace(
+        loss,
+        config=config,
+        required=loss.required + extra_inputs,
+        optional=tuple(name for name in loss.optional if name not in extra_inputs),
+        kl_loss_coef=kl_coef,
+        kl_estimator_type=kl_estimator,
+        entropy_loss_coef=entropy_coef,
+        masking_inputs=masking_inputs,
+    )
+
+
+def _checked_setting(key: str, value: float | str) -> float:
+    """Returns a numeric setting, limited to what float32 holds, or raises `UserError`."""
+    if isinstance(value, str) or not value >= 0:
+        raise UserError(
+            f"loss_fn_config: {key} must be a number that is not negative, not {value!r}"
+        )
+    if value > limits.FLOAT32_MAX and key != "clip_high_threshold":
+        raise UserError(f"loss_fn_config: {key} must be finite in float32, not {value!r}")
+    if value == 0 and key in _POSITIVE_KEYS:
+        raise UserError(f"loss_fn_config: {key} must be positive")
+    return min(value, limits.FLOAT32_MAX)
+
+
+def _check_clip_bounds(config: Config) -> None:
+    low = config.get("clip_low_threshold", 0.0)
+    high = config.get("clip_high_threshold", 1.0)
     if high <= 0 or low > high:
         raise UserError(
             f"loss_fn_config: clip_high_threshold ({high}) must be positive and at least "
             f"clip_low_threshold ({low}). "
             "They are bounds on the ratio itself, such as 0.8 and 1.2."
         )
-    kl, entropy = config.pop("kl_loss_coef", 0.0), config.pop("entropy_loss_coef", 0.0)
-    # Without weights, the two terms would count the prompt's positions too.
-    needed = ("weights", "reference_logprobs") if kl else ("weights",) if entropy else ()
-    return dataclasses.replace(
-        loss,
-        config=config,
-        required=loss.required + needed,
-        optional=tuple(name for name in loss.optional if name not in needed),
-        kl_loss_coef=kl,
-        kl_estimator_type=estimator,
-        entropy_loss_coef=entropy,
-        gates=("weights",) if loss.gates and (kl or entropy) else loss.gates,
-    )
 
 
-def _users_loss(name: str, formula: Formula) -> Loss:
-    """Given no `logprobs`, it sees the model's own, so that its ratio is exactly 1."""
+def _custom_loss(name: str, formula: Formula) -> Loss:
+    """Wraps a user's formula, so that its faults become a `UserError` that names it.
 
-    def checked(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
+    If a datum has no `logprobs` input, the formula gets the model's own, so its ratio is exactly 1.
+    """
+
+    def checked_formula(ops: Ops, logprobs: Tensor, inputs: Inputs, config: Config) -> Tensor:
         try:
-            parts = formula(ops, p, inputs, config)
+            token_losses = formula(ops, logprobs, inputs, config)
         except Exception as error:
             raise UserError(f"the loss {name} raised {cause_of(error)}") from error
-        if not isinstance(parts, type(p)) or parts.shape != p.shape:
+        # Under NumPy's autograd, a constant and a traced array have different types.
+        tensor_types = (type(logprobs), type(inputs["advantages"]))
+        if not isinstance(token_losses, tensor_types) or token_losses.shape != logprobs.shape:
             raise UserError(
                 f"the loss {name} must return a tensor with an entry for each position, "
-                f"not {parts!r:.80}"
+                f"not {token_losses!r:.80}"
             )
-        return parts
+        return token_losses
 
     return Loss(
-        checked,
-        _clip(0.8, 1.2),
-        ("target_tokens", "advantages"),
-        ("weights", "logprobs"),
-        gates=None,
+        checked_formula,
+        _clip_bounds(0.8, 1.2),
+        required=("target_tokens", "advantages"),
+        optional=("weights", "logprobs"),
+        masking_inputs=None,
     )

@@ -66,9 +66,9 @@ def by_definition(pack, window, q, k, v, sinks=None):
 def test_blocks_attend_as_their_sequences_would(
     pack, most_keys, value_dim, has_sinks, window, device, monkeypatch
 ):
-    monkeypatch.setattr(strips, "MOST_KEYS", most_keys)
-    monkeypatch.setattr(tree, "_MASKED_QUERIES", 64)
-    monkeypatch.setattr(tree, "_MASKED_KEYS", 100)
+    monkeypatch.setattr(strips, "_MAX_KEYS", most_keys)
+    monkeypatch.setattr(tree, "_MAX_MASKED_QUERIES", 64)
+    monkeypatch.setattr(tree, "_MAX_MASKED_KEYS", 100)
     torch.manual_seed(0)
     shapes = [(len(pack.tokens), *shape) for shape in [(4, 16), (2, 16), (2, value_dim)]] + [
         (4,)

@@ -46,7 +46,7 @@ def test_fused_modules_give_the_models_own_results_merged_or_not(family, device,
     model = wrap_model(plain(), family)
     running, weights = torch_helpers.sampler(model, fused_decoding=True), random_weights(model)
     for fused in model.fused:
-        monkeypatch.setattr(fused, "own_forward", None)
+        monkeypatch.setattr(fused, "original_forward", None)
     assert_exact_merged_or_not(plain, running, weights)
 
 
@@ -82,7 +82,7 @@ def test_a_model_that_differs_from_its_family_keeps_its_own_modules(dtype, caplo
             "rms_norm",
             lambda real: lambda x, weight, offset, *rest: real(x, weight, offset + 0.05, *rest),
         ),
-        ("rotate", lambda real: lambda x, cos, sin, *rest: real(x, cos, sin.roll(1, 0), *rest)),
+        ("apply_rope", lambda real: lambda x, cos, sin, *rest: real(x, cos, sin.roll(1, 0), *rest)),
         ("swiglu", lambda real: lambda gate, up, *rest: real(up, gate, *rest)),
     ],
 )

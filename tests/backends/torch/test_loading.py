@@ -11,7 +11,7 @@ from tinsmith.backends.torch.attention.interface import IMPLEMENTATION
 from tinsmith.backends.torch.backend import TorchBackend
 from tinsmith.backends.torch.loading import load_model, wrap_model
 from tinsmith.backends.torch.model import TorchModel
-from tinsmith.backends.torch.self_check.model import TextProbe
+from tinsmith.backends.torch.self_check.model import ModelCheck
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
@@ -116,7 +116,7 @@ def test_a_pretrained_model_with_huge_activations_takes_the_fast_path_in_bfloat1
 
 
 def check_packed(model):
-    probe = TextProbe(model, tiny.VOCABULARY, tiny.CONTEXT)
+    probe = ModelCheck(model, tiny.VOCABULARY, tiny.CONTEXT)
     base = TorchModel(model, BaseModelInfo("", "", tiny.VOCABULARY, tiny.CONTEXT))
     model.set_attn_implementation(IMPLEMENTATION)
     probe.check_fast_path(base)

@@ -26,7 +26,7 @@ class Card:
     """
 
     def __init__(self, monkeypatch, slots, **settings):
-        monkeypatch.setattr(kv_cache, "_FIRST_SLOTS", 64)
+        monkeypatch.setattr(kv_cache, "_INITIAL_SLOTS", 64)
         self.model = wrap_model(tiny.model(), "")
         self.sampler = torch_helpers.sampler(self.model, kv_cache_tokens=slots, **settings)
         self.slots, self.size = (
@@ -207,7 +207,7 @@ def test_a_pass_lets_its_sampler_run_while_it_waits_for_another_models_micro_bat
     passing = card.trainer.forward_backward(
         "", data, CROSS_ENTROPY, backward=True, pause=paused.set
     )
-    with concurrent.futures.ThreadPoolExecutor(1) as thread, card.model.memory_pool.spending_loan():
+    with concurrent.futures.ThreadPoolExecutor(1) as thread, card.model.memory_pool.using_loan():
         result = thread.submit(finish, passing)
         assert (paused.wait(10), result.done()) == (True, False)
     assert len(result.result().logprobs) == 1

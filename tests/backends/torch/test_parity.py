@@ -68,7 +68,7 @@ def test_layers_that_have_gains_and_biases(family, most_keys, device, monkeypatc
         return model
 
     monkeypatch.setattr(tiny, "model", with_gains)
-    monkeypatch.setattr(strips, "MOST_KEYS", most_keys)
+    monkeypatch.setattr(strips, "_MAX_KEYS", most_keys)
     rng = np.random.default_rng(0)
     assert_matches_peft(family, device, tiny.supervised(rng, tiny.forest(rng, 4)))
 

@@ -134,10 +134,10 @@ def test_samples_do_not_depend_on_neighbours_chunks_reuse_or_preemption(family, 
 
 def batch_sizes(model, monkeypatch):
     """Fills up with the rows of each step on the general path."""
-    sizes, run = [], model.cached_hidden
+    sizes, run = [], model.forward_cached
     monkeypatch.setattr(
         model,
-        "cached_hidden",
+        "forward_cached",
         lambda tokens, *rest: sizes.append(len(tokens)) or run(tokens, *rest),
     )
     return sizes
@@ -205,8 +205,8 @@ def test_a_hybrid_models_memory_is_counted_for_each_token_and_each_sequence(devi
         4 * (2 * 2 * 16),
         4 * (4 * 8 * 8 + 64 * 4),
     )  # one layer's key and value; the other's two states
-    assert model.token_bytes == token
-    assert sequence <= model.sequence_bytes <= sequence + 64  # a few counters
+    assert model.cache_bytes_per_token == token
+    assert sequence <= model.cache_bytes_per_sequence <= sequence + 64  # a few counters
     monkeypatch.setattr(hf_cache_runner, "free_memory", lambda _: 1000 * token)
     assert 290 < torch_helpers.sampler(model, kv_cache_tokens=None).capacity < 300
     sizes = batch_sizes(model, monkeypatch)

@@ -67,7 +67,7 @@ def sabotage(switches):
         filling(record_file.append),
         filling(files.whole_folder),
     )
-    TorchModel.packed_hidden = functools.partialmethod(sabotaged, TorchModel.packed_hidden)
+    TorchModel.forward_packed = functools.partialmethod(sabotaged, TorchModel.forward_packed)
     TorchModel.packed_text_hidden = functools.partialmethod(
         sabotaged, TorchModel.packed_text_hidden
     )

@@ -22,6 +22,8 @@ from tinsmith.losses.registry import resolve_loss
 
 
 class TorchBackend(TorchTrainStates):
+    """Trains any number of models on one base model, in this process."""
+
     def __init__(self, model: TorchModel, settings: TorchSettings) -> None:
         super().__init__(DeviceMemory(model.memory_pool, model.activation_sizes))
         self._model = model
@@ -56,6 +58,7 @@ class TorchBackend(TorchTrainStates):
         backward: bool,
         pause: Pause | None = None,
     ) -> Generator[None, None, ForwardBackwardResult]:
+        """Runs a request, yielding between micro-batches. `pause` is called between layers."""
         request = ForwardBackward(
             self._model,
             self._states[model_id],
@@ -66,11 +69,8 @@ class TorchBackend(TorchTrainStates):
             run_ahead=self._settings.runs_ahead_on(self._model.device),
         )
         try:
-            return (
-                yield from MicroBatchRunner(
-                    request, self._memory, self._settings, self._reserved_bytes()
-                ).run(pause)
-            )
+            runner = MicroBatchRunner(request, self._memory, self._settings, self._reserved_bytes())
+            return (yield from runner.run(pause))
         finally:
             self._update_reservation()
 

@@ -1,4 +1,4 @@
-"""Chooses the device and the dtype, and looks after the memory there."""
+"""Chooses the device and the dtype, copies arrays to and from it, and measures its memory."""
 
 import collections
 import contextlib
@@ -18,27 +18,30 @@ from tinsmith.core.training import Array
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 _OMP_PAUSE_SOFT = 1
-_MOST_SPARE_BYTES = 2**27
-# Only PyTorch's CUDA allocator raises `OutOfMemoryError`. The others raise a `RuntimeError` with one of these.
+_MAX_RECYCLED_BYTES = 2**27
+# Only PyTorch's CUDA allocator raises `OutOfMemoryError`. The other allocators raise a
+# `RuntimeError` that contains one of these messages.
 _OUT_OF_MEMORY_MESSAGES = (
     "can't allocate memory",
     "CUDA error: out of memory",
     "CUBLAS_STATUS_ALLOC_FAILED",
     "Triton Error [CUDA]: out of memory",
 )
-_spare: collections.deque[torch.Tensor] = collections.deque(maxlen=1)
+_recycled: collections.deque[torch.Tensor] = collections.deque(maxlen=1)
 
-# While one thread records a CUDA graph, no other may record, wait for the whole device or give memory back.
+# While one thread captures a CUDA graph, no other may capture, wait for the whole device or free
+# cached memory.
 CAPTURE_LOCK = threading.RLock()
 
 
 def choose_device(name: str) -> torch.device:
+    """Returns the device for `--device`. Raises `UserError` if there is no such device."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, colon, index = name.partition(":")
     if name == "cpu":
         return torch.device("cpu")
-    if kind != "cuda" or (colon and not index.isdecimal()):
+    device_type, colon, index = name.partition(":")
+    if device_type != "cuda" or (colon and not index.isdecimal()):
         raise UserError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
     if int(index or 0) >= torch.cuda.device_count():
         raise UserError(
@@ -49,6 +52,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """Returns the dtype for `--dtype`. `auto` is bf16 on a GPU that has it, and otherwise fp32."""
     reject_unknown("dtype", [name], ["auto", *_DTYPES])
     if name != "auto":
         return _DTYPES[name]
@@ -57,30 +61,30 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def device_guard(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Makes a GPU the thread's current one, which is where Triton launches and graphs are recorded."""
+    """Makes a GPU the thread's current one, where Triton launches and graphs are captured."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def release_threads() -> None:
-    """Ends the calling thread's OpenMP workers, since another thread is to run the model.
+    """Ends the calling thread's OpenMP workers, because another thread is to run the model.
 
-    While two threads have workers there are more than cores, so OpenMP puts each to sleep after every operation. That
-    makes a decoding step or a short pass take half as long again.
+    While two threads have workers, there are more workers than cores, so OpenMP puts each to sleep
+    after every operation. That makes a decoding step or a short pass take half as long again.
     """
-    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
-    if pause:
-        pause(_OMP_PAUSE_SOFT)
+    pause_workers = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+    if pause_workers:
+        pause_workers(_OMP_PAUSE_SOFT)
 
 
 def release_memory() -> None:
-    """Gives back all of a GPU's memory that is no longer in use, even what a reference cycle holds."""
+    """Frees all of a GPU's unused memory, including tensors that only a reference cycle holds."""
     if torch.cuda.is_initialized():
         with CAPTURE_LOCK:
             gc.collect()
-            return_cached_memory(torch.device("cuda"))
+            empty_cache(torch.device("cuda"))
 
 
-def return_cached_memory(device: torch.device) -> None:
+def empty_cache(device: torch.device) -> None:
     """Empties PyTorch's cache of freed blocks, which only CUDA has."""
     if device.type == "cuda":
         with CAPTURE_LOCK:
@@ -88,47 +92,52 @@ def return_cached_memory(device: torch.device) -> None:
 
 
 def zeros_like(flat: torch.Tensor) -> torch.Tensor:
-    """On the CPU, numpy asks for huge pages, which a large buffer faults in several times faster."""
+    """Returns zeros like a flat fp32 tensor, in the buffer that `recycle` last got if it fits."""
     if not flat.is_cpu:
         return torch.zeros_like(flat)
     with contextlib.suppress(IndexError):
-        if len(spare := _spare.pop()) == len(flat):
-            return spare.zero_()
+        buffer = _recycled.pop()
+        if len(buffer) == len(flat):
+            return buffer.zero_()
+    # NumPy asks for huge pages, which makes a large buffer fault in several times faster.
     return torch.from_numpy(np.zeros(len(flat), np.float32))
 
 
 def recycle(flat: torch.Tensor) -> None:
-    """Gives up an fp32 buffer to the next `zeros_like`. Faulting in a new gradient is a tenth of a short pass."""
-    if flat.is_cpu and flat.nbytes <= _MOST_SPARE_BYTES:
-        _spare.append(flat)
+    """Hands an fp32 buffer that is no longer needed to the next `zeros_like`.
+
+    On a CPU, faulting in a new gradient buffer takes a tenth of a short pass.
+    """
+    if flat.is_cpu and flat.nbytes <= _MAX_RECYCLED_BYTES:
+        _recycled.append(flat)
 
 
 def upload(array: Array, device: torch.device) -> torch.Tensor:
-    """A copy on the device. From pinned memory, it need not wait for the work that a GPU has queued."""
+    """Copies an array to the device, through pinned memory so as not to wait for a GPU's queue."""
     tensor = torch.tensor(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 class ArrayBundle:
-    """Arrays of 64-bit numbers, end to end, so that they take one upload."""
+    """Arrays of 64-bit numbers, laid out in one buffer so that a single upload carries them all."""
 
     def __init__(self, arrays: Sequence[Array]) -> None:
         self._arrays = arrays
-        # Each starts on 16 bytes, or Triton would compile a kernel for each way that its arguments are aligned.
-        self._starts = list(
-            itertools.accumulate((array.size + array.size % 2 for array in arrays), initial=0)
-        )
+        # Each array starts on 16 bytes, or Triton would compile a kernel for each alignment.
+        padded_sizes = (array.size + array.size % 2 for array in arrays)
+        self._starts = list(itertools.accumulate(padded_sizes, initial=0))
 
     def upload(self, device: torch.device, into: torch.Tensor | None = None) -> torch.Tensor:
-        staged = torch.zeros(self._starts[-1], dtype=torch.int64, pin_memory=device.type == "cuda")
-        flat = staged.numpy()
+        """Returns the buffer on the device: a new tensor, or `into` after overwriting it."""
+        staging = torch.zeros(self._starts[-1], dtype=torch.int64, pin_memory=device.type == "cuda")
+        flat = staging.numpy()
         for array, start in zip(self._arrays, self._starts, strict=False):
             flat[start : start + array.size] = array.ravel().view(np.int64)
-        return (
-            staged.to(device, non_blocking=True)
-            if into is None
-            else into.copy_(staged, non_blocking=True)
-        )
+        if into is None:
+            return staging.to(device, non_blocking=True)
+        return into.copy_(staging, non_blocking=True)
 
     def split(self, flat: torch.Tensor) -> list[torch.Tensor]:
         """Returns views of what `upload` returned, in the shapes and dtypes of the arrays."""
@@ -140,27 +149,34 @@ class ArrayBundle:
 
 
 def upload_all(arrays: Sequence[Array], device: torch.device) -> list[torch.Tensor]:
+    """Copies arrays of 64-bit numbers to the device in a single transfer."""
     bundle = ArrayBundle(arrays)
     return bundle.split(bundle.upload(device))
 
 
 def download(tensors: Sequence[torch.Tensor]) -> Callable[[], list[Array]]:
-    """Starts copying tensors to the host. The returned function waits once, and for no work queued later."""
+    """Starts copying tensors to the host, and returns a function that gives the arrays.
+
+    That function waits for these copies, but not for work that is queued after them.
+    """
     copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-    copied = torch.cuda.Event() if tensors[0].is_cuda else None
-    if copied:
-        copied.record()
+    copies_done = torch.cuda.Event() if tensors[0].is_cuda else None
+    if copies_done:
+        copies_done.record()
 
     def read() -> list[Array]:
-        if copied:
-            copied.synchronize()
+        if copies_done:
+            copies_done.synchronize()
         return [copy.numpy() for copy in copies]
 
     return read
 
 
 def synchronize(device: torch.device) -> None:
-    """Waits for the work that is queued on a GPU's current stream. Another thread may be recording a graph."""
+    """Waits for the work that is queued on a GPU's current stream.
+
+    Unlike `torch.cuda.synchronize`, this is safe while another thread captures a graph.
+    """
     if device.type == "cuda":
         with device_guard(device):
             done = torch.cuda.Event()
@@ -169,6 +185,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Returns whether an error means that an allocation failed, on the host or on a GPU."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and any(
@@ -177,15 +194,15 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def free_memory(device: torch.device) -> int:
-    """Returns the bytes that could be allocated now. The free parts of blocks that are partly in use do not count."""
+    """Returns the bytes that could be allocated now, not counting gaps in partly used blocks."""
     if device.type != "cuda":
         return free_host_memory()
     stats = torch.cuda.memory_stats(device)
-    reserved, active, fragments = (
-        stats.get(f"{kind}_bytes.all.current", 0)
-        for kind in ("reserved", "active", "inactive_split")
-    )
-    return int(torch.cuda.mem_get_info(device)[0] + reserved - active - fragments)
+    reserved = stats.get("reserved_bytes.all.current", 0)
+    active = stats.get("active_bytes.all.current", 0)
+    fragments = stats.get("inactive_split_bytes.all.current", 0)
+    unreserved, _ = torch.cuda.mem_get_info(device)
+    return int(unreserved + reserved - active - fragments)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -17,17 +17,18 @@ from tinsmith.core.weights import BaseModelInfo, canonical_name
 
 def describe_model(options: ModelOptions) -> BaseModelInfo:
     """Reads the model's config and no weights, and refuses what the backend could not run."""
-    problems = ErrorCollector()
-    with problems.collect():
+    errors = ErrorCollector()
+    with errors.collect():
         TorchSettings.from_mapping(options.backend_config)
-    with problems.collect():
+    with errors.collect():
         choose_dtype(options.dtype, choose_device(options.device))
-    problems.raise_if_any()
+    errors.raise_if_any()
     return read_model_info(canonical_name(options.base_model), UNPACKED_AT_LOAD)
 
 
 @contextlib.contextmanager
 def open_backend(options: ModelOptions) -> Iterator[LoadedBackend]:
+    """Loads the model, and yields a backend whose sampler shares it."""
     settings = TorchSettings.from_mapping(options.backend_config)
     model = load_model(
         options.base_model,
@@ -35,7 +36,7 @@ def open_backend(options: ModelOptions) -> Iterator[LoadedBackend]:
         options.dtype,
         language_model_only=options.language_model_only,
     )
-    seat = DevicePlacement.local(model.device.index if model.device.type == "cuda" else None)
-    yield LoadedBackend(
-        TorchBackend(model, settings), functools.partial(TorchSampler, model, settings), [seat]
-    )
+    gpu_index = model.device.index if model.device.type == "cuda" else None
+    placement = DevicePlacement.local(gpu_index)
+    create_sampler = functools.partial(TorchSampler, model, settings)
+    yield LoadedBackend(TorchBackend(model, settings), create_sampler, [placement])

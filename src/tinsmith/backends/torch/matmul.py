@@ -6,25 +6,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# oneDNN keeps a kernel of up to a megabyte for each shape that it has seen, and packs come in every size.
+from tinsmith.backends.torch.private_api import onednn_linear, onednn_pack, onednn_supports_bfloat16
+
+# oneDNN caches a kernel of up to a megabyte for each shape, and micro-batches come in every size.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "192")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "192")
 
-_INSTRUCTIONS = (
+_INSTRUCTION_SET = (
     torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
 )
-_HAS_ONEDNN = _INSTRUCTIONS in ("AVX2", "AVX512")
+_HAS_ONEDNN = _INSTRUCTION_SET in ("AVX2", "AVX512")
 _ONEDNN_DTYPES = {torch.float32} if _HAS_ONEDNN else set()
-if _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+if _HAS_ONEDNN and onednn_supports_bfloat16():
     _ONEDNN_DTYPES.add(torch.bfloat16)
-_IS_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get(
-    "cpu_name", ""
-)
-_MIN_WEIGHTS = 2**16  # a smaller product takes less time than building its kernel,
-_MIN_MULTIPLIES = 2**21  # unless it has many rows
-_CONVERTED = 2**19  # weights at a time
-FEW_ROWS = 128
-_FEWEST_ROWS = 32
+_CPU_CAPABILITIES = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+_IS_INTEL = "Intel" in _CPU_CAPABILITIES.get("cpu_name", "")
+
+# A product below both of these sizes takes less time than building its oneDNN kernel.
+_MIN_WEIGHTS = 2**16
+_MIN_MULTIPLIES = 2**21
+_UPCAST_CHUNK_WEIGHTS = 2**19  # How many bf16 weights a CPU converts to fp32 at a time.
+SMALL_BATCH_ROWS = 128
+_TINY_BATCH_ROWS = 32
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -32,86 +35,87 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _prefers_onednn(x, weight):
         return onednn_linear(x, weight, bias)
     if (
-        x.shape[0] <= _FEWEST_ROWS
+        x.shape[0] <= _TINY_BATCH_ROWS
         and weight.dtype == torch.float32
         and can_pack(weight)
         and weight.is_contiguous()
     ):
-        y = (
-            weight.mm(x.T).T.contiguous()
-        )  # this way round, MKL reads the weight as it lies, and does not copy it first
+        # With the operands this way round, MKL reads the weight in place and does not copy it.
+        y = weight.mm(x.T).T.contiguous()
         return y if bias is None else y.add_(bias)
     return functional.linear(x, weight, bias)
 
 
 def add_linear(total: Tensor, x: Tensor, weight: Tensor, scale: float = 1.0) -> Tensor:
-    """Does `total += scale * x @ weight.T`, in the dtype of `total`."""
+    """Does `total += scale * x @ weight.T` in the dtype of `total`, and returns `total`."""
     if total.dtype != x.dtype:
-        x, weight = x.to(total.dtype), weight.to(total.dtype)
-    if x.shape[1] > FEW_ROWS and _prefers_onednn(
-        x, weight
-    ):  # with a short sum, the separate addition costs too much
+        x = x.to(total.dtype)
+        weight = weight.to(total.dtype)
+    # With a short inner dimension, the separate addition would cost more than oneDNN saves.
+    if x.shape[1] > SMALL_BATCH_ROWS and _prefers_onednn(x, weight):
         return total.add_(onednn_linear(x, weight, None), alpha=scale)
     return total.addmm_(x, weight.T, alpha=scale)
 
 
 def linear_fp32(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `linear`, but the sums come out in fp32, and are never rounded to the dtype of the factors."""
+    """Returns `x @ weight.T + bias` in fp32, never rounded to the dtype of the operands."""
     if x.dtype == torch.float32:
         return linear(x, weight, bias)
     if x.is_cuda:
         y = torch.mm(x, weight.T, out_dtype=torch.float32)
-    else:  # a CPU has no such product, so the weight is converted, in parts that stay in its cache
-        wide_x = x.float()
-        least_rows = max(_CONVERTED // weight.shape[1], 2 * len(x))
-        parts = [
-            linear(wide_x, part.float()) for part in weight.chunk(max(len(weight) // least_rows, 1))
-        ]
-        y = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+    else:
+        # A CPU has no such product, so the weight is converted in chunks that stay in its cache.
+        x_fp32 = x.float()
+        min_chunk_rows = max(_UPCAST_CHUNK_WEIGHTS // weight.shape[1], 2 * len(x))
+        num_chunks = max(len(weight) // min_chunk_rows, 1)
+        outputs = [linear(x_fp32, chunk.float()) for chunk in weight.chunk(num_chunks)]
+        y = torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
     return y if bias is None else y.add_(bias)
 
 
 def bmm_fp32(left: Tensor, right: Tensor) -> Tensor:
+    """Returns the batched product `left @ right` in fp32."""
     if left.is_cuda and left.dtype != torch.float32:
         return torch.bmm(left, right, out_dtype=torch.float32)
     return torch.bmm(left.float(), right.float())
 
 
 def add_outer(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> None:
-    """Does `total += scale * left.T @ right` in fp32, which is how a weight's gradient is summed over tokens."""
+    """Does `total += scale * left.T @ right` in fp32, to sum a weight's gradient over tokens."""
     if not total.is_cuda:
-        left, right = left.float(), right.float()
-    narrow, wide, target = (
-        (left, right, total) if left.shape[1] <= right.shape[1] else (right, left, total.T)
-    )
+        left = left.float()
+        right = right.float()
+    is_left_narrower = left.shape[1] <= right.shape[1]
+    narrow = left if is_left_narrower else right
+    wide = right if is_left_narrower else left
     if left.dtype != torch.float32 or (
-        len(left) > _FEWEST_ROWS and _prefers_onednn(narrow.T, wide.T)
+        len(left) > _TINY_BATCH_ROWS and _prefers_onednn(narrow.T, wide.T)
     ):
+        target = total if is_left_narrower else total.T
         target.add_(linear_fp32(narrow.T, wide.T), alpha=scale)
     else:
         total.addmm_(left.T, right, alpha=scale)
 
 
 def can_pack(weight: Tensor) -> bool:
+    """Returns whether `pack` works on this weight and is worth it."""
     return weight.is_cpu and weight.dtype in _ONEDNN_DTYPES and weight.numel() >= _MIN_WEIGHTS
 
 
 def pack(weight: Tensor) -> Tensor:
-    """Returns a copy in oneDNN's own layout, with which `onednn_linear` is up to twice as fast on a few rows."""
-    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight.default(weight, _FEWEST_ROWS)
-    return packed
-
-
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-    return product
+    """Returns a copy of a weight on which `onednn_linear` is up to twice as fast for a few rows."""
+    return onednn_pack(weight, _TINY_BATCH_ROWS)
 
 
 def _prefers_onednn(x: Tensor, weight: Tensor) -> bool:
-    """In fp32 PyTorch takes MKL, which wins on Intel's CPUs and on many rows with AVX2, but not with AMD's AVX-512."""
+    """Returns whether oneDNN would beat MKL, which is PyTorch's default in fp32.
+
+    MKL wins on Intel's CPUs, and on many rows with AVX2. It loses with AMD's AVX-512.
+    """
     if _IS_INTEL or not (_HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32):
         return False
-    rows, weights = x.shape[0], weight.numel()
-    if _INSTRUCTIONS == "AVX2":
-        return weights >= _MIN_WEIGHTS and rows <= FEW_ROWS
-    return weights >= _MIN_WEIGHTS or rows * weights >= _MIN_MULTIPLIES
+    num_rows = x.shape[0]
+    num_weights = weight.numel()
+    if _INSTRUCTION_SET == "AVX2":
+        return num_weights >= _MIN_WEIGHTS and num_rows <= SMALL_BATCH_ROWS
+    return num_weights >= _MIN_WEIGHTS or num_rows * num_weights >= _MIN_MULTIPLIES

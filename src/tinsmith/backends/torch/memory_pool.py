@@ -1,11 +1,11 @@
-"""One device's memory, which the KV caches fill and give back when training or an adapter needs it."""
+"""Shares a device's memory: KV caches fill it, and shrink when training or adapters need it."""
 
 import contextlib
 import functools
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -16,90 +16,103 @@ _PAUSE_SECONDS = 0.02
 
 
 class ElasticCache(Protocol):
-    """A sampler's KV cache. Any thread may call it."""
+    """A sampler's KV cache that can grow and shrink. Any thread may call it."""
 
     @property
     def cache_bytes(self) -> int:
-        """What it holds now."""
+        """The bytes that the cache holds now."""
 
     @property
-    def least_bytes(self) -> int:
-        """What it should be left even while it is idle, for requests that arrive during a pass."""
+    def min_bytes(self) -> int:
+        """The bytes that an idle cache should keep, for requests that arrive during training."""
 
     def demanded_bytes(self) -> int:
-        """Returns what its running samples will need. Giving up more than the rest would preempt some."""
+        """Returns the bytes that the running samples will need. With less, some are preempted."""
 
-    def limit_bytes(self, most: float) -> None:
-        """Keeps within `most` from now on, working memory included. It shrinks first, if it must."""
+    def limit_bytes(self, max_bytes: float) -> None:
+        """Keeps the cache and its working memory within `max_bytes`, shrinking now if need be."""
+
+
+class _Claim(NamedTuple):
+    owner: weakref.ref[object]
+    nbytes: float
+    is_loan: bool
 
 
 class MemoryPool:
-    """The caches have equal shares of whatever is not claimed. There is one for each base model on the device."""
+    """Gives each base model's KV cache on a device an equal share of the unclaimed memory."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._caches: dict[int, weakref.ref[ElasticCache]] = {}
-        self._claims: dict[int, tuple[weakref.ref[object], float, bool]] = {}  # by the owner's id
-        self._spending = threading.Lock()
+        self._caches: dict[int, weakref.ref[ElasticCache]] = {}  # By the cache's `id`.
+        self._claims: dict[int, _Claim] = {}  # By the owner's `id`.
+        self._micro_batch_lock = threading.Lock()
         self._frozen_total: int | None = None
 
     def add_cache(self, cache: ElasticCache) -> None:
+        """Gives a cache a share, for as long as the cache is alive."""
         self._caches[id(cache)] = weakref.ref(cache)
         self.rebalance()
 
     def total(self) -> int:
         """Returns the bytes that are free, or that a cache holds."""
-        frozen = self._frozen_total
-        if frozen is not None:
-            return frozen
+        frozen_total = self._frozen_total  # Another thread may reset it.
+        if frozen_total is not None:
+            return frozen_total
         return free_memory(self.device) + sum(cache.cache_bytes for cache in self._live_caches())
 
     def sampler_demand(self) -> int:
-        """Returns the bytes that must be left, for every cache's share to hold its running samples."""
+        """Returns the unclaimed bytes at which every cache's share holds its running samples."""
         caches = self._live_caches()
         return len(caches) * max((cache.demanded_bytes() for cache in caches), default=0)
 
     def sampler_floor(self) -> int:
-        """Returns the same for idle caches."""
+        """Returns the unclaimed bytes at which every cache's share is at least its `min_bytes`."""
         caches = self._live_caches()
-        return len(caches) * max((cache.least_bytes for cache in caches), default=0)
+        return len(caches) * max((cache.min_bytes for cache in caches), default=0)
 
     def claim(self, owner: object, size: float, *, is_loan: bool = False) -> None:
-        """Records that `owner` will allocate `size` more bytes. The next `rebalance` makes the caches leave them.
+        """Records that `owner` will allocate `size` more bytes, replacing its earlier claim.
 
-        A loan is a pass's activations. Those last for one micro-batch, and one runs at a time, so only the largest
-        loan counts.
+        The next `rebalance` makes the caches leave those bytes free. A *loan* is a claim for a
+        micro-batch's activations. One micro-batch runs at a time, so only the largest loan counts.
         """
         if size:
-            self._claims[id(owner)] = weakref.ref(owner), size, is_loan
+            self._claims[id(owner)] = _Claim(weakref.ref(owner), size, is_loan)
         else:
             self._claims.pop(id(owner), None)
 
     @property
     def is_lending(self) -> bool:
-        return bool(self._live_claims(is_loan=True))
+        """Whether a training request has a loan."""
+        return bool(self._claimed_sizes(is_loan=True))
 
-    def share(self) -> float:
+    def bytes_per_cache(self) -> float:
         """Returns the bytes that each cache may have now."""
-        claimed = sum(self._live_claims(is_loan=False)) + max(
-            self._live_claims(is_loan=True), default=0
-        )
-        return max(self.total() - claimed, 0) / max(len(self._live_caches()), 1)
+        lasting = sum(self._claimed_sizes(is_loan=False))
+        largest_loan = max(self._claimed_sizes(is_loan=True), default=0)
+        unclaimed = max(self.total() - (lasting + largest_loan), 0)
+        return unclaimed / max(len(self._live_caches()), 1)
 
     def rebalance(self) -> None:
-        """Holds each cache to its share. A sampler must not call it during a step, since it waits for the others."""
-        if caches := self._live_caches():
-            share = self.share()
+        """Limits each cache to its share.
+
+        A sampler must not call this during a step, because it waits for every sampler's step.
+        """
+        caches = self._live_caches()
+        if caches:
+            max_bytes = self.bytes_per_cache()
             for cache in caches:
-                cache.limit_bytes(share)
+                cache.limit_bytes(max_bytes)
 
     @contextlib.contextmanager
-    def spending_loan(self, pause: Pause | None = None) -> Iterator[None]:
-        """Inside, a micro-batch allocates what it has claimed, which must not be counted a second time as used.
+    def using_loan(self, pause: Pause | None = None) -> Iterator[None]:
+        """Covers one micro-batch, while it allocates the memory of its loan.
 
-        It calls `pause` for as long as it waits for another base model's micro-batch to end.
+        `total` is frozen meanwhile, or that memory would count both as claimed and as used. `pause`
+        is called repeatedly while waiting for another base model's micro-batch to end.
         """
-        while not self._spending.acquire(timeout=_PAUSE_SECONDS):
+        while not self._micro_batch_lock.acquire(timeout=_PAUSE_SECONDS):
             if pause:
                 pause()
         try:
@@ -107,7 +120,7 @@ class MemoryPool:
             yield
         finally:
             self._frozen_total = None
-            self._spending.release()
+            self._micro_batch_lock.release()
 
     def _live_caches(self) -> list[ElasticCache]:
         caches = []
@@ -119,18 +132,21 @@ class MemoryPool:
                 caches.append(cache)
         return caches
 
-    def _live_claims(self, *, is_loan: bool) -> list[float]:
+    def _claimed_sizes(self, *, is_loan: bool) -> list[float]:
         sizes = []
-        for key, (owner, size, loan) in list(self._claims.items()):
-            if owner() is None:
+        for key, claim in list(self._claims.items()):
+            if claim.owner() is None:
                 self._claims.pop(key, None)
-            elif loan == is_loan:
-                sizes.append(size)
+            elif claim.is_loan == is_loan:
+                sizes.append(claim.nbytes)
         return sizes
 
 
 def memory_pool(device: torch.device) -> MemoryPool:
-    """All models on a GPU have one pool. On a CPU each has its own, as its cache takes only a small part of memory."""
+    """Returns the pool for a new model. All models on a GPU share one.
+
+    On a CPU each model has its own, because its cache takes only a small part of the memory.
+    """
     return _shared_pool(device) if device.type == "cuda" else MemoryPool(device)
 
 

@@ -1,4 +1,4 @@
-"""Folds a checkpoint into its base model, and saves the result as a plain Hugging Face model."""
+"""Merges a checkpoint into its base model, and saves the result as a Hugging Face model."""
 
 import json
 import logging
@@ -29,135 +29,140 @@ logger = logging.getLogger(__name__)
 
 
 class Merger:
-    """Holds the whole base model in `dtype`, and one of the checkpoint's tensors at a time."""
+    """Holds the whole base model in `dtype`, and reads a checkpoint into it a tensor at a time."""
 
     def __init__(self, base_model: str, dtype: str) -> None:
-        self._name, self._dtype = canonical_name(base_model), dtype
+        self._name = canonical_name(base_model)
+        self._dtype = dtype
         self._model: Any = load_pretrained(self._name, getattr(torch, dtype)).requires_grad_(False)
         self._source = model_files.find_model(self._name)
         self._modules, self._head = language_modules(self._model)
-        self._update = self._rounding = 0.0  # squared norms
-        self._untied = False
+        self._squared_update = 0.0
+        self._squared_rounding_error = 0.0
+        self._is_untied = False
 
     def apply(self, spec: ModelSpec, tensors: Mapping[str, Callable[[], Array]]) -> None:
-        """`tensors` loads what `Weights` would hold, less a value head."""
+        """Merges a checkpoint. `tensors` has a loader for each of its tensors but a value head's.
+
+        Raises `UserError` if the checkpoint does not fit the model, or gives a NaN or an infinity.
+        """
         if spec.is_lora:
-            self._add_adapter(LORA_ALPHA / spec.rank, tensors)
-        else:
-            parameters = ParameterSwapper(self._modules).originals
-            for name in sorted(parameters.keys() ^ tensors.keys()):
-                raise self._misfit(f"only one of them has {name!r}")
-            for name, parameter in parameters.items():
-                self._set(name, parameter, torch.from_numpy(tensors[name]()))
+            self._merge_lora(LORA_ALPHA / spec.rank, tensors)
+            return
+        parameters = ParameterSwapper(self._modules).originals
+        unmatched = parameters.keys() ^ tensors.keys()
+        if unmatched:
+            raise self._mismatch_error(f"only one of them has {min(unmatched)!r}")
+        for name, parameter in parameters.items():
+            self._write(name, parameter, torch.from_numpy(tensors[name]()))
 
     def warn_of_rounding(self) -> None:
-        if self._rounding and self._update:
-            share = 100 * math.sqrt(self._rounding / self._update)
+        """Logs how much of the trained update was lost in rounding to the model's dtype."""
+        if self._squared_rounding_error and self._squared_update:
+            percent = 100 * math.sqrt(self._squared_rounding_error / self._squared_update)
             logger.warning(
                 "Rounding to %s leaves an error of %.2g%% of what training changed.",
                 self._dtype,
-                share,
+                percent,
             )
 
     def save_weights(self, folder: Path) -> None:
-        """With the config, but none of the tokenizer's files."""
-        self._model.generation_config = (
-            GenerationConfig()
-        )  # many a model's own fails the check made on saving
+        """Writes the weights and the config, but none of the tokenizer's files."""
+        # Many models' own generation config fails the validation that saving does.
+        self._model.generation_config = GenerationConfig()
         try:
             self._model.save_pretrained(folder)
         except SafetensorError as error:
             raise OSError(str(error)) from error
         (folder / "generation_config.json").unlink(missing_ok=True)
         for file in folder.glob("model*.safetensors"):
-            shutil.copymode(folder / "config.json", file)  # safetensors ignores the umask
+            shutil.copymode(folder / "config.json", file)  # safetensors ignores the umask.
 
     def save(self, folder: Path) -> None:
         """Writes the weights, with the base model's own config and tokenizer files."""
         self.save_weights(folder)
-        self._add_unused_tensors(folder)
+        self._copy_unloaded_tensors(folder)
         model_files.copy_config_and_tokenizer(self._source, folder)
-        model_files.describe_weights(folder, self._dtype, untied=self._untied)
+        model_files.describe_weights(folder, self._dtype, untied=self._is_untied)
         if not model_files.has_tokenizer(folder):
             logger.warning("%s has no tokenizer, so the exported model has none.", self._name)
 
-    def _add_unused_tensors(self, folder: Path) -> None:
-        """Copies the tensors that `transformers` does not load but the config declares, such as an MTP layer's."""
+    def _copy_unloaded_tensors(self, folder: Path) -> None:
+        """Copies the base model's tensors that `transformers` does not load, such as MTP layers."""
         saved = _files_by_tensor(weight_files(str(folder)))
-        stored = _files_by_tensor(weight_files(self._name))
-        # The head may be in either alone: a tied one that the base stores twice, or one that has been untied.
-        head = next(
-            name.rpartition(".")[2]
-            for name, module in self._modules.items()
-            if module is self._head
-        )
-        differing = {
-            name for name in saved.keys() ^ stored.keys() if not name.endswith(f"{head}.weight")
-        }
-        unused = sorted(differing - self._model.state_dict().keys())
-        if not unused or not differing.isdisjoint(
-            saved
-        ):  # names tell nothing if saving has changed them
+        original = _files_by_tensor(weight_files(self._name))
+        # Either side alone may have the head: the base model may store a tied one, and merging may
+        # have untied one.
+        head_path = next(name for name, module in self._modules.items() if module is self._head)
+        head_suffix = f"{head_path.rpartition('.')[2]}.weight"
+        on_one_side = saved.keys() ^ original.keys()
+        on_one_side = {name for name in on_one_side if not name.endswith(head_suffix)}
+        unloaded = sorted(on_one_side - self._model.state_dict().keys())
+        # If saving has renamed tensors, the names cannot tell which ones are missing.
+        if not unloaded or not on_one_side.isdisjoint(saved):
             return
         tensors = {}
-        for name in unused:
-            with safe_open(stored[name], "pt") as file:
+        for name in unloaded:
+            with safe_open(original[name], "pt") as file:
                 tensors[name] = file.get_tensor(name)
-        _add_shard(folder, tensors)
+        _append_shard(folder, tensors)
 
-    def _add_adapter(self, scale: float, tensors: Mapping[str, Callable[[], Array]]) -> None:
+    def _merge_lora(self, scale: float, tensors: Mapping[str, Callable[[], Array]]) -> None:
         targets = {target.name: target for target in find_targets(self._modules, self._head)}
         for name in sorted({name.rpartition(".lora_")[0] for name in tensors}):
             if name not in targets:
-                raise self._misfit(f"it has no layer {name!r}")
+                raise self._mismatch_error(f"it has no layer {name!r}")
             if targets[name].stack:
-                owner, _, part = name.rpartition(".")
-                weight = expert_matrices(self._modules[owner])[part]
+                experts_name, _, projection = name.rpartition(".")
+                weight = expert_matrices(self._modules[experts_name])[projection]
             else:
                 if self._modules[name] is self._head:
-                    self._untie()
+                    self._untie_head()
                 weight = linear_matrix(self._modules[name])
-            a, b = (torch.from_numpy(tensors[f"{name}.lora_{side}.weight"]()) for side in "AB")
-            self._set(name, weight, (b @ a).mul_(scale), add=True)
+            a = torch.from_numpy(tensors[f"{name}.lora_A.weight"]())
+            b = torch.from_numpy(tensors[f"{name}.lora_B.weight"]())
+            self._write(name, weight, (b @ a).mul_(scale), add=True)
 
-    def _untie(self) -> None:
-        """The adapter changes the head alone, so the head can no longer be the input embeddings."""
+    def _untie_head(self) -> None:
+        """Separates the head from the input embeddings, since an adapter changes only the head."""
         if self._head.weight is self._model.get_input_embeddings().weight:
             self._head.weight = nn.Parameter(self._head.weight.clone(), requires_grad=False)
-            self._untied = True
-        # Also where the flag had no effect, lest another loader honour it.
+            self._is_untied = True
+        # The flag is cleared even where it had no effect, because another loader may honour it.
         for config in (self._model.config, self._model.config.get_text_config()):
-            self._untied |= bool(getattr(config, "tie_word_embeddings", False))
+            self._is_untied |= bool(getattr(config, "tie_word_embeddings", False))
             config.tie_word_embeddings = False
 
-    def _set(self, name: str, weight: Tensor, exact: Tensor, *, add: bool = False) -> None:
-        """The sum is made in fp32, and rounded once."""
-        if exact.shape != weight.shape:
-            raise self._misfit(
-                f"its {name!r} has shape {tuple(weight.shape)}, not {tuple(exact.shape)}"
+    def _write(self, name: str, weight: Tensor, value: Tensor, *, add: bool = False) -> None:
+        """Sets `weight` to an fp32 `value`, or adds the value in fp32. It rounds only once."""
+        if value.shape != weight.shape:
+            raise self._mismatch_error(
+                f"its {name!r} has shape {tuple(weight.shape)}, not {tuple(value.shape)}"
             )
         if add:
-            exact += weight
-        if weight.dtype != exact.dtype:
-            self._update += float((exact - weight).square_().sum())
-            self._rounding += float((exact - exact.to(weight.dtype)).square_().sum())
-        if not weight.copy_(exact).isfinite().all():
+            value += weight
+        if weight.dtype != value.dtype:
+            self._squared_update += float((value - weight).square_().sum())
+            self._squared_rounding_error += float((value - value.to(weight.dtype)).square_().sum())
+        weight.copy_(value)
+        if not weight.isfinite().all():
             raise UserError(f"{name!r} holds a NaN or an infinity in {self._dtype}")
 
-    def _misfit(self, reason: str) -> UserError:
+    def _mismatch_error(self, reason: str) -> UserError:
         return UserError(f"the checkpoint was not made for {self._name}: {reason}")
 
 
 def _files_by_tensor(files: Iterable[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
+    """Maps the name of each tensor in these safetensors files to the path of its file."""
+    paths: dict[str, str] = {}
     for path in files:
         with safe_open(path, "pt") as file:
-            found |= dict.fromkeys(file.keys(), path)
-    return found
+            paths |= dict.fromkeys(file.keys(), path)
+    return paths
 
 
-def _add_shard(folder: Path, tensors: dict[str, Tensor]) -> None:
-    """Adds a last file to a saved model's weights, and numbers and indexes them all anew."""
+def _append_shard(folder: Path, tensors: dict[str, Tensor]) -> None:
+    """Adds a last file to a saved model's weights, renumbers the files and rewrites the index."""
     earlier = weight_files(str(folder))
     count = len(earlier) + 1
     shards = [

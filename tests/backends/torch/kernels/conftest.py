@@ -28,4 +28,4 @@ def unchecked_kernels(monkeypatch):
     """
     monkeypatch.setattr(kernels, "_CHECKS", dict.fromkeys(kernels._CHECKS, lambda _: None))
     if SIMULATES_CUDA:  # whose interpreter takes long over each split of the keys
-        monkeypatch.setattr("tinsmith.backends.torch.kernels.paged_attention._MOST_SPLITS", 1)
+        monkeypatch.setattr("tinsmith.backends.torch.kernels.paged_attention._MAX_SPLITS", 1)

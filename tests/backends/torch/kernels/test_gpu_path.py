@@ -45,7 +45,9 @@ def replays(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _graphs_are_not_checked(monkeypatch):
-    monkeypatch.setattr("tinsmith.backends.torch.self_check.cuda_graphs._sample", lambda *_: None)
+    monkeypatch.setattr(
+        "tinsmith.backends.torch.self_check.cuda_graphs._run_requests", lambda *_: None
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -119,7 +121,9 @@ def test_a_pass_borrows_the_caches_memory_while_samples_carry_on(replays, monkey
         running.step()
     share = running.paged.working_bytes + 24 * running.paged.token_bytes
     monkeypatch.setattr(
-        model.memory_pool, "share", lambda: share if model.memory_pool.is_lending else 1e12
+        model.memory_pool,
+        "bytes_per_cache",
+        lambda: share if model.memory_pool.is_lending else 1e12,
     )
     data = tiny.supervised(rng, [tiny.tokens(rng, 9)])
     finish(trainer.forward_backward("", data, CROSS_ENTROPY, backward=True, pause=running.step))

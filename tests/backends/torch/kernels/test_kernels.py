@@ -137,7 +137,7 @@ def test_norm_rope_and_swiglu_on_views_of_a_wider_matrix(seed):
         gate, up = wide.chunk(2, 1)
         angles = (case.on_device(each) if use_kernel else each for each in (cos, sin))
         normed = ops.rms_norm(gate.unflatten(1, (heads, size)), weight, offset, 1e-2, use_kernel)
-        rotated = ops.rotate(up.unflatten(1, (heads, size)), *angles, use_kernel)
+        rotated = ops.apply_rope(up.unflatten(1, (heads, size)), *angles, use_kernel)
         return torch.stack(
             [normed.flatten(1), rotated.flatten(1), ops.swiglu(gate, up, use_kernel)]
         )

@@ -51,7 +51,7 @@ def last_key_dropped(tiles):
     ("module", "kernel", "argument", "change"),
     [
         ("elementwise", "_rms_norm", "offset", lambda offset: offset + 0.05),
-        ("elementwise", "_rotate", "direction", abs),
+        ("elementwise", "_rope", "direction", abs),
         ("elementwise", "_swiglu", "grad_ptr", lambda grad: None if grad is None else 1.05 * grad),
         (
             "grouped_matmul",
@@ -62,7 +62,7 @@ def last_key_dropped(tiles):
         ("grouped_matmul", "_add_outer", "bounds_ptr", lambda bounds: (bounds - 1).clamp(min=0)),
         ("tree_attention", "_forward", "window", lambda window: window + 1),
         ("tree_attention", "_backward_q", "scale", lambda scale: 1.03 * scale),
-        ("tree_attention", "_backward_kv", "ends_ptr", lambda ends: ends - 1),
+        ("tree_attention", "_backward_kv", "subtree_end_ptr", lambda ends: ends - 1),
         ("paged_attention", "_attend", "tiles_ptr", last_key_dropped),
         ("paged_attention", "_attend", "window", lambda window: window - 1),
         ("paged_attention", "_merge", "sinks_ptr", lambda _: None),
@@ -99,9 +99,9 @@ def never_recorded_again(monkeypatch):
 
 
 def inputs_never_renewed(monkeypatch):
-    upload = cuda_graphs.Bundle.upload
+    upload = cuda_graphs.ArrayBundle.upload
     monkeypatch.setattr(
-        cuda_graphs.Bundle, "upload", lambda self, device, into=None: upload(self, device)
+        cuda_graphs.ArrayBundle, "upload", lambda self, device, into=None: upload(self, device)
     )
 
 

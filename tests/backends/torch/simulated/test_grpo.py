@@ -18,7 +18,7 @@ from benchmarks.simulated.runtime import simulating
 from tinsmith.backends.torch.kernels import paged_attention
 from tinsmith.cli import main
 
-paged_attention._MOST_SPLITS = 1
+paged_attention._MAX_SPLITS = 1
 with simulating(20e9, has_values=True):
     main()
 """
@@ -50,7 +50,7 @@ def train(model, folder, **settings):
 
 
 def test_through_the_trainer(model, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(paged_attention, "_MOST_SPLITS", 1)
+    monkeypatch.setattr(paged_attention, "_MAX_SPLITS", 1)
     with simulating(20e9, has_values=True) as device:
         run = train(model, tmp_path / "simulated")
     warnings = [line for line in caplog.records if line.levelname == "WARNING"]

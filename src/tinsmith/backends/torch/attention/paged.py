@@ -1,4 +1,9 @@
-"""The sampler's attention: writes a step's keys and values to their slots, and attends to the cache tile by tile."""
+"""The sampler's attention, which reads and writes the paged KV cache.
+
+`inference/paged_batch.py` plans a step as *tiles*, each some query rows with a range of one
+sequence's keys. A wide tile has several rows, and a narrow tile has one. A row may be in one tile
+of each kind, and then its two results are merged.
+"""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -23,14 +28,13 @@ from tinsmith.inference.paged_batch import (
 if TYPE_CHECKING:
     from tinsmith.backends.torch.kernels.paged_attention import PagedKernel
 
-# For each attention layer, its keys and its values: [slots, key heads, head_dim].
+# For each attention layer, its keys and its values: [slots, kv_heads, head_dim].
 LayerCaches: TypeAlias = Mapping[nn.Module, Sequence[Tensor]]
 
 PLAIN_TILES = TileSizes(max_rows=128, min_saved_keys=768)
-_MOST_GATHERED = (
-    16384  # keys in one call of the plain implementation, which bounds the copy that it makes
-)
-_MOST_SCORES = 2**21  # for each head, likewise
+# These bound the memory of one call of the plain implementation.
+_MAX_GATHERED_KEYS = 16384
+_MAX_SCORES_PER_HEAD = 2**21
 
 
 class DeviceBatch(NamedTuple):
@@ -45,18 +49,22 @@ class DeviceBatch(NamedTuple):
 
 
 class PagedAttention:
-    """The `Attention` of one sampling step. Making it appends the step's slots to the table."""
+    """The `Attention` of one sampling step. It also stores the step's keys and values."""
 
     def __init__(
-        self, caches: LayerCaches, table: Tensor, batch: DeviceBatch, plain: PagedBatch | None
+        self, caches: LayerCaches, table: Tensor, batch: DeviceBatch, host_batch: PagedBatch | None
     ) -> None:
-        """The plain implementation needs the batch on the host too. Without that, the kernel is used."""
+        """Appends the step's slots to `table`, which maps a sequence and a position to a slot.
+
+        The plain implementation plans from `host_batch`. If that is None, the kernel is used.
+        """
         table.index_put_((batch.table_rows, batch.positions), batch.slots.to(table.dtype))
         self._caches = caches
         self._table = table
         self._batch = batch
-        self._plain = plain
-        self._implementations: dict[Hashable, PagedKernel | _Gathering] = {}
+        self._host_batch = host_batch
+        # Layers of the same kind share a plan.
+        self._implementations: dict[Hashable, PagedKernel | _GatheredAttention] = {}
 
     def __call__(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
@@ -64,46 +72,53 @@ class PagedAttention:
         keys, values = self._caches[layer]
         keys.index_copy_(0, self._batch.slots, k)
         values.index_copy_(0, self._batch.slots, v)
-        kind = q.shape, v.shape, options.window if self._plain else None
+        planned_window = options.window if self._host_batch else None
+        kind = (q.shape, v.shape, planned_window)
         if kind not in self._implementations:
-            self._implementations[kind] = self._implementation(q, v, options.window)
+            self._implementations[kind] = self._new_implementation(q, v, options.window)
         return self._implementations[kind](q, keys, values, *options)
 
-    def _implementation(
+    def _new_implementation(
         self, q: Tensor, v: Tensor, window: int | None
-    ) -> "PagedKernel | _Gathering":
-        if self._plain:
-            return _Gathering(q, v, self._table, self._plain, window)
+    ) -> "PagedKernel | _GatheredAttention":
+        if self._host_batch:
+            return _GatheredAttention(q, v, self._table, self._host_batch, window)
         from tinsmith.backends.torch.kernels.paged_attention import PagedKernel
 
         batch = self._batch
         return PagedKernel(q, v, self._table, batch.positions, batch.wide_tiles, batch.narrow_tiles)
 
 
-class _Read(NamedTuple):
-    """Tiles of one size, as one call. The query heads of a key head go in as more queries, so a key is read once."""
+class _TileBatch(NamedTuple):
+    """Tiles of about one size, which take one call of `attend`.
 
-    part: int  # which of a row's partial results it gives
-    queries: Tensor  # into [rows * heads], in the order [tiles, rows * group_size, key heads]
+    The query heads that share a KV head go in as further queries, so each key is read once.
+    """
+
+    queries: Tensor  # Indices into [rows * heads], in the order [tiles, rows * group, kv_heads].
     slots: Tensor  # [tiles * keys]
-    mask: Tensor  # [tiles, 1, rows * group_size, keys]
+    mask: Tensor  # [tiles, 1, rows * group, keys]
+    partial: int = 0  # Which of a row's two partial results it computes.
 
 
-class _Gathering:
-    """The plain implementation, which copies the keys and values that it reads."""
+class _GatheredAttention:
+    """The plain implementation, which copies the keys and values that it reads from the cache."""
 
     def __init__(
         self, q: Tensor, v: Tensor, table: Tensor, batch: PagedBatch, window: int | None
     ) -> None:
-        (rows, heads, _), (_, kv_heads, value_dim) = q.shape, v.shape
-        self._merges = batch.wide_tiles[:, NUM_ROWS].sum() + len(batch.narrow_tiles) > rows
-        self._reads = []
-        for part, tiles in enumerate((batch.wide_tiles, batch.narrow_tiles)):
-            for alike in _batches(_within_window(tiles, batch.positions, window)):
-                read = _plan_read(alike, table, batch.positions, window, heads // kv_heads, q)
-                self._reads.append(read._replace(part=part * self._merges))
-        self._outputs = q.new_zeros(1 + self._merges, rows * heads, value_dim)
-        self._log_sums = q.new_full((2, rows * heads), -torch.inf, dtype=torch.float32)
+        rows, heads, _ = q.shape
+        _, kv_heads, value_dim = v.shape
+        rows_in_tiles = batch.wide_tiles[:, NUM_ROWS].sum() + len(batch.narrow_tiles)
+        self._needs_merge = rows_in_tiles > rows
+        self._tile_batches = []
+        for partial, tiles in enumerate((batch.wide_tiles, batch.narrow_tiles)):
+            for similar in _group_by_size(_clip_to_window(tiles, batch.positions, window)):
+                planned = _plan_tiles(similar, table, batch.positions, window, heads // kv_heads, q)
+                self._tile_batches.append(planned._replace(partial=partial * self._needs_merge))
+        num_partials = 2 if self._needs_merge else 1
+        self._outputs = q.new_zeros(num_partials, rows * heads, value_dim)
+        self._lse = q.new_full((2, rows * heads), -torch.inf, dtype=torch.float32)
 
     def __call__(
         self,
@@ -117,80 +132,85 @@ class _Gathering:
         rows, heads, key_dim = q.shape
         _, kv_heads, value_dim = values.shape
         q = q.reshape(-1, key_dim)
-        for part, queries, slots, mask in self._reads:
-            tiles = len(mask)
-            output, log_sums = attend(
-                q.index_select(0, queries).view(tiles, -1, kv_heads, key_dim).transpose(1, 2),
-                keys.index_select(0, slots).view(tiles, -1, kv_heads, key_dim).transpose(1, 2),
-                values.index_select(0, slots).view(tiles, -1, kv_heads, value_dim).transpose(1, 2),
+        for queries, slots, mask, partial in self._tile_batches:
+            shape = (len(mask), -1, kv_heads)  # [tiles, queries or keys, kv_heads]
+            output, lse = attend(
+                q.index_select(0, queries).view(*shape, key_dim).transpose(1, 2),
+                keys.index_select(0, slots).view(*shape, key_dim).transpose(1, 2),
+                values.index_select(0, slots).view(*shape, value_dim).transpose(1, 2),
                 mask,
                 scale,
             )
-            self._outputs[part].index_copy_(
-                0, queries, output.transpose(1, 2).reshape(-1, value_dim)
-            )
-            if self._merges or sinks is not None:
-                self._log_sums[part].index_copy_(0, queries, log_sums.transpose(1, 2).flatten())
-        if self._merges:
-            wide_log_sums, narrow_log_sums = self._log_sums
-            narrow_share = torch.sigmoid(narrow_log_sums - wide_log_sums)[:, None]
+            output = output.transpose(1, 2).reshape(-1, value_dim)
+            self._outputs[partial].index_copy_(0, queries, output)
+            if self._needs_merge or sinks is not None:
+                self._lse[partial].index_copy_(0, queries, lse.transpose(1, 2).flatten())
+        if self._needs_merge:
+            wide_lse, narrow_lse = self._lse
+            narrow_weight = torch.sigmoid(narrow_lse - wide_lse)[:, None]
             wide, narrow = self._outputs.float()
-            output = torch.lerp(wide, narrow, narrow_share).view(rows, heads, value_dim)
+            output = torch.lerp(wide, narrow, narrow_weight).view(rows, heads, value_dim)
         else:
             output = self._outputs.view(rows, heads, value_dim).clone()
         if sinks is not None:
-            output = (
-                output
-                * torch.sigmoid(self._log_sums.logsumexp(0).view(rows, heads) - sinks)[..., None]
-            )
+            lse = self._lse.logsumexp(0).view(rows, heads)
+            output = output * torch.sigmoid(lse - sinks)[..., None]
         return output.to(q.dtype)
 
 
-def _within_window(tiles: Array, positions: Array, window: int | None) -> Array:
-    """Drops the keys that are too far back for every row of their tile, and the tiles that have no others."""
+def _clip_to_window(tiles: Array, positions: Array, window: int | None) -> Array:
+    """Drops the keys that no row of their tile sees, and then the tiles that have no keys left."""
     if window is None:
         return tiles
     tiles = tiles.copy()
     for tile in tiles:
-        earliest = positions[tile[FIRST_ROW] : tile[FIRST_ROW] + tile[NUM_ROWS]].min()
-        tile[KEY_START] = max(tile[KEY_START], earliest - window + 1)
-    in_sight: Array = tiles[tiles[:, KEY_START] < tiles[:, KEY_STOP]]
-    return in_sight
+        earliest_query = positions[tile[FIRST_ROW] : tile[FIRST_ROW] + tile[NUM_ROWS]].min()
+        tile[KEY_START] = max(tile[KEY_START], earliest_query - window + 1)
+    with_keys: Array = tiles[tiles[:, KEY_START] < tiles[:, KEY_STOP]]
+    return with_keys
 
 
-def _batches(tiles: Array) -> Iterator[Array]:
-    """Yields tiles that have the same number of rows, and so nearly the same number of keys that little is padding."""
+def _group_by_size(tiles: Array) -> Iterator[Array]:
+    """Yields groups of tiles with the same number of rows and nearly the same number of keys.
+
+    The first tile of a group has the most keys, and the others are padded to that.
+    """
     for num_rows in np.unique(tiles[:, NUM_ROWS]).tolist():
-        alike = tiles[tiles[:, NUM_ROWS] == num_rows]
-        alike = alike[np.argsort(alike[:, KEY_START] - alike[:, KEY_STOP])]
-        while len(alike):
-            lengths = alike[:, KEY_STOP] - alike[:, KEY_START]
-            fitting = min(_MOST_GATHERED, _MOST_SCORES // num_rows) // lengths[0]
-            count = max(min(np.count_nonzero(3 * lengths + 64 >= 2 * lengths[0]), fitting), 1)
-            yield alike[:count]
-            alike = alike[count:]
+        remaining = tiles[tiles[:, NUM_ROWS] == num_rows]
+        remaining = remaining[np.argsort(remaining[:, KEY_START] - remaining[:, KEY_STOP])]
+        max_keys = min(_MAX_GATHERED_KEYS, _MAX_SCORES_PER_HEAD // num_rows)
+        while len(remaining):
+            num_keys = remaining[:, KEY_STOP] - remaining[:, KEY_START]
+            # A tile is similar if it has about two thirds of the longest one's keys, or more.
+            num_similar = np.count_nonzero(3 * num_keys + 64 >= 2 * num_keys[0])
+            count = max(min(num_similar, max_keys // num_keys[0]), 1)
+            yield remaining[:count]
+            remaining = remaining[count:]
 
 
-def _plan_read(
+def _plan_tiles(
     tiles: Array, table: Tensor, positions: Array, window: int | None, group_size: int, q: Tensor
-) -> _Read:
-    """Only the tiles and their rows' positions are uploaded. All that is as long as the keys is made on the device."""
-    heads, device = q.shape[1], q.device
-    rows = tiles[:, FIRST_ROW, None] + np.arange(tiles[0, NUM_ROWS])
-    queries = rows[:, :, None, None] * heads + np.arange(heads).reshape(-1, group_size).T
+) -> _TileBatch:
+    """Makes the indices and the mask for one group of `_group_by_size`.
+
+    Whatever is as long as the keys is made on the device, so the upload does not grow with them.
+    """
+    heads = q.shape[1]
+    device = q.device
+    rows = tiles[:, FIRST_ROW, None] + np.arange(tiles[0, NUM_ROWS])  # [tiles, rows]
+    head_ids = np.arange(heads).reshape(-1, group_size).T  # [group_size, kv_heads]
+    queries = rows[:, :, None, None] * heads + head_ids
+
     _, _, table_rows, key_starts, key_stops = upload(tiles, device)[:, :, None].unbind(1)
-    key_positions = key_starts + torch.arange(
-        int(tiles[0, KEY_STOP] - tiles[0, KEY_START]), device=device
-    )
-    # Padding repeats a tile's own last key, so that no tile touches another's memory, which may hold NaN.
+    num_keys = int(tiles[0, KEY_STOP] - tiles[0, KEY_START])
+    key_positions = key_starts + torch.arange(num_keys, device=device)  # [tiles, keys]
+    # Padding repeats a tile's own last key, because any other slot may hold NaN.
     slots = table[table_rows, torch.minimum(key_positions, key_stops - 1)]
+
     distances = upload(positions[rows], device)[:, :, None] - key_positions[:, None]
-    visible = (distances >= 0) & (key_positions < key_stops)[:, None]
+    visible = (distances >= 0) & (key_positions < key_stops)[:, None]  # [tiles, rows, keys]
     if window is not None:
         visible &= distances < window
-    mask = (
-        additive_mask(visible, q.dtype)[:, :, None]
-        .expand(-1, -1, group_size, -1)
-        .flatten(1, 2)[:, None]
-    )
-    return _Read(0, upload(queries.ravel(), device), slots.flatten().long(), mask)
+    mask = additive_mask(visible, q.dtype)[:, :, None].expand(-1, -1, group_size, -1)
+    mask = mask.flatten(1, 2)[:, None]
+    return _TileBatch(upload(queries.ravel(), device), slots.flatten().long(), mask)

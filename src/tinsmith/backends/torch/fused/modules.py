@@ -1,11 +1,11 @@
-"""Faster `forward` methods for a model's norms, gated MLPs and attention modules, for training and sampling alike.
+"""Faster `forward` methods for a model's norms, gated MLPs and attention modules.
 
-The model stays that of `transformers`, with its own layers, residual stream and hooks. Only these modules are replaced,
-and only once `fusion_check` has found that each gives the results of the one that it stands for.
+The model stays that of `transformers`, with its own layers, residual stream and hooks. Training and
+sampling both use these replacements, once `self_check/fused_modules.py` has found that each gives
+the results of the original.
 """
 
 import abc
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,15 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from tinsmith.backends.torch.attention.interface import Attention, AttentionOptions
-from tinsmith.backends.torch.fused.ops import rms_norm, rotate, swiglu
+from tinsmith.backends.torch.fused.ops import apply_rope, rms_norm, swiglu
 from tinsmith.backends.torch.lora.adapter import Routing
 from tinsmith.backends.torch.lora.linear import LoRALinear
+from tinsmith.backends.torch.private_api import has_forward_hooks
 
 if TYPE_CHECKING:
     from tinsmith.backends.torch.model import TorchModel
 
-# Each family, with what its norms add to their weight. Others may pass the check and yet differ, as one does that clips
-# only large activations.
+# The families that may be fused, each with what its norms add to their weight. Another family might
+# pass the check and still differ, for instance by clipping only large activations.
 _NORM_OFFSETS = {
     **dict.fromkeys(("llama", "mistral", "mixtral", "granite", "gpt_oss", "deepseek_v3"), 0.0),
     **dict.fromkeys(
@@ -32,7 +33,7 @@ _NORM_OFFSETS = {
 
 
 class Projections:
-    """Linear modules that read one input. Once `merge` has made their weights one matrix, they take one product."""
+    """Linear modules that read the same input. After `merge`, one product computes them all."""
 
     def __init__(self, model: "TorchModel", parent: str, children: Sequence[str]) -> None:
         self._model = model
@@ -41,69 +42,70 @@ class Projections:
         self.merged: LoRALinear | None = None
 
     def __call__(self, x: Tensor, routing: Routing) -> Sequence[Tensor]:
+        """Returns each module's output for [tokens, inputs]."""
         if self.merged is None or routing.parameters:
             return [module(x) for module in self._modules]
         return self.merged(x, routing)
 
     def merge(self) -> None:
-        """Each module's weight becomes a view of the one matrix, so nothing is held twice."""
-        parts = [self._model.linears.get(name) for name in self._names]
-        is_hooked = any(
-            module._forward_hooks or module._forward_pre_hooks for module in self._modules
-        )
-        if (
-            is_hooked
-            or not all(parts)
-            or len({module.bias is None for module in self._modules}) > 1
-        ):
+        """Stacks the modules' weights into one matrix, unless something needs them separate."""
+        is_hooked = any(has_forward_hooks(module) for module in self._modules)
+        are_all_targets = all(name in self._model.linears for name in self._names)
+        has_bias = {module.bias is not None for module in self._modules}
+        if is_hooked or not are_all_targets or len(has_bias) > 1:
             return
-        widths = [module.out_features for module in self._modules]
-        joined: dict[str, Any] = {"bias": None}
-        for attribute in ("weight",) if self._modules[0].bias is None else ("weight", "bias"):
-            joined[attribute] = torch.cat(
-                [getattr(module, attribute).data for module in self._modules]
-            )
-            for module, part, view in zip(
-                self._modules, parts, joined[attribute].split(widths), strict=True
-            ):
-                getattr(module, attribute).data = view
-                setattr(part, attribute, view)
-        self.merged = LoRALinear(self._names, joined["weight"], joined["bias"], widths)
+        output_sizes = [module.out_features for module in self._modules]
+        weight = self._stack("weight", output_sizes)
+        bias = self._stack("bias", output_sizes) if True in has_bias else None
+        self.merged = LoRALinear(self._names, weight, bias, output_sizes)
+
+    def _stack(self, attribute: str, output_sizes: list[int]) -> Tensor:
+        """Concatenates a parameter of the modules. Each keeps a view, so nothing is held twice."""
+        stacked = torch.cat([getattr(module, attribute).data for module in self._modules])
+        views = stacked.split(output_sizes)
+        for name, module, view in zip(self._names, self._modules, views, strict=True):
+            getattr(module, attribute).data = view
+            setattr(self._model.linears[name], attribute, view)
+        return stacked
 
 
 class FusedModule(abc.ABC):
+    """Replaces a module's `forward`. A `Routing` can still ask for the original."""
+
     projections: Projections | None = None
 
     def __init__(self, model: "TorchModel", name: str) -> None:
         self.name = name
         self.module: Any = model.modules[name]
-        self.own_forward = self.module.forward
+        self.original_forward = self.module.forward
         self._model = model
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return (
-            self.forward(*args, **kwargs)
-            if self._model.routing.fused
-            else self.own_forward(*args, **kwargs)
-        )
+        if self._model.routing.fused:
+            return self.forward(*args, **kwargs)
+        return self.original_forward(*args, **kwargs)
 
     @abc.abstractmethod
-    def forward(self, *args: Any, **kwargs: Any) -> Any: ...
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes and returns what the original `forward` does."""
 
 
 class FusedNorm(FusedModule):
+    """RMSNorm as a single operation."""
+
     def __init__(self, model: "TorchModel", name: str, offset: float) -> None:
         super().__init__(model, name)
         self._offset = offset
         self._eps = getattr(self.module, "variance_epsilon", None) or self.module.eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(
-            x, self.module.weight, self._offset, self._eps, self._model.kernels.elementwise
-        )
+        use_kernel = self._model.kernels.elementwise
+        return rms_norm(x, self.module.weight, self._offset, self._eps, use_kernel)
 
 
 class FusedMLP(FusedModule):
+    """A SwiGLU MLP with merged gate and up projections."""
+
     projections: Projections
 
     def __init__(self, model: "TorchModel", name: str) -> None:
@@ -118,17 +120,20 @@ class FusedMLP(FusedModule):
 
 
 class FusedAttention(FusedModule):
+    """An attention module with merged q, k and v projections, and RoPE as a single operation."""
+
     projections: Projections
 
     def __init__(self, model: "TorchModel", name: str, options: AttentionOptions) -> None:
-        """`options` are those that the module's own `forward` passes on."""
+        """`options` are those that the original `forward` passes to the attention function."""
         super().__init__(model, name)
         self.projections = Projections(model, name, ["q_proj", "k_proj", "v_proj"])
+        # Sinks are a parameter, which a full fine-tune replaces, so each call looks them up.
         self._options = options._replace(sinks=None)
         self._has_sinks = options.sinks is not None
-        self._norms = (
-            (self.module.q_norm, self.module.k_norm) if hasattr(self.module, "q_norm") else None
-        )
+        self._qk_norms = None
+        if hasattr(self.module, "q_norm"):
+            self._qk_norms = (self.module.q_norm, self.module.k_norm)
         self._o_proj = self.module.o_proj
 
     def forward(
@@ -140,46 +145,51 @@ class FusedAttention(FusedModule):
         **__: Any,
     ) -> tuple[Tensor, None]:
         """`hidden_states` is [1, tokens, hidden_size]."""
-        model, head_dim = self._model, self.module.head_dim
+        head_dim = self.module.head_dim
+        use_kernel = self._model.kernels.elementwise
         x = hidden_states.squeeze(0)
         q, k, v = [
-            output.view(x.shape[0], -1, head_dim) for output in self.projections(x, model.routing)
+            output.view(x.shape[0], -1, head_dim)
+            for output in self.projections(x, self._model.routing)
         ]
-        if self._norms:
-            q, k = self._norms[0](q), self._norms[1](k)
-        # Most families repeat the angles for the second half of a head, and gpt-oss gives them once.
+        if self._qk_norms:
+            q_norm, k_norm = self._qk_norms
+            q = q_norm(q)
+            k = k_norm(k)
+        # Most families repeat the angles for the second half of a head. gpt-oss gives them once.
         cos, sin = [
-            angles.transpose(0, 1).narrow(2, 0, head_dim // 2) for angles in position_embeddings
+            table.transpose(0, 1).narrow(2, 0, head_dim // 2) for table in position_embeddings
         ]
-        q, k = [rotate(each, cos, sin, model.kernels.elementwise) for each in (q, k)]
-        options = (
-            self._options._replace(sinks=self.module.sinks) if self._has_sinks else self._options
-        )
-        attended = planned_attention(self.module, q, k, v, options)
-        return self._o_proj(attended.flatten(1)).unsqueeze(0), None
+        q = apply_rope(q, cos, sin, use_kernel)
+        k = apply_rope(k, cos, sin, use_kernel)
+        options = self._options
+        if self._has_sinks:
+            options = options._replace(sinks=self.module.sinks)
+        attention_output = planned_attention(self.module, q, k, v, options)
+        return self._o_proj(attention_output.flatten(1)).unsqueeze(0), None
 
 
 def why_not_fusible(model: "TorchModel") -> str | None:
+    """Returns why the model's family has no fused modules, or None if it has them."""
     family = model.config.model_type
-    return (
-        None
-        if family in _NORM_OFFSETS
-        else f"it is a {family} model, and not one of {', '.join(_NORM_OFFSETS)}"
-    )
+    if family in _NORM_OFFSETS:
+        return None
+    return f"it is a {family} model, and not one of {', '.join(_NORM_OFFSETS)}"
 
 
 def fused_modules(
     model: "TorchModel", options: Mapping[nn.Module, AttentionOptions]
 ) -> Iterator[FusedModule]:
-    """Yields a replacement for each module that has one."""
+    """Yields a replacement for each of the model's modules that has one."""
     for name, module in model.modules.items():
-        has = functools.partial(hasattr, module)
+        is_gated_mlp = _has_all(module, "gate_proj", "up_proj", "act_fn")
         if type(module).__name__.endswith("RMSNorm"):
             yield FusedNorm(model, name, _NORM_OFFSETS[model.config.model_type])
-        elif (
-            all(map(has, ("gate_proj", "up_proj", "act_fn")))
-            and "SiLU" in type(module.act_fn).__name__
-        ):
+        elif is_gated_mlp and "SiLU" in type(module.act_fn).__name__:
             yield FusedMLP(model, name)
-        elif module in options and all(map(has, ("q_proj", "k_proj", "v_proj", "o_proj"))):
+        elif module in options and _has_all(module, "q_proj", "k_proj", "v_proj", "o_proj"):
             yield FusedAttention(model, name, options[module])
+
+
+def _has_all(module: nn.Module, *attributes: str) -> bool:
+    return all(hasattr(module, attribute) for attribute in attributes)

@@ -1,4 +1,7 @@
-"""RMSNorm, RoPE and SwiGLU as one step of autograd each: a Triton kernel, or else a few plain operations."""
+"""RMSNorm, RoPE and SwiGLU, each as one autograd node.
+
+With `use_kernel` each runs a Triton kernel, and otherwise a few plain operations.
+"""
 
 from typing import Any
 
@@ -15,11 +18,11 @@ def rms_norm(x: Tensor, weight: Tensor, offset: float, eps: float, use_kernel: b
     return output
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, use_kernel: bool) -> Tensor:
-    """Applies RoPE to [tokens, heads, head_dim]. `cos` and `sin` are [tokens, 1, head_dim / 2]."""
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, use_kernel: bool) -> Tensor:
+    """Rotates [tokens, heads, head_dim] by `cos` and `sin`, which are [tokens, 1, head_dim / 2]."""
     if not torch.is_grad_enabled():
-        return _rotate(x, cos, sin, 1.0, use_kernel)
-    output: Tensor = _RotateFunction.apply(x, cos, sin, use_kernel)
+        return _rope(x, cos, sin, 1.0, use_kernel)
+    output: Tensor = _RoPEFunction.apply(x, cos, sin, use_kernel)
     return output
 
 
@@ -31,23 +34,23 @@ def swiglu(gate: Tensor, up: Tensor, use_kernel: bool) -> Tensor:
     return output
 
 
-def _by_heads(x: Tensor) -> Tensor:
-    """Returns [tokens, heads, size] for a norm's kernel."""
+def _as_heads(x: Tensor) -> Tensor:
+    """Reshapes a norm's input to the [tokens, heads, size] that its kernel takes."""
     return x if x.ndim == 3 and len(x) > 1 else x.reshape(-1, 1, x.shape[-1])
 
 
 def _rms_norm(
     x: Tensor, weight: Tensor, offset: float, eps: float, use_kernel: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Also returns the inverse of each row's root mean square, unless the kernel is used."""
+    """Returns the output and each row's inverse root mean square, which the kernel leaves None."""
     if use_kernel:
         from tinsmith.backends.torch.kernels import elementwise
 
-        return elementwise.rms_norm(_by_heads(x), weight, offset, eps).view(x.shape), None
-    wide = x.float()
-    inverse_rms = _inverse_rms(wide, eps)
-    normed = wide * inverse_rms if wide is x else wide.mul_(inverse_rms)
-    return normed.mul_(_wide_weight(weight, offset)).to(x.dtype), inverse_rms
+        return elementwise.rms_norm(_as_heads(x), weight, offset, eps).view(x.shape), None
+    x_fp32 = x.float()
+    inverse_rms = _inverse_rms(x_fp32, eps)
+    normed = x_fp32 * inverse_rms if x_fp32 is x else x_fp32.mul_(inverse_rms)
+    return normed.mul_(_fp32_weight(weight, offset)).to(x.dtype), inverse_rms
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -55,20 +58,22 @@ def _inverse_rms(x: Tensor, eps: float) -> Tensor:
     return torch.full_like(norms, eps).addcmul_(norms, norms, value=1 / x.shape[-1]).rsqrt_()
 
 
-def _wide_weight(weight: Tensor, offset: float) -> Tensor:
+def _fp32_weight(weight: Tensor, offset: float) -> Tensor:
     return weight.float() + offset if offset else weight.float()
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: float, use_kernel: bool) -> Tensor:
+def _rope(x: Tensor, cos: Tensor, sin: Tensor, direction: float, use_kernel: bool) -> Tensor:
+    """Applies RoPE if `direction` is 1. With -1 it applies the inverse, for the backward pass."""
     if use_kernel:
         from tinsmith.backends.torch.kernels import elementwise
 
-        return elementwise.rotate(x, cos[:, 0], sin[:, 0], direction)
+        return elementwise.rope(x, cos[:, 0], sin[:, 0], direction)
     halves = x.unflatten(2, (2, -1))
     output = halves * cos.unsqueeze(2)
-    (low, high), (output_low, output_high) = halves.unbind(2), output.unbind(2)
-    output_low.addcmul_(high, sin, value=-direction)
-    output_high.addcmul_(low, sin, value=direction)
+    x1, x2 = halves.unbind(2)
+    output1, output2 = output.unbind(2)
+    output1.addcmul_(x2, sin, value=-direction)
+    output2.addcmul_(x1, sin, value=direction)
     rotated: Tensor = output.flatten(2)
     return rotated
 
@@ -97,50 +102,51 @@ class _RMSNormFunction(torch.autograd.Function):
         x, weight, inverse_rms = ctx.saved_tensors
         grad_weight = None
         if ctx.needs_input_grad[1]:
-            wide = x.float()
-            normed = wide * _inverse_rms(wide, ctx.eps)
+            x_fp32 = x.float()
+            normed = x_fp32 * _inverse_rms(x_fp32, ctx.eps)
             grad_weight = normed.mul_(grad).flatten(0, -2).sum(0).to(weight.dtype)
         if inverse_rms is None:
             from tinsmith.backends.torch.kernels import elementwise
 
-            grad_x = elementwise.rms_norm(_by_heads(x), weight, ctx.offset, ctx.eps, grad).view(
-                x.shape
-            )
-            return grad_x, grad_weight, None, None, None
-        # A layer norm's fused kernel, told that the mean is zero. The term that it takes off for the mean is put back.
-        wide_weight = _wide_weight(weight, ctx.offset)
-        grad_x, _, _ = torch.ops.aten.native_layer_norm_backward.default(
-            grad,
-            x,
-            weight.shape,
-            torch.zeros_like(inverse_rms),
-            inverse_rms,
-            *_layer_norm_weight(x, wide_weight),
-        )
-        mean_term = (grad @ wide_weight.to(grad.dtype))[..., None] * inverse_rms
-        return (
-            grad_x.add_(mean_term.to(x.dtype), alpha=1 / len(weight)),
-            grad_weight,
-            None,
-            None,
-            None,
-        )
+            grad_x = elementwise.rms_norm(_as_heads(x), weight, ctx.offset, ctx.eps, grad)
+            grad_x = grad_x.view(x.shape)
+        else:
+            grad_x = _rms_norm_input_grad(grad, x, _fp32_weight(weight, ctx.offset), inverse_rms)
+        return grad_x, grad_weight, None, None, None
 
 
-def _layer_norm_weight(x: Tensor, weight: Tensor) -> tuple[Tensor, None, list[bool]]:
-    """Returns the last arguments of a layer norm's backward pass. A CPU wants an fp32 weight, and a GPU that of `x`."""
-    return weight if x.is_cpu else weight.to(x.dtype), None, [True, False, False]
+def _rms_norm_input_grad(grad: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor) -> Tensor:
+    """Returns the gradient of RMSNorm's input, given its fp32 `weight` with the offset added.
+
+    It runs LayerNorm's fused backward kernel with a mean of zero, and then adds back the term that
+    this kernel subtracts for the mean.
+    """
+    grad_x: Tensor
+    grad_x, _, _ = torch.ops.aten.native_layer_norm_backward.default(
+        grad,
+        x,
+        weight.shape,
+        torch.zeros_like(inverse_rms),
+        inverse_rms,
+        weight if x.is_cpu else weight.to(x.dtype),  # Only the CPU kernel takes an fp32 weight.
+        None,  # There is no bias.
+        [True, False, False],  # Only the input's gradient is wanted.
+    )
+    mean_term = (grad @ weight.to(grad.dtype))[..., None] * inverse_rms
+    return grad_x.add_(mean_term.to(x.dtype), alpha=1 / len(weight))
 
 
-class _RotateFunction(torch.autograd.Function):
+class _RoPEFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, use_kernel: bool) -> Tensor:
-        ctx.arguments = cos, sin, -1.0, use_kernel
-        return _rotate(x, cos, sin, 1.0, use_kernel)
+        ctx.cos = cos
+        ctx.sin = sin
+        ctx.use_kernel = use_kernel
+        return _rope(x, cos, sin, 1.0, use_kernel)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return _rotate(grad, *ctx.arguments), None, None, None
+        return _rope(grad, ctx.cos, ctx.sin, -1.0, ctx.use_kernel), None, None, None
 
 
 class _SwiGLUFunction(torch.autograd.Function):

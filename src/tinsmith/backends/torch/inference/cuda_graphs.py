@@ -1,4 +1,4 @@
-"""Records a decoding step's kernels once for each batch size, and replays them on new inputs."""
+"""Captures a decoding step as a CUDA graph once for each batch size, and replays it."""
 
 import contextlib
 import weakref
@@ -10,90 +10,104 @@ import torch
 from torch import Tensor
 
 from tinsmith.backends.torch.device import CAPTURE_LOCK, ArrayBundle, is_out_of_memory
+from tinsmith.backends.torch.private_api import end_graph_allocation
 from tinsmith.backends.torch.self_check.kernels import first_line
 from tinsmith.core.training import Array
 
-Forward: TypeAlias = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]
+
+class StepOutput(NamedTuple):
+    """The results of a sampling step on the device, with a row for each sampled token."""
+
+    hidden: Tensor
+    tokens: Tensor
+    logprobs: Tensor
+
+
+Forward: TypeAlias = Callable[[Sequence[Tensor]], StepOutput]
 
 
 def graph_size(rows: int) -> int:
-    """Returns the recorded batch size that serves `rows`: 1, 2, 4, 8, 16, 24, 32, 48, 64, 96 and so on."""
-    power = 1 << (rows - 1).bit_length()
-    return 3 * power // 4 if power > 16 and 4 * rows <= 3 * power else power
+    """Returns the captured batch size that serves `rows`: 1, 2, 4, 8, 16, 24, 32, 48, 64, 96..."""
+    power_of_two = 1 << (rows - 1).bit_length()
+    three_quarters = 3 * power_of_two // 4
+    return three_quarters if power_of_two > 16 and rows <= three_quarters else power_of_two
 
 
-class _Graph(NamedTuple):
+class _CapturedStep(NamedTuple):
     inputs: Tensor
     graph: torch.cuda.CUDAGraph
-    outputs: tuple[Tensor, ...]
+    output: StepOutput
 
 
 @dataclass
-class _Family:
-    """The graphs that read one set of weights. They share their working memory, as only one runs at a time."""
+class _GraphSet:
+    """The graphs that read one set of weights. Only one runs at a time, so they share a pool."""
 
-    weights: weakref.ref[object]
+    weights_owner: weakref.ref[object]
     pool: Any = field(default_factory=lambda: torch.cuda.graph_pool_handle())
-    by_size: dict[int, _Graph] = field(default_factory=dict)
+    by_size: dict[int, _CapturedStep] = field(default_factory=dict)
 
 
-class RecordingError(Exception):
-    """CUDA would not record a step that runs well otherwise."""
+class CaptureError(Exception):
+    """CUDA could not capture a step that runs well eagerly."""
 
 
 class DecodeGraphs:
-    """Its graphs all end together, since ending one frees the workspace of cuBLAS that the others have recorded."""
+    """A sampler's CUDA graphs.
+
+    They are always destroyed together, because destroying one frees the cuBLAS workspace that the
+    others have captured.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)
-        self._families: dict[int, _Family] = {}  # by the id of their weights
+        self._graph_sets: dict[int, _GraphSet] = {}  # By the `id` of their weights' owner.
 
     def clear(self) -> None:
-        """A graph holds addresses, so call this when the KV cache or its table has moved."""
+        """Destroys all graphs. They hold addresses, so call this when the KV cache has moved."""
         with CAPTURE_LOCK:
-            self._families.clear()
+            self._graph_sets.clear()
 
     def run(
         self,
-        weights: object,
+        weights_owner: object,
         arrays: Sequence[Array],
         forward: Forward,
-        amend: Callable[[Sequence[Tensor]], None],
-    ) -> tuple[Tensor, ...]:
-        """Returns `forward` of the arrays, once `amend` has had them on the device. The next call overwrites that.
+        fill_inputs: Callable[[Sequence[Tensor]], None],
+    ) -> StepOutput:
+        """Uploads the arrays, lets `fill_inputs` change them, and replays `forward` on them.
 
-        `weights` owns the tensors that `forward` reads besides the base model's. `forward` must do the same for all
-        arrays whose first has the same length, and running it twice must do no harm.
+        The next call overwrites the result. `weights_owner` holds the tensors that `forward` reads
+        besides the base model's. `forward` must launch the same kernels whenever the first array
+        has the same length, and must be safe to run twice. Raises `CaptureError` if capture fails.
         """
-        if any(family.weights() is None for family in self._families.values()):
+        if any(graph_set.weights_owner() is None for graph_set in self._graph_sets.values()):
             self.clear()
-        if id(weights) not in self._families:
-            self._families[id(weights)] = _Family(weakref.ref(weights))
-        family, bundle, size = self._families[id(weights)], ArrayBundle(arrays), len(arrays[0])
-        recorded = family.by_size.get(size)
-        inputs = bundle.upload(self._device, into=recorded.inputs if recorded else None)
+        if id(weights_owner) not in self._graph_sets:
+            self._graph_sets[id(weights_owner)] = _GraphSet(weakref.ref(weights_owner))
+        graph_set = self._graph_sets[id(weights_owner)]
+        size = len(arrays[0])
+        step = graph_set.by_size.get(size)
+        bundle = ArrayBundle(arrays)
+        inputs = bundle.upload(self._device, into=step.inputs if step else None)
         tensors = bundle.split(inputs)
-        amend(tensors)
-        if recorded is None:
-            recorded = family.by_size[size] = _Graph(
-                inputs, *self._record(forward, tensors, family.pool)
-            )
-        recorded.graph.replay()
-        return recorded.outputs
+        fill_inputs(tensors)
+        if step is None:
+            graph, output = self._capture(forward, tensors, graph_set.pool)
+            step = _CapturedStep(inputs, graph, output)
+            graph_set.by_size[size] = step
+        step.graph.replay()
+        return step.output
 
-    def _record(
+    def _capture(
         self, forward: Forward, inputs: Sequence[Tensor], pool: Any
-    ) -> tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]:
+    ) -> tuple[torch.cuda.CUDAGraph, StepOutput]:
         self._stream.wait_stream(torch.cuda.current_stream())
-        with (
-            CAPTURE_LOCK,
-            torch.cuda.stream(self._stream),
-        ):  # a capture that fails does not leave its stream by itself
+        # The stream is entered here too, because a capture that fails does not leave it.
+        with CAPTURE_LOCK, torch.cuda.stream(self._stream):
             try:
-                forward(
-                    inputs
-                )  # libraries set themselves up and kernels compile at their first call
+                forward(inputs)  # This warm-up lets libraries initialise and kernels compile.
             finally:
                 self._stream.synchronize()
             graph = torch.cuda.CUDAGraph()
@@ -101,12 +115,12 @@ class DecodeGraphs:
                 with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
                     return graph, forward(inputs)
             except Exception as error:
-                # Nor does it tell the allocator, which would then never give memory back. No public name does that.
+                # Unless it is told that the capture is over, the allocator never frees memory.
                 with contextlib.suppress(Exception):
-                    torch._C._cuda_endAllocateToPool(self._device.index, pool)
+                    end_graph_allocation(self._device, pool)
                 del graph
                 self.clear()
                 if is_out_of_memory(error):
                     raise
                 reason = first_line(error)
-        raise RecordingError(reason)
+        raise CaptureError(reason)

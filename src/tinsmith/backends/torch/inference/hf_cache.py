@@ -1,4 +1,8 @@
-"""Measures a model's own cache, and gathers rows of several such caches into one."""
+"""Measures a `transformers` cache, and joins rows of several such caches into one.
+
+This reaches into the attributes of the cache's layers. `ModelCheck.check_joined_caches` proves at
+start-up that it works for the model at hand.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +13,7 @@ from torch.nn import functional
 
 from tinsmith.core.errors import UserError
 
-# Layers whose whole state is what `join` gathers. A subclass may hold more, so these are matched exactly.
+# The layers whose whole state `join_caches` knows. A subclass may hold more, so it does not count.
 _KNOWN_LAYERS = {
     "DynamicLayer",
     "DynamicSlidingWindowLayer",
@@ -20,21 +24,22 @@ _KNOWN_LAYERS = {
 }
 
 
-def cache_bytes(held: object) -> int:
-    """Of all the tensors in it, whatever its make."""
-    if isinstance(held, Tensor):
-        return held.nbytes
-    if isinstance(held, dict):
-        return cache_bytes(list(held.values()))
-    if isinstance(held, list | tuple):
-        return sum(map(cache_bytes, held))
-    return cache_bytes(getattr(held, "__dict__", ()))
+def cache_bytes(cache: object) -> int:
+    """Returns the bytes of all the tensors within an object, whatever its structure."""
+    if isinstance(cache, Tensor):
+        return cache.nbytes
+    if isinstance(cache, dict):
+        return cache_bytes(list(cache.values()))
+    if isinstance(cache, list | tuple):
+        return sum(map(cache_bytes, cache))
+    return cache_bytes(getattr(cache, "__dict__", ()))
 
 
-def join(caches: Sequence[Any], rows: Sequence[Tensor], width: int) -> Any:
-    """The given rows of each cache, with keys padded on the left to end at `width`.
+def join_caches(caches: Sequence[Any], rows: Sequence[Tensor], length: int) -> Any:
+    """Returns one cache with the `rows[i]` of each `caches[i]`, left-padded to `length` tokens.
 
-    The caches are used up a layer at a time, so that there is never a second copy of them all.
+    The caches are consumed a layer at a time, so that there is never a second copy of them all.
+    Raises `UserError` for an unknown kind of layer.
     """
     for layers in zip(*(cache.layers for cache in caches), strict=True):
         joined = layers[0]
@@ -42,31 +47,33 @@ def join(caches: Sequence[Any], rows: Sequence[Tensor], width: int) -> Any:
             raise UserError(f"its cache has a {type(joined).__name__}")
         for name in ("keys", "values", "conv_states", "recurrent_states"):
             if getattr(joined, name, None) is not None:
-                parts = [vars(layer).pop(name) for layer in layers]
-                setattr(
-                    joined,
-                    name,
-                    _gather(_aligned(parts, width) if name in ("keys", "values") else parts, rows),
-                )
+                states = [vars(layer).pop(name) for layer in layers]
+                if name in ("keys", "values"):
+                    states = _pad_left(states, length)
+                setattr(joined, name, _gather_rows(states, rows))
         if hasattr(joined, "cumulative_length"):
-            joined.cumulative_length = width
+            joined.cumulative_length = length
         if hasattr(joined, "cumulative_length_linear"):
-            joined.cumulative_length_linear.fill_(width)
+            joined.cumulative_length_linear.fill_(length)
     return caches[0]
 
 
-def _aligned(parts: list[Tensor], width: int) -> list[Tensor]:
-    """Each is [rows, heads, tokens, width of a head]. A sliding window holds fewer than `width` tokens."""
-    kept = min(width, max(part.shape[-2] for part in parts))
-    return [
-        part if part.shape[-2] == kept else functional.pad(part, (0, 0, kept - part.shape[-2], 0))
-        for part in parts
-    ]
+def _pad_left(states: list[Tensor], length: int) -> list[Tensor]:
+    """Pads or trims [rows, heads, tokens, head_dim] tensors on the left, to the same length."""
+    # A sliding window's layer holds fewer than `length` tokens.
+    num_tokens = min(length, max(state.shape[-2] for state in states))
+    padded = []
+    for state in states:
+        padding = num_tokens - state.shape[-2]
+        padded.append(functional.pad(state, (0, 0, padding, 0)) if padding else state)
+    return padded
 
 
-def _gather(parts: list[Any], rows: Sequence[Tensor]) -> Any:
-    if isinstance(parts[0], dict):
-        return {key: _gather([part[key] for part in parts], rows) for key in parts[0]}
-    if parts[0] is None:
+def _gather_rows(states: list[Any], rows: Sequence[Tensor]) -> Any:
+    """Concatenates the `rows[i]` of each `states[i]`, which is a tensor, a dict of them or None."""
+    if isinstance(states[0], dict):
+        return {key: _gather_rows([state[key] for state in states], rows) for key in states[0]}
+    if states[0] is None:
         return None
-    return torch.cat([part.index_select(0, own) for part, own in zip(parts, rows, strict=True)])
+    selected = [state.index_select(0, index) for state, index in zip(states, rows, strict=True)]
+    return torch.cat(selected)

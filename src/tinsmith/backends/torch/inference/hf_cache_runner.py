@@ -1,5 +1,6 @@
-"""Runs sampling steps on the model's own cache, for a model whose layers cannot use the paged one."""
+"""Runs sampling steps on the general path, with the model's own `transformers` cache."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,8 @@ from torch import Tensor
 
 from tinsmith.backends.common.sampler_limits import cache_capacity, step_limits
 from tinsmith.backends.torch.device import free_memory
-from tinsmith.backends.torch.inference.hf_cache import join
-from tinsmith.backends.torch.inference.positions import Positions
+from tinsmith.backends.torch.inference.hf_cache import join_caches
+from tinsmith.backends.torch.inference.positions import PositionIds
 from tinsmith.backends.torch.lora.adapter import Adapter, Routing
 from tinsmith.backends.torch.model import TorchModel
 from tinsmith.backends.torch.settings import TorchSettings
@@ -19,6 +20,8 @@ from tinsmith.inference.static_batch import StaticBatchScheduler
 
 
 class HFCacheRunner:
+    """Runs static batches, for a model whose layers cannot use the paged KV cache."""
+
     def __init__(self, model: TorchModel, settings: TorchSettings) -> None:
         if settings.prefill_tokens and not model.splits_prompts:
             raise UserError(
@@ -26,16 +29,20 @@ class HFCacheRunner:
                 "whose prompts must be run whole"
             )
         self._model = model
-        self._positions = Positions(model)
+        self._positions = PositionIds(model)
         on_cpu = model.device.type == "cpu"
         max_sequences, prefill_tokens = step_limits(settings, on_cpu=on_cpu)
-        # Where nothing grows, a token of a prompt still needs its hidden state.
-        token_bytes = model.token_bytes or model.head.weight[0].nbytes
-        sequence_tokens = -(-model.sequence_bytes // token_bytes)
-        fitting = free_memory(model.device) // token_bytes - sequence_tokens
-        context = model.info.context_length
+        # Even if the cache does not grow with the tokens, each prompt token has a hidden state.
+        token_bytes = model.cache_bytes_per_token or model.head.weight[0].nbytes
+        # A sequence's fixed state counts as this many tokens.
+        sequence_tokens = math.ceil(model.cache_bytes_per_sequence / token_bytes)
+        fitting_tokens = free_memory(model.device) // token_bytes - sequence_tokens
         self.capacity = cache_capacity(
-            settings, fitting, context, on_cpu=on_cpu, sequence_tokens=sequence_tokens
+            settings,
+            fitting_tokens,
+            model.info.context_length,
+            on_cpu=on_cpu,
+            sequence_tokens=sequence_tokens,
         )
         self.scheduler: StaticBatchScheduler[SequenceOutput[Adapter]] = StaticBatchScheduler(
             self.capacity + sequence_tokens,
@@ -46,30 +53,29 @@ class HFCacheRunner:
         )
 
     def forward(self, chunks: Chunks[Adapter], routing: Routing) -> Tensor:
-        """Returns the hidden states of the chunks' tokens, one after another."""
+        """Runs a step, and returns the hidden states of all the chunks' tokens in order."""
         tokens = np.array([chunk.tokens for chunk in chunks])
         images = chunks[0].sequence.output.state.request.images
-        positions = np.stack(self._positions.of(chunks), 1)
-        lengths = [chunk.start for chunk in chunks]
-        with self._model.routed(routing):
-            hidden, cache = self._model.cached_hidden(
-                tokens, positions, images, self._gathered(chunks), lengths
+        positions = np.stack(self._positions.for_chunks(chunks), 1)
+        cached_lengths = [chunk.start for chunk in chunks]
+        with self._model.use_routing(routing):
+            hidden, cache = self._model.forward_cached(
+                tokens, positions, images, self._gather_cache(chunks), cached_lengths
             )
         self.scheduler.record(cache, chunks)
         return hidden
 
-    def _gathered(self, chunks: Chunks[Adapter]) -> Any:
+    def _gather_cache(self, chunks: Chunks[Adapter]) -> Any:
         """Returns the model's cache with a row for each chunk, or None at the start of a prompt."""
         sources = self.scheduler.sources(chunks)
         if not sources:
             return None
-        first, taken = sources[0]
-        if len(sources) == 1 and taken == list(range(first.rows)):
+        first, first_rows = sources[0]
+        if len(sources) == 1 and first_rows == list(range(first.rows)):
             return first.state
-        rows = [self._model.tensor(np.array(own)) for _, own in sources]
+        all_rows = [self._model.tensor(np.array(rows)) for _, rows in sources]
         if self._model.joins_caches:
-            return join(
-                [cache.state for cache, _ in sources], rows, max(chunk.start for chunk in chunks)
-            )
-        first.state.reorder_cache(rows[0])
+            length = max(chunk.start for chunk in chunks)
+            return join_caches([cache.state for cache, _ in sources], all_rows, length)
+        first.state.reorder_cache(all_rows[0])
         return first.state

@@ -1,4 +1,4 @@
-"""The paged KV cache's tensors. They grow as samples need them, and shrink when the memory is wanted back."""
+"""The tensors of the paged KV cache, which grow on demand and shrink when memory is needed."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from tinsmith.backends.torch.device import (
+    empty_cache,
     is_out_of_memory,
-    return_cached_memory,
     upload,
     upload_all,
 )
@@ -20,41 +20,42 @@ from tinsmith.inference.paged_scheduler import PagedScheduler
 from tinsmith.inference.radix_cache import RadixCache
 from tinsmith.inference.sequence import Chunk
 
-_FIRST_SLOTS = 2**15
-_FIRST_TABLE_WIDTH = 2**15
+_INITIAL_SLOTS = 2**15
+_INITIAL_TABLE_WIDTH = 2**15
 
 
 class PagedKVCache:
-    """Each layer's tensors have a spare last slot, and the table a spare last row, for a graph's rows of padding."""
+    """Holds each layer's keys and values by slot, and a table of each sequence's slots.
+
+    `slots` does the bookkeeping. Each layer has one spare slot at its end, and the table one spare
+    row, to which a CUDA graph's rows of padding write.
+    """
 
     def __init__(
         self, model: TorchModel, limit: int, max_sequences: int, on_move: Callable[[], None]
     ) -> None:
-        """`on_move` is called whenever a tensor gets a new address."""
+        """`limit` is in slots. `on_move` is called whenever a tensor gets a new address."""
         self._device = model.device
         self._on_move = on_move
-        self._usual_slots = _FIRST_SLOTS  # the most that it has had, to which it grows back at once
-        self.slots = RadixCache(min(limit, _FIRST_SLOTS), self._grow)
+        self._peak_slots = _INITIAL_SLOTS  # After shrinking, it grows back to this in one step.
+        self.slots = RadixCache(min(limit, _INITIAL_SLOTS), self._grow)
         self.slots.limit = limit
+
+        def allocate(kv_heads: int, head_dim: int) -> Tensor:
+            shape = (self.slots.capacity + 1, kv_heads, head_dim)
+            return torch.empty(shape, dtype=model.dtype, device=model.device)
+
         self.layers: dict[nn.Module, list[Tensor]] = {}
         for layer, shape in model.attention_shapes.items():
-            keys, values = (
-                torch.empty(
-                    self.slots.capacity + 1,
-                    shape.kv_heads,
-                    size,
-                    dtype=model.dtype,
-                    device=model.device,
-                )
-                for size in (shape.key_dim, shape.value_dim)
-            )
+            keys = allocate(shape.kv_heads, shape.key_dim)
+            values = allocate(shape.kv_heads, shape.value_dim)
             self.layers[layer] = [keys, values]
         self._table_rows = TableRows(max_sequences)
-        width = min(model.info.context_length, _FIRST_TABLE_WIDTH)
+        width = min(model.info.context_length, _INITIAL_TABLE_WIDTH)
         self.table = torch.empty(max_sequences + 1, width, dtype=torch.int32, device=model.device)
 
     def prepare_table(self, chunks: Sequence[Chunk[Any]]) -> None:
-        """Gives the chunks' sequences their rows of the table, with all the slots that come before the chunks."""
+        """Gives each chunk's sequence a row of the table, filled up to the start of the chunk."""
         longest = max(chunk.stop for chunk in chunks)
         if longest > self.table.shape[1]:
             self._on_move()
@@ -63,67 +64,73 @@ class PagedKVCache:
         backfills = self._table_rows.assign(chunks)
         if backfills:
             width = self.table.shape[1]
-            places = [
-                row * width + start + np.arange(len(slots)) for row, start, slots in backfills
-            ]
-            slots = np.concatenate([each.slots for each in backfills], dtype=np.int32)
-            self.table.view(-1).index_copy_(
-                0, upload(np.concatenate(places), self._device), upload(slots, self._device)
+            offsets = np.concatenate(
+                [row * width + start + np.arange(len(slots)) for row, start, slots in backfills]
             )
+            slots = np.concatenate([backfill.slots for backfill in backfills], dtype=np.int32)
+            flat_table = self.table.view(-1)
+            flat_table.index_copy_(0, upload(offsets, self._device), upload(slots, self._device))
 
-    def forget_table(self) -> None:
-        """Call it after a step that failed, which may not have written what it was to write."""
+    def invalidate_table(self) -> None:
+        """Makes the next step refill the table. Call it after a step that may not have written."""
         self._table_rows.clear()
 
     def set_limit(self, limit: int, scheduler: PagedScheduler[Any]) -> None:
-        """Shrinks if it has more than `limit` slots. No step may be planned or running then."""
+        """Limits the cache to `limit` slots, shrinking it now.
+
+        No step may be planned or running.
+        """
         self.slots.limit = limit
         if self.slots.capacity <= limit:
             return
-        renumbered = scheduler.shrink(limit)
+        new_slot_of = scheduler.shrink(limit)
         try:
-            self._move(renumbered)
+            self._move_slots(new_slot_of)
         except Exception as error:
-            scheduler.discard_cache()  # its slots have their new numbers, but not all of them their contents
+            # The slots have been renumbered, but not all of their contents have moved.
+            scheduler.discard_cache()
             if not is_out_of_memory(error):
                 raise
         self._reallocate(limit)
 
-    def _move(self, renumbered: Array) -> None:
-        leaving = np.flatnonzero(renumbered != np.arange(len(renumbered)))
-        sources, targets = upload_all([leaving, renumbered[leaving]], self._device)
+    def _move_slots(self, new_slot_of: Array) -> None:
+        moving = np.flatnonzero(new_slot_of != np.arange(len(new_slot_of)))
+        sources, targets = upload_all([moving, new_slot_of[moving]], self._device)
         for tensors in self.layers.values():
             for tensor in tensors:
                 tensor.index_copy_(0, targets, tensor.index_select(0, sources))
 
     def _grow(self, wanted: int) -> None:
-        capacity = self.slots.capacity
-        grown = min(max(wanted, 2 * capacity, self._usual_slots), self.slots.limit)
+        """Grows to at least `wanted` slots, as far as the limit and the memory allow."""
+        old_capacity = self.slots.capacity
+        capacity = min(max(wanted, 2 * old_capacity, self._peak_slots), self.slots.limit)
         try:
-            self._reallocate(grown)
+            self._reallocate(capacity)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            grown = self.slots.limit = capacity  # something outside the pool has taken the memory
-        if grown == capacity:
-            self._reallocate(capacity)
-        self._usual_slots = max(self._usual_slots, grown)
-        self.slots.resize(grown)
+            # Something outside the memory pool has taken the memory.
+            capacity = old_capacity
+            self.slots.limit = old_capacity
+        if capacity == old_capacity:
+            self._reallocate(old_capacity)  # This undoes a growth that failed half way.
+        self._peak_slots = max(self._peak_slots, capacity)
+        self.slots.resize(capacity)
 
     def _reallocate(self, capacity: int) -> None:
-        """Goes a tensor at a time, so that it needs little more memory than the larger size."""
+        """Resizes one tensor at a time, which needs little more memory than the larger size."""
         self._on_move()
-        kept = min(capacity, self.slots.capacity)
+        num_kept = min(capacity, self.slots.capacity)
         for tensors in self.layers.values():
             for index in range(len(tensors)):
                 if len(tensors[index]) != capacity + 1:
-                    # Or the new tensor would split an old one's block, and keep all of it from being freed.
-                    return_cached_memory(self._device)
-                    tensors[index] = _resized(tensors[index], kept, capacity + 1)
-        return_cached_memory(self._device)
+                    # Otherwise the new tensor would split an old block, and pin all of it.
+                    empty_cache(self._device)
+                    tensors[index] = _resized(tensors[index], num_kept, capacity + 1)
+        empty_cache(self._device)
 
 
-def _resized(tensor: Tensor, kept: int, length: int) -> Tensor:
+def _resized(tensor: Tensor, num_kept: int, length: int) -> Tensor:
     resized = tensor.new_empty(length, *tensor.shape[1:])
-    resized[:kept].copy_(tensor[:kept])
+    resized[:num_kept].copy_(tensor[:num_kept])
     return resized

@@ -1,4 +1,4 @@
-"""The built-in sampler beside a backend that keeps the model elsewhere. It loads its own copy at the first sample."""
+"""The built-in sampler, for a backend whose workers hold the model in other processes."""
 
 from collections.abc import Mapping
 
@@ -14,7 +14,10 @@ from tinsmith.core.weights import BaseModelInfo, Policy
 
 
 class LazySampler:
-    """So a model that is only trained never has to fit in one process."""
+    """A `Sampler` that loads its own copy of the model at the first request.
+
+    So a model that is only trained never has to fit in one process.
+    """
 
     def __init__(
         self,
@@ -25,23 +28,22 @@ class LazySampler:
         *,
         shares_device: bool = False,
     ) -> None:
-        """It `shares_device` if a worker trains there, in another process, which cannot borrow from its cache."""
+        """`shares_device` says that a worker trains on the same device.
+
+        Another process cannot borrow from the KV cache, so the cache then keeps to a fixed size.
+        """
         self._shares_device = shares_device
-        self._options, self._settings, self._info, self._tokenizer = (
-            options,
-            settings,
-            info,
-            tokenizer,
-        )
+        self._options = options
+        self._settings = settings
+        self._info = info
+        self._tokenizer = tokenizer
         self._loaded: TorchSampler | None = None
 
     @property
     def capacity(self) -> int:
-        return (
-            self._loaded.capacity
-            if self._loaded
-            else self._settings.kv_cache_tokens or self._info.context_length
-        )
+        if self._loaded:
+            return self._loaded.capacity
+        return self._settings.kv_cache_tokens or self._info.context_length
 
     @property
     def stats(self) -> SamplerStats:
@@ -55,7 +57,8 @@ class LazySampler:
         on_token: TokenCallback | None = None,
     ) -> None:
         self._loaded = self._loaded or self._load()
-        if (length := len(request.prompt) + (request.params.max_tokens or 0)) > self.capacity:
+        length = len(request.prompt) + (request.params.max_tokens or 0)
+        if length > self.capacity:
             raise UserError(
                 f"the prompt and max_tokens come to {length} tokens, "
                 f"but the cache holds {self.capacity}"

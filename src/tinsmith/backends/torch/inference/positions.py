@@ -1,4 +1,4 @@
-"""The positions that a model is given for a step's tokens. An image's patches may lie on a grid."""
+"""The position ids of a sampling step's tokens, which images can make differ from their indices."""
 
 import weakref
 
@@ -9,22 +9,22 @@ from tinsmith.inference.request import RequestState
 from tinsmith.inference.sampler import Chunks
 
 
-class Positions:
-    """Those of a request's tokens are worked out once, as images make that slow."""
+class PositionIds:
+    """Computes a request's position ids once, because images make that slow."""
 
     def __init__(self, model: TorchModel) -> None:
         self._model = model
-        self._known: weakref.WeakKeyDictionary[RequestState[Adapter], Array] = (
+        self._by_request: weakref.WeakKeyDictionary[RequestState[Adapter], Array] = (
             weakref.WeakKeyDictionary()
         )
 
-    def of(self, chunks: Chunks[Adapter]) -> list[Array]:
-        """Returns [axes, tokens] for each chunk."""
+    def for_chunks(self, chunks: Chunks[Adapter]) -> list[Array]:
+        """Returns [axes, tokens] position ids for each chunk."""
         positions = []
         for chunk in chunks:
-            sequence, state = chunk.sequence, chunk.sequence.output.state
-            if state not in self._known:
-                length = len(sequence.prompt) + sequence.max_tokens
-                self._known[state] = self._model.positions(state.request.images, length)
-            positions.append(self._known[state][:, chunk.start : chunk.stop])
+            state = chunk.sequence.output.state
+            if state not in self._by_request:
+                length = len(chunk.sequence.prompt) + chunk.sequence.max_tokens
+                self._by_request[state] = self._model.positions(state.request.images, length)
+            positions.append(self._by_request[state][:, chunk.start : chunk.stop])
         return positions

@@ -1,4 +1,4 @@
-"""The built-in `Sampler`: runs the scheduler's steps on the model that also trains."""
+"""The built-in `Sampler`, which runs the scheduler's steps on the model that also trains."""
 
 import contextlib
 import functools
@@ -12,8 +12,8 @@ from torch import Tensor
 from tinsmith.backends.torch.device import (
     device_guard,
     download,
+    empty_cache,
     is_out_of_memory,
-    return_cached_memory,
     synchronize,
     upload,
     upload_all,
@@ -40,17 +40,18 @@ from tinsmith.inference.prompt_logprobs import LogprobQuery, LogprobResult
 from tinsmith.inference.sampler import BuiltInSampler, Chunks, SamplerOutput
 from tinsmith.inference.sampling_batch import SamplingBatch
 
-_LEAST_CACHE_SHARE = (
-    0.05  # of its capacity, which training leaves if it can, for requests that arrive meanwhile
-)
-_RESIZE_TOLERANCE = 0.03
-_MOST_ADAPTER_SHARE = (
-    0.25  # of the pool, which is cleared at once for the weights of queued requests
-)
+# If it can, training leaves this fraction of the cache's capacity for requests that arrive.
+_MIN_CACHE_FRACTION = 0.05
+_RESIZE_TOLERANCE = 0.03  # The cache is not resized by less than this fraction.
+# At most this fraction of the pool is freed at once for the weights of queued requests.
+_MAX_ADAPTER_FRACTION = 0.25
 
 
 class TorchSampler(BuiltInSampler[Adapter]):
-    """On the fast path it is also the memory pool's `ElasticCache`, which another model's thread may call."""
+    """Samples from a `TorchModel`.
+
+    On the fast path it is also the memory pool's `ElasticCache`, which other threads may call.
+    """
 
     def __init__(
         self,
@@ -60,16 +61,15 @@ class TorchSampler(BuiltInSampler[Adapter]):
         *,
         elastic: bool = True,
     ) -> None:
-        """Unless it is `elastic`, its cache keeps to a fixed share of a GPU's memory."""
+        """Unless it is `elastic`, its KV cache keeps to a fixed fraction of a GPU's memory."""
         name = model.info.name
         self._model = model
         self._pool = model.memory_pool
         self._lock = threading.Lock()
         self._turnstile = threading.Lock()
-        self._router = AdapterRouter(
-            model, fused=settings.uses("fused_decoding", name, model.why_not_fused)
-        )
-        self._sampling_kernel = not model.kernels.why_not("sampling")
+        fused = settings.uses("fused_decoding", name, model.why_not_fused)
+        self._router = AdapterRouter(model, fused=fused)
+        self._use_sampling_kernel = not model.kernels.why_not("sampling")
         wants_graphs = settings.uses("cuda_graphs", name, why_no_graphs(model))
         self.paged = PagedRunner(model, settings, elastic=elastic) if model.is_packed else None
         self._runner = self.paged or HFCacheRunner(model, settings)
@@ -87,6 +87,7 @@ class TorchSampler(BuiltInSampler[Adapter]):
         if self.paged:
             self._pool.add_cache(self)
         if wants_graphs:
+            # This raises if the check fails and the settings insist on graphs.
             settings.uses("cuda_graphs", name, check_graphs(self, model))
             self.scheduler.stats = SamplerStats()
 
@@ -121,33 +122,31 @@ class TorchSampler(BuiltInSampler[Adapter]):
         return self.paged.cache.slots.capacity * self.paged.token_bytes
 
     @property
-    def least_bytes(self) -> int:
+    def min_bytes(self) -> int:
         assert self.paged is not None
-        return (
-            self.paged.working_bytes
-            + int(_LEAST_CACHE_SHARE * self.capacity) * self.paged.token_bytes
-        )
+        min_slots = int(_MIN_CACHE_FRACTION * self.capacity)
+        return self.paged.working_bytes + min_slots * self.paged.token_bytes
 
     def demanded_bytes(self) -> int:
         assert self.paged is not None
         with self._exclusive():
             slots = min(self.paged.scheduler.demand(), self.capacity)
-        return max(self.paged.working_bytes + slots * self.paged.token_bytes, self.least_bytes)
+        return max(self.paged.working_bytes + slots * self.paged.token_bytes, self.min_bytes)
 
-    def limit_bytes(self, most: float) -> None:
+    def limit_bytes(self, max_bytes: float) -> None:
         with self._exclusive():
-            self._limit_slots(self._slots_within(most))
+            self._limit_slots(self._slots_within(max_bytes))
 
     def limit_slots(self, limit: int) -> None:
+        """Limits the paged KV cache to this many slots, shrinking it now if need be."""
         with self._exclusive():
             self._limit_slots(limit)
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
-        """It must not be entered twice."""
-        with (
-            self._turnstile
-        ):  # so that a thread which steps all the time cannot keep the lock from one that waits
+        """Locks the sampler and enters inference mode. It is not reentrant."""
+        # The turnstile keeps a thread that steps all the time from starving one that waits.
+        with self._turnstile:
             self._lock.acquire()
         try:
             with torch.inference_mode(), device_guard(self._model.device):
@@ -155,19 +154,22 @@ class TorchSampler(BuiltInSampler[Adapter]):
         finally:
             self._lock.release()
 
-    def _slots_within(self, most_bytes: float) -> int:
-        """A resize copies the cache and ends its graphs, so small changes are left to the working memory's slack."""
+    def _slots_within(self, max_bytes: float) -> int:
+        """Returns the cache's limit in slots, for `max_bytes` of cache and working memory.
+
+        A resize copies the cache and destroys its graphs, so the slack in the working memory
+        absorbs small changes.
+        """
         assert self.paged is not None
-        token_bytes, present = self.paged.token_bytes, self.paged.cache.slots.capacity
-        limit = min(
-            max(int(most_bytes - self.paged.working_bytes) // token_bytes, 0), self.capacity
-        )
-        tolerance = min(
-            self.paged.working_bytes // 4 // token_bytes, int(_RESIZE_TOLERANCE * limit)
-        )
-        if abs(limit - present) <= tolerance and limit < self.capacity:
-            return present
-        return limit - tolerance // 2 if limit < present else limit
+        token_bytes = self.paged.token_bytes
+        working_bytes = self.paged.working_bytes
+        current = self.paged.cache.slots.capacity
+        fitting = int(max_bytes - working_bytes) // token_bytes
+        limit = min(max(fitting, 0), self.capacity)
+        tolerance = min(working_bytes // 4 // token_bytes, int(_RESIZE_TOLERANCE * limit))
+        if abs(limit - current) <= tolerance and limit < self.capacity:
+            return current
+        return limit - tolerance // 2 if limit < current else limit
 
     def _limit_slots(self, limit: int) -> None:
         assert self.paged is not None
@@ -179,15 +181,17 @@ class TorchSampler(BuiltInSampler[Adapter]):
     def _reserve_adapter_memory(self, wanted: set[Weights]) -> None:
         if not self.paged:
             return
-        most = _MOST_ADAPTER_SHARE * self._pool.total()
-        copies = [
-            self._device_adapters.device_bytes(each)
-            for each in wanted
-            if not self._device_adapters.is_loaded(each)
+        max_bytes = _MAX_ADAPTER_FRACTION * self._pool.total()
+        copy_sizes = [
+            self._device_adapters.device_bytes(weights)
+            for weights in wanted
+            if not self._device_adapters.is_loaded(weights)
         ]
-        slots = self._router.slot_bytes_needed([each.spec for each in wanted])
-        self._pool.claim(self, min(sum(copies), max([most, *copies])) + min(slots, most))
-        self._limit_slots(self._slots_within(self._pool.share()))
+        # The largest copy always gets its memory, even beyond `max_bytes`.
+        copy_bytes = min(sum(copy_sizes), max([max_bytes, *copy_sizes]))
+        slot_bytes = self._router.slot_bytes_needed([weights.spec for weights in wanted])
+        self._pool.claim(self, copy_bytes + min(slot_bytes, max_bytes))
+        self._limit_slots(self._slots_within(self._pool.bytes_per_cache()))
 
     def _cache_will_grow(self) -> bool:
         return self._pool.is_lending
@@ -204,92 +208,93 @@ class TorchSampler(BuiltInSampler[Adapter]):
 
     def _recover_from_out_of_memory(self, chunks: Chunks[Adapter]) -> None:
         super()._recover_from_out_of_memory(chunks)
-        return_cached_memory(
-            self._model.device
-        )  # cuBLAS and Triton cannot use the blocks that PyTorch keeps
+        empty_cache(self._model.device)  # cuBLAS and Triton cannot use PyTorch's cached blocks.
 
     def _launch(self, chunks: Chunks[Adapter]) -> Callable[[], SamplerOutput]:
+        """Queues a step on the device, and returns a function that waits for its output."""
         adapters = self._router.prepare(chunks)
-        settings = SamplingBatch.from_chunks(chunks, self._model.info.vocab_size)
-        sampling = [sequence for chunk in chunks for sequence in chunk.sampling]
-        versions = [sequence.version for sequence in sampling]
+        sampling_batch = SamplingBatch.from_chunks(chunks, self._model.info.vocab_size)
+        sequences = [sequence for chunk in chunks for sequence in chunk.sampling]
+        versions = [sequence.version for sequence in sequences]
+        logits = None
         try:
-            replayed = self.paged.replay(chunks, adapters, settings) if self.paged else None
+            replayed = self.paged.replay(chunks, adapters, sampling_batch) if self.paged else None
             if replayed:
                 hidden, tokens, logprobs = replayed
-                logits = None
             else:
                 hidden = self._forward(chunks, adapters)
-                if not sampling:
-                    return SamplerOutput
+                if not sequences:
+                    return SamplerOutput  # Called with no arguments, it makes an empty output.
                 logits = self._model.head.logits(hidden, adapters.routing(versions))
-                tokens, logprobs = self._sample(logits, settings)
+                tokens, logprobs = self._sample(logits, sampling_batch)
         except Exception:
             if self.paged:
-                self.paged.cache.forget_table()
+                self.paged.cache.invalidate_table()
             raise
         results = [tokens, logprobs]
-        top_count = max(sequence.output.state.request.top_logprobs for sequence in sampling)
-        if top_count:
-            logits = (
-                self._model.head.logits(hidden, adapters.routing(versions))
-                if logits is None
-                else logits
-            )
-            results += logits.log_softmax(1).topk(top_count)
-        read = functools.partial(_output, download(results))
+        num_top = max(sequence.output.state.request.top_logprobs for sequence in sequences)
+        if num_top:
+            if logits is None:
+                logits = self._model.head.logits(hidden, adapters.routing(versions))
+            results += logits.log_softmax(1).topk(num_top)
+        read_output = functools.partial(_read_output, download(results))
         if self.paged:
             self.paged.last_tokens = tokens
-        return read
+        return read_output
 
     def _forward(self, chunks: Chunks[Adapter], adapters: StepAdapters) -> Tensor:
-        """Runs the model and scores prompts. Returns the hidden state of each sequence that samples."""
+        """Runs the model and scores prompts.
+
+        Returns a hidden state for each token to be sampled.
+        """
         versions = [chunk.sequence.version for chunk in chunks for _ in chunk.tokens]
         hidden = self._runner.forward(chunks, adapters.routing(versions))
-        rows, stop = [], 0
+        sampling_rows = []
+        stop = 0
         for chunk in chunks:
-            start, stop = stop, stop + len(chunk.tokens)
+            start = stop
+            stop += len(chunk.tokens)
             if chunk.sequence.score_from is not None:
-                self._score_prompt(
-                    chunk,
-                    functools.partial(
-                        self._prompt_logprobs, hidden[start:], adapters, versions[start]
-                    ),
+                score = functools.partial(
+                    self._prompt_logprobs, hidden[start:], adapters, versions[start]
                 )
-            rows += [stop - 1] * len(chunk.sampling)
-        if rows == list(range(stop)):
+                self._score_prompt(chunk, score)
+            sampling_rows += [stop - 1] * len(chunk.sampling)
+        if sampling_rows == list(range(stop)):
             return hidden
-        return hidden.index_select(0, upload(np.array(rows, np.int64), hidden.device))
+        return hidden.index_select(0, upload(np.array(sampling_rows, np.int64), hidden.device))
 
-    def _sample(self, logits: Tensor, settings: SamplingBatch) -> tuple[Tensor, Tensor]:
-        if self._sampling_kernel:
-            return sample_with_kernel(logits, upload_all(settings, logits.device))
-        return sample(logits, settings)
+    def _sample(self, logits: Tensor, sampling_batch: SamplingBatch) -> tuple[Tensor, Tensor]:
+        if self._use_sampling_kernel:
+            return sample_with_kernel(logits, upload_all(sampling_batch, logits.device))
+        return sample(logits, sampling_batch)
 
     def _prompt_logprobs(
         self, hidden: Tensor, adapters: StepAdapters, version: int, rows: slice, query: LogprobQuery
     ) -> LogprobResult:
-        model, hidden = self._model, hidden[rows]
-        logprobs = model.head.logits(hidden, adapters.routing([version] * len(hidden))).log_softmax(
-            1
-        )
-        ids = model.vision.vocabulary_ids(query.tokens) if model.vision else query.tokens
-        drawn = (
-            sample_many(logprobs, query.points, query.temperature)
-            if query.points.size
-            else ids[:, :0]
-        )
-        drawn = torch.as_tensor(drawn, dtype=torch.int64, device=model.device)
-        asked = logprobs.gather(1, upload(ids.astype(np.int64), model.device))
-        read = download([asked, drawn, logprobs.gather(1, drawn), *logprobs.topk(query.top_k)])
-        asked_logprobs, drawn_tokens, drawn_logprobs, top_logprobs, top_tokens = read()
+        """Answers a query about some `rows` of a prompt chunk's hidden states."""
+        model = self._model
+        hidden = hidden[rows]
+        routing = adapters.routing([version] * len(hidden))
+        logprobs = model.head.logits(hidden, routing).log_softmax(1)
+        token_ids = model.vision.vocabulary_ids(query.tokens) if model.vision else query.tokens
+        if query.points.size:
+            samples = sample_many(logprobs, query.points, query.temperature)
+        else:
+            samples = torch.as_tensor(token_ids[:, :0], dtype=torch.int64, device=model.device)
+        at_tokens = logprobs.gather(1, upload(token_ids.astype(np.int64), model.device))
+        at_samples = logprobs.gather(1, samples)
+        read = download([at_tokens, samples, at_samples, *logprobs.topk(query.top_k)])
+        token_logprobs, sampled_tokens, sampled_logprobs, top_logprobs, top_tokens = read()
         top = ScoredTokens(top_tokens, top_logprobs) if query.top_k else None
-        draws = ScoredTokens(drawn_tokens, drawn_logprobs) if query.points.size else None
-        return LogprobResult(asked_logprobs, top, draws)
+        sampled = ScoredTokens(sampled_tokens, sampled_logprobs) if query.points.size else None
+        return LogprobResult(token_logprobs, top, sampled)
 
 
-def _output(read: Callable[[], list[np.ndarray]]) -> SamplerOutput:
-    tokens, logprobs, *top = read()
-    return SamplerOutput(
-        tokens.tolist(), logprobs.tolist(), ScoredTokens(top[1], top[0]) if top else None
-    )
+def _read_output(read: Callable[[], list[np.ndarray]]) -> SamplerOutput:
+    tokens, logprobs, *top_arrays = read()
+    top = None
+    if top_arrays:
+        top_logprobs, top_tokens = top_arrays
+        top = ScoredTokens(top_tokens, top_logprobs)
+    return SamplerOutput(tokens.tolist(), logprobs.tolist(), top)

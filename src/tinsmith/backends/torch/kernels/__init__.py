@@ -1,4 +1,6 @@
-"""Triton kernels. Each has a plain PyTorch twin, which CPUs run and `kernel_checks` compares it with at start-up.
+"""Triton kernels for CUDA devices.
 
-Import a kernel's module only where it is used, since Triton comes only with CUDA builds of PyTorch.
+Each has a plain PyTorch implementation, which CPUs run and which `self_check/kernels.py` compares
+it with at start-up. Import a kernel's module only where it is used, because Triton comes only with
+CUDA builds of PyTorch.
 """

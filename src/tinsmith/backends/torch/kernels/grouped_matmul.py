@@ -1,6 +1,7 @@
-"""Matrix products in which each row has its own group's weight: an expert's, or an adapter's LoRA factor.
+"""The kernels of `lora/grouped.py`, which multiply each row by its own group's weight.
 
-Rows are read and written where they lie. The grids depend only on the arguments' sizes, so nothing waits for the GPU.
+Rows are read and written in place, with no permutation. The launch grids depend only on the sizes
+of the arguments, so the host never waits for the GPU.
 """
 
 import torch
@@ -8,25 +9,32 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tinsmith.backends.torch.kernels.common import ALL_REGISTERS, cast, dot, padded
+from tinsmith.backends.torch.kernels.common import MAX_REGISTERS, block_size, cast, dot
 
-_NARROW_OUTPUTS = 512  # a product with no more, on few rows, has too few tiles to fill a GPU unless its sum is split
+# On few rows, a product with at most this many outputs has too few tiles to fill a GPU. Its inner
+# dimension is then split into parts of `_SPLIT_INPUTS`, whose results are summed (split-K).
+_NARROW_OUTPUTS = 512
 _SPLIT_INPUTS = 512
 
 
 class GroupedKernel:
-    """The tiles of one grouping of rows. A tile has rows of one group."""
+    """Cuts one grouping of rows into tiles, each with rows of a single group, and runs them."""
 
     def __init__(self, order: Tensor, bounds: Tensor) -> None:
         """The rows of group g are `order[bounds[g] : bounds[g + 1]]`."""
         self._order = order
         self._bounds = bounds
-        rows, groups = len(order), len(bounds) - 1
-        self._tile_rows = (
-            16 if rows <= max(1024, 16 * groups) else 64 if rows <= 128 * groups else 128
-        )
+        rows = len(order)
+        groups = len(bounds) - 1
+        if rows <= max(1024, 16 * groups):
+            self._tile_rows = 16
+        elif rows <= 128 * groups:
+            self._tile_rows = 64
+        else:
+            self._tile_rows = 128
         tile_counts = (bounds.diff() + (self._tile_rows - 1)) // self._tile_rows
         self._tile_stops = tile_counts.cumsum(0)
+        # This is the most tiles that any grouping needs. Spare ones get a group past the last.
         tiles = torch.arange(rows // self._tile_rows + min(rows, groups), device=order.device)
         self._tile_groups = torch.searchsorted(self._tile_stops, tiles, right=True)
 
@@ -39,7 +47,7 @@ class GroupedKernel:
         total: Tensor | None,
         scale: float | Tensor,
     ) -> Tensor:
-        """As `Groups.matmul`."""
+        """Computes `Groups.matmul`."""
         x = x if x.stride(1) == 1 else x.contiguous()
         groups, outputs, inputs = weight.shape
         is_small = self._tile_rows == 16
@@ -47,11 +55,14 @@ class GroupedKernel:
         splits = triton.cdiv(inputs, _SPLIT_INPUTS) if can_split else 1
         output = total
         if output is None:
-            shape = splits * len(self._order), outputs
+            shape = (splits * len(self._order), outputs)
             output = x.new_empty(shape, dtype=torch.float32 if splits > 1 else x.dtype)
         is_wide = not is_small and x.itemsize == 2 and outputs > _NARROW_OUTPUTS
-        tile_outputs = min(padded(outputs), 128 if is_wide else 64)
-        _matmul[len(self._tile_groups), triton.cdiv(outputs, tile_outputs), splits](
+        tile_outputs = min(block_size(outputs), 128 if is_wide else 64)
+        bf16_tile_inputs = 128 if is_small else 64
+        max_tile_inputs = 16 if x.itemsize == 4 else bf16_tile_inputs
+        grid = (len(self._tile_groups), triton.cdiv(outputs, tile_outputs), splits)
+        _matmul[grid](
             x,
             weight,
             bias,
@@ -74,19 +85,20 @@ class GroupedKernel:
             ADDS=total is not None,
             TILE_ROWS=self._tile_rows,
             TILE_OUTPUTS=tile_outputs,
-            TILE_INPUTS=min(padded(inputs), 16 if x.itemsize == 4 else 128 if is_small else 64),
+            TILE_INPUTS=min(block_size(inputs), max_tile_inputs),
             num_warps=4 if is_small else 8,
             num_stages=3,
-            maxnreg=ALL_REGISTERS,
+            maxnreg=MAX_REGISTERS,
         )
         return output.view(splits, -1, outputs).sum(0).to(x.dtype) if splits > 1 else output
 
     def add_outer(
         self, total: Tensor, left: Tensor, right: Tensor, repeats: int, scale: float
     ) -> None:
-        """As `Groups.add_outer`."""
+        """Computes `Groups.add_outer`."""
         groups, height, width = total.shape
-        tile_height, tile_width = min(padded(height), 64), min(padded(width), 64)
+        tile_height = min(block_size(height), 64)
+        tile_width = min(block_size(width), 64)
         _add_outer[groups, triton.cdiv(height, tile_height), triton.cdiv(width, tile_width)](
             left.contiguous(),
             right.contiguous(),
@@ -101,7 +113,7 @@ class GroupedKernel:
             TILE_HEIGHT=tile_height,
             TILE_WIDTH=tile_width,
             TILE_ROWS=128 // left.itemsize,
-            maxnreg=ALL_REGISTERS,
+            maxnreg=MAX_REGISTERS,
         )
 
 
@@ -133,15 +145,18 @@ def _matmul(
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ):
+    """Computes one tile of rows and outputs, over one split of the inputs."""
     tile = tl.program_id(0)
     split = tl.program_id(2)
     group = tl.load(tile_groups_ptr + tile)
     if group >= num_groups:
         return
     first_tile = tl.load(tile_stops_ptr + group - 1, mask=group > 0, other=0)
-    places = tl.load(bounds_ptr + group) + (tile - first_tile) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    is_row = (places < tl.load(bounds_ptr + group + 1))[:, None]
-    rows = tl.load(order_ptr + places[:, None], mask=is_row, other=0)
+    sorted_ids = (
+        tl.load(bounds_ptr + group) + (tile - first_tile) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    )
+    is_row = (sorted_ids < tl.load(bounds_ptr + group + 1))[:, None]
+    rows = tl.load(order_ptr + sorted_ids[:, None], mask=is_row, other=0)
     outputs = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[None, :]
     is_output = outputs < OUTPUTS
 
@@ -161,9 +176,8 @@ def _matmul(
     if scales_ptr is not None:
         total *= tl.load(scales_ptr + group)
     if bias_ptr is not None:
-        total += tl.load(bias_ptr + group * OUTPUTS + outputs, mask=is_output, other=0.0).to(
-            tl.float32
-        )
+        bias = tl.load(bias_ptr + group * OUTPUTS + outputs, mask=is_output, other=0.0)
+        total += bias.to(tl.float32)
     output_ptr += (split * num_rows + rows) * output_stride + outputs
     if ADDS:
         total += tl.load(output_ptr, mask=is_row & is_output, other=0.0).to(tl.float32)
@@ -188,28 +202,29 @@ def _add_outer(
     TILE_WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
 ):
+    """Adds to one tile of one group's matrix, summing over all of that group's rows."""
     group = tl.program_id(0).to(tl.int64)
     first = tl.load(bounds_ptr + group).to(tl.int32)
     stop = tl.load(bounds_ptr + group + 1).to(tl.int32)
     if first == stop:
         return
-    down = (tl.program_id(1) * TILE_HEIGHT + tl.arange(0, TILE_HEIGHT))[:, None]
-    across = (tl.program_id(2) * TILE_WIDTH + tl.arange(0, TILE_WIDTH))[None, :]
+    height_ids = (tl.program_id(1) * TILE_HEIGHT + tl.arange(0, TILE_HEIGHT))[:, None]
+    width_ids = (tl.program_id(2) * TILE_WIDTH + tl.arange(0, TILE_WIDTH))[None, :]
     total = tl.zeros([TILE_HEIGHT, TILE_WIDTH], tl.float32)
     for start in range(first, stop, TILE_ROWS):
-        places = start + tl.arange(0, TILE_ROWS)
-        is_row = places < stop
-        rows = tl.load(order_ptr + places, mask=is_row, other=0)
+        sorted_ids = start + tl.arange(0, TILE_ROWS)
+        is_row = sorted_ids < stop
+        rows = tl.load(order_ptr + sorted_ids, mask=is_row, other=0)
         left = tl.load(
-            left_ptr + rows[None, :] * HEIGHT + down,
-            mask=is_row[None, :] & (down < HEIGHT),
+            left_ptr + rows[None, :] * HEIGHT + height_ids,
+            mask=is_row[None, :] & (height_ids < HEIGHT),
             other=0.0,
         )
-        right_mask = is_row[:, None] & (across < WIDTH)
+        right_mask = is_row[:, None] & (width_ids < WIDTH)
         right = tl.load(
-            right_ptr + (rows // REPEATS)[:, None] * WIDTH + across, mask=right_mask, other=0.0
+            right_ptr + (rows // REPEATS)[:, None] * WIDTH + width_ids, mask=right_mask, other=0.0
         )
         total = dot(left, right, total)
-    total_ptr += group * group_stride + down * height_stride + across * width_stride
-    is_entry = (down < HEIGHT) & (across < WIDTH)
+    total_ptr += group * group_stride + height_ids * height_stride + width_ids * width_stride
+    is_entry = (height_ids < HEIGHT) & (width_ids < WIDTH)
     tl.store(total_ptr, tl.load(total_ptr, mask=is_entry) + scale * total, mask=is_entry)

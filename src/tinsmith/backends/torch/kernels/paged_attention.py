@@ -1,8 +1,11 @@
-"""Attention that reads the KV cache in place, for decoding and for chunked prefill.
+"""Attention that reads the paged KV cache in place, for decoding and for chunked prefill.
 
-A program takes one tile of the step, one key head with all of its query heads, and one split of the tile's keys. It
-writes a partial result, and a second kernel merges each row's partial results and its sink.
+As in Flash-Decoding, a program takes one tile of the step, one KV head with all of its query heads,
+and one split of the tile's keys. It writes a partial result with its log-sum-exp (`lse`) in base 2.
+A second kernel merges each row's partial results and its sink.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -10,59 +13,64 @@ import triton.language as tl
 from torch import Tensor
 
 from tinsmith.backends.torch.kernels.common import (
-    ALL_REGISTERS,
     LOG2_E,
+    MAX_REGISTERS,
+    block_size,
     load_rows,
     online_softmax,
-    padded,
     scaled_scores,
     store_rows,
 )
 from tinsmith.inference.paged_batch import TileSizes
 
-_WIDE_QUERIES = {
-    torch.bfloat16: 64,
-    torch.float32: 16,
-}  # in a wide tile: its rows times the query heads of a key head
-_WANTED_PROGRAMS = (
-    2048  # several for each multiprocessor, so that sequences of unequal length even out
-)
-_MOST_SPLITS = 32
-_MOST_PARTIAL_ROWS = 8192  # rows times splits
+# The queries in a wide tile, which are its rows times the query heads that share a KV head.
+_WIDE_QUERIES = {torch.bfloat16: 64, torch.float32: 16}
+# This is several programs for each multiprocessor, so that unequal sequences even out.
+_WANTED_PROGRAMS = 2048
+_MAX_SPLITS = 32
+_MAX_PARTIAL_ROWS = 8192  # This bounds rows times splits.
 
 
 def tile_sizes(group_size: int, dtype: torch.dtype) -> TileSizes:
-    """Returns them for layers in which `group_size` query heads share a key head."""
+    """Returns the tile sizes for layers in which `group_size` query heads share a KV head."""
     return TileSizes(
         max_rows=max(_WIDE_QUERIES[dtype] // triton.next_power_of_2(group_size), 1),
         min_saved_keys=64,
     )
 
 
+class _Launch(NamedTuple):
+    """One launch of `_attend`, for either the wide or the narrow tiles."""
+
+    tiles: Tensor
+    max_rows: int  # The most rows in one tile.
+    first_part: int  # The index of its first partial result, among those of a row.
+    splits: int
+
+
 class PagedKernel:
-    """One step's launches, for layers of one shape. Their grids depend only on the sizes of the arguments."""
+    """One step's attention, for layers of one shape. Its grids depend only on tensors' sizes."""
 
     def __init__(
         self, q: Tensor, v: Tensor, table: Tensor, positions: Tensor, wide: Tensor, narrow: Tensor
     ) -> None:
-        """`q` and `v` are any such layer's, [rows, heads, head_dim]. The rest is as in `PagedBatch`."""
-        (rows, heads, _), (_, kv_heads, value_dim) = q.shape, v.shape
+        """`q` and `v` are those of any such layer. The other tensors are as in `PagedBatch`."""
+        rows, heads, _ = q.shape
+        _, kv_heads, value_dim = v.shape
         self._table = table
         self._positions = positions
-        self._launches = []  # the tiles, the most rows in one, the first part that they write, and the splits
+        self._launches = []
         parts = 0
-        for tiles, max_rows in (
-            (wide, tile_sizes(heads // kv_heads, q.dtype).max_rows),
-            (narrow, 1),
-        ):
+        wide_rows = tile_sizes(heads // kv_heads, q.dtype).max_rows
+        for tiles, max_rows in ((wide, wide_rows), (narrow, 1)):
             if len(tiles):
                 wanted = triton.cdiv(_WANTED_PROGRAMS, len(tiles) * kv_heads)
-                splits = max(min(wanted, _MOST_SPLITS, _MOST_PARTIAL_ROWS // rows), 1)
-                self._launches.append((tiles, max_rows, parts, splits))
+                splits = max(min(wanted, _MAX_SPLITS, _MAX_PARTIAL_ROWS // rows), 1)
+                self._launches.append(_Launch(tiles, max_rows, parts, splits))
                 parts += splits
         self._partials = q.new_empty(rows, heads, parts, value_dim, dtype=torch.float32)
-        # Every layer writes the same entries, so those of no tile stay as they are.
-        self._log_masses = q.new_full((rows, heads, parts), -torch.inf, dtype=torch.float32)
+        # Every layer writes the same entries, so those that no tile writes keep this value.
+        self._lse = q.new_full((rows, heads, parts), -torch.inf, dtype=torch.float32)
 
     def __call__(
         self,
@@ -73,12 +81,12 @@ class PagedKernel:
         window: int | None,
         sinks: Tensor | None,
     ) -> Tensor:
-        """`keys` and `values` are the layer's cache, [slots, key heads, head_dim]."""
+        """Returns [rows, heads, value_dim]. `keys` and `values` are [slots, kv_heads, head_dim]."""
         q = q.contiguous()
         rows, heads, parts, value_dim = self._partials.shape
         _, kv_heads, key_dim = keys.shape
         group_block = triton.next_power_of_2(heads // kv_heads)
-        key_bytes = padded(max(key_dim, value_dim)) * keys.itemsize
+        key_bytes = block_size(max(key_dim, value_dim)) * keys.itemsize
         for tiles, max_rows, first_part, splits in self._launches:
             _attend[len(tiles) * splits, kv_heads](
                 q,
@@ -88,7 +96,7 @@ class PagedKernel:
                 self._positions,
                 tiles,
                 self._partials,
-                self._log_masses,
+                self._lse,
                 self._table.stride(0),
                 first_part,
                 splits,
@@ -99,26 +107,32 @@ class PagedKernel:
                 GROUP=heads // kv_heads,
                 GROUP_BLOCK=group_block,
                 KEY_DIM=key_dim,
-                KEY_BLOCK=padded(key_dim),
+                KEY_BLOCK=block_size(key_dim),
                 VALUE_DIM=value_dim,
-                VALUE_BLOCK=padded(value_dim),
-                QUERIES=padded(max_rows * group_block),
+                VALUE_BLOCK=block_size(value_dim),
+                QUERIES=block_size(max_rows * group_block),
                 KEYS=64 if key_bytes <= 256 and keys.itemsize == 2 else 16,
                 num_warps=8 if max_rows > 1 or keys.itemsize == 4 else 4,
-                maxnreg=ALL_REGISTERS,
+                maxnreg=MAX_REGISTERS,
                 num_stages=3,
             )
         output = q.new_empty(rows, heads, value_dim)
+        if parts <= 4:
+            parts_block = 4
+        elif parts <= 16:
+            parts_block = 16
+        else:
+            parts_block = 2 * _MAX_SPLITS
         _merge[(rows * heads,)](
             self._partials,
-            self._log_masses,
+            self._lse,
             sinks,
             output,
             parts,
             HEADS=heads,
             VALUE_DIM=value_dim,
-            VALUE_BLOCK=padded(value_dim),
-            PARTS=4 if parts <= 4 else 16 if parts <= 16 else 2 * _MOST_SPLITS,
+            VALUE_BLOCK=block_size(value_dim),
+            PARTS=parts_block,
             num_warps=1 if parts <= 16 else 4,
         )
         return output
@@ -133,7 +147,7 @@ def _attend(
     positions_ptr,
     tiles_ptr,
     partials_ptr,
-    log_masses_ptr,
+    lse_ptr,
     table_stride,
     first_part,
     splits,
@@ -150,6 +164,7 @@ def _attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ):
+    # A tile is five numbers: its first row, its rows, its table row, and its keys' start and stop.
     tile = tiles_ptr + tl.program_id(0) // splits * 5
     split = tl.program_id(0) % splits
     kv_head = tl.program_id(1)
@@ -163,44 +178,50 @@ def _attend(
     queries = tl.arange(0, QUERIES)
     is_query = (queries // GROUP_BLOCK < num_rows) & (queries % GROUP_BLOCK < GROUP)
     rows = tl.load(tile) + queries // GROUP_BLOCK
-    heads = (rows * KV_HEADS + kv_head) * GROUP + queries % GROUP_BLOCK  # among those of all rows
+    heads = (rows * KV_HEADS + kv_head) * GROUP + queries % GROUP_BLOCK  # Into [rows * heads].
     q = load_rows(q_ptr, heads * KEY_DIM, is_query, KEY_DIM, KEY_BLOCK)
     positions = tl.load(positions_ptr + rows, mask=is_query, other=2**30).to(tl.int32)
     if window is not None:
         key_start = tl.maximum(key_start, tl.min(positions) - window + 1)
-    span = tl.cdiv(tl.maximum(key_stop - key_start, 0), splits * KEYS) * KEYS
-    key_start += split * span
-    key_stop = tl.minimum(key_stop, key_start + span)
+    keys_per_split = tl.cdiv(tl.maximum(key_stop - key_start, 0), splits * KEYS) * KEYS
+    key_start += split * keys_per_split
+    key_stop = tl.minimum(key_stop, key_start + keys_per_split)
 
-    top = tl.full([QUERIES], float("-inf"), tl.float32)
-    mass = tl.zeros([QUERIES], tl.float32)
-    total = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
+    row_max = tl.full([QUERIES], float("-inf"), tl.float32)
+    row_sum = tl.zeros([QUERIES], tl.float32)
+    acc = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
     for block_start in range(key_start, key_stop, KEYS):
         key_positions = block_start + tl.arange(0, KEYS)
         is_key = key_positions < key_stop
         slots = tl.load(slots_ptr + key_positions, mask=is_key, other=0).to(tl.int64)
-        places = slots * KV_HEADS + kv_head
-        k = load_rows(keys_ptr, places * KEY_DIM, is_key, KEY_DIM, KEY_BLOCK)
-        v = load_rows(values_ptr, places * VALUE_DIM, is_key, VALUE_DIM, VALUE_BLOCK)
+        kv_ids = slots * KV_HEADS + kv_head
+        k = load_rows(keys_ptr, kv_ids * KEY_DIM, is_key, KEY_DIM, KEY_BLOCK)
+        v = load_rows(values_ptr, kv_ids * VALUE_DIM, is_key, VALUE_DIM, VALUE_BLOCK)
         distances = positions[:, None] - key_positions[None, :]
         visible = is_key[None, :] & (distances >= 0)
         if window is not None:
             visible &= distances < window
         scores = tl.where(visible, scaled_scores(q, k, scale), float("-inf"))
-        top, mass, total = online_softmax(scores, v, top, mass, total)
+        row_max, row_sum, acc = online_softmax(scores, v, row_max, row_sum, acc)
 
-    places = heads * parts + first_part + split
-    mass = tl.where(mass == 0, 1.0, mass)  # where no key was seen, and `top` is minus infinity
+    partial_ids = heads * parts + first_part + split
+    # A query that saw no key has a sum of zero, and its maximum is still minus infinity.
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     store_rows(
-        partials_ptr, places * VALUE_DIM, is_query, total / mass[:, None], VALUE_DIM, VALUE_BLOCK
+        partials_ptr,
+        partial_ids * VALUE_DIM,
+        is_query,
+        acc / row_sum[:, None],
+        VALUE_DIM,
+        VALUE_BLOCK,
     )
-    tl.store(log_masses_ptr + places, top + tl.log2(mass), mask=is_query)
+    tl.store(lse_ptr + partial_ids, row_max + tl.log2(row_sum), mask=is_query)
 
 
 @triton.jit(do_not_specialize=["parts"])
 def _merge(
     partials_ptr,
-    log_masses_ptr,
+    lse_ptr,
     sinks_ptr,
     output_ptr,
     parts,
@@ -209,20 +230,19 @@ def _merge(
     VALUE_BLOCK: tl.constexpr,
     PARTS: tl.constexpr,
 ):
-    head = tl.program_id(0).to(tl.int64)  # among those of all rows
-    places = head * parts + tl.arange(0, PARTS)
-    log_masses = tl.load(
-        log_masses_ptr + places, mask=tl.arange(0, PARTS) < parts, other=float("-inf")
-    )
+    """Merges the partial results of one head of one row."""
+    head = tl.program_id(0).to(tl.int64)  # An index into [rows * heads].
+    partial_ids = head * parts + tl.arange(0, PARTS)
+    lse = tl.load(lse_ptr + partial_ids, mask=tl.arange(0, PARTS) < parts, other=float("-inf"))
     partials = load_rows(
-        partials_ptr, places * VALUE_DIM, log_masses != float("-inf"), VALUE_DIM, VALUE_BLOCK
+        partials_ptr, partial_ids * VALUE_DIM, lse != float("-inf"), VALUE_DIM, VALUE_BLOCK
     )
-    sink = -1e30  # so that a row of padding, which has seen no key, comes out as zeros
+    sink = -1e30  # With this, a row of padding, which has seen no key, comes out as zeros.
     if sinks_ptr is not None:
         sink = tl.load(sinks_ptr + head % HEADS).to(tl.float32) * LOG2_E
-    top = tl.maximum(tl.max(log_masses), sink)
-    masses = tl.exp2(log_masses - top)
-    output = tl.sum(partials * masses[:, None], 0) / (tl.sum(masses) + tl.exp2(sink - top))
+    row_max = tl.maximum(tl.max(lse), sink)
+    weights = tl.exp2(lse - row_max)
+    output = tl.sum(partials * weights[:, None], 0) / (tl.sum(weights) + tl.exp2(sink - row_max))
     one = tl.arange(0, 1)
     store_rows(
         output_ptr, (head + one) * VALUE_DIM, one == 0, output[None, :], VALUE_DIM, VALUE_BLOCK

@@ -1,1 +1,1 @@
-"""Applies LoRA adapters and fully fine-tuned parameters to the one base model."""
+"""Applies LoRA adapters and fully fine-tuned parameters to the one shared base model."""

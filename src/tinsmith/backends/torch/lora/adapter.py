@@ -1,4 +1,4 @@
-"""What a forward pass needs of a model's trained weights, and which rows of a batch get which weights."""
+"""What a forward pass needs of a model's trained weights, and which rows get which weights."""
 
 import enum
 import functools
@@ -15,7 +15,11 @@ ALL_ROWS = slice(None)
 
 
 class LoRAFactors(NamedTuple):
-    """One layer's factors. Given gradients, the backward pass adds to them. Experts are a further, first axis."""
+    """One layer's LoRA, which adds `scale * x @ a.T @ b.T` to the layer's output.
+
+    The backward pass adds to `a_gradient` and `b_gradient` directly. For a stack of experts, each
+    tensor has a further, first axis.
+    """
 
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank]
@@ -26,31 +30,34 @@ class LoRAFactors(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """A trained model has either LoRA factors for some layers, or its own value of every parameter."""
+    """A trained model's weights on the device: LoRA factors, or a value for every parameter."""
 
-    lora: Mapping[str, LoRAFactors] = field(default_factory=dict)
+    lora: Mapping[str, LoRAFactors] = field(default_factory=dict)  # By the layer's name.
     parameters: Mapping[str, Tensor] = field(default_factory=dict)
-    value_head: tuple[Tensor, Tensor] | None = None  # weight and bias, in fp32
+    value_head: tuple[Tensor, Tensor] | None = None  # The weight and the bias, in fp32.
 
 
 class WeightCopy(enum.Enum):
-    """Which copy of the linear layers' weights a step multiplies by. Only a CPU has packed ones."""
+    """Which copy of the linear layers' weights a step uses. Only a CPU has packed copies."""
 
     ORIGINAL = enum.auto()
     PACKED = enum.auto()
-    PACKED_WITH_ADAPTER = enum.auto()  # which already holds the adapter of every row
+    PACKED_WITH_ADAPTER = enum.auto()  # The copy includes the one adapter that all rows use.
 
 
 @dataclass(frozen=True)
 class Routing:
-    """The adapters of a batch's rows. Rows that no route covers get the base model."""
+    """Which adapter each row of a batch uses. Rows that no route covers use the base model."""
 
     routes: Sequence[tuple[slice, Adapter]] = ()
-    slots: "SlotBatch | None" = None  # the same adapters, for applying them all at once
+    slots: "SlotBatch | None" = None  # The same adapters, stacked so as to apply them all at once.
     copy: WeightCopy = WeightCopy.ORIGINAL
-    fused: bool = True  # whether the model's fused modules are used, if it has any
+    fused: bool = True  # Whether the model's fused modules are used, if it has any.
 
     @functools.cached_property
     def parameters(self) -> Mapping[str, Tensor]:
-        """Those of a full fine-tune, which shares a batch with no other model. Otherwise it is empty."""
-        return self.routes[0][1].parameters if self.routes else {}
+        """The parameters of a full fine-tune, which has its batch to itself. Otherwise empty."""
+        if not self.routes:
+            return {}
+        _, adapter = self.routes[0]
+        return adapter.parameters

@@ -1,4 +1,4 @@
-"""Makes the `Adapter` that a forward pass needs, as views of a tenant's flat tensors."""
+"""Builds the `Adapter` for a forward pass from a model's flat tensors or its published weights."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from tinsmith.formats.parameter_layout import VALUE_NAMES, ParameterLayout
 
 
 class AdapterBuilder:
-    """`base` has the base model's parameters, whose dtypes a fully fine-tuned tenant's take."""
+    """Builds adapters of one layout, on one device."""
 
     def __init__(
         self,
@@ -20,51 +20,53 @@ class AdapterBuilder:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        self._layout, self._device, self._dtype = layout, device, dtype
-        self._dtypes = {name: base[name].dtype for name in layout.shapes if name in base}
+        """`base` has the base model's parameters, whose dtypes a full fine-tune's are cast to."""
+        self._layout = layout
+        self._device = device
+        self._dtype = dtype
+        self._parameter_dtypes = {name: base[name].dtype for name in layout.shapes if name in base}
 
     def for_training(self, weights: Tensor, gradient: Tensor | None) -> Adapter:
-        """A backward pass adds to `gradient`."""
+        """Returns an adapter over flat `weights`, whose backward pass adds to flat `gradient`."""
         if self._layout.spec.is_lora and not self._layout.spec.value_head:
-            weights = weights.to(self._dtype)  # at once, and not a layer at a time
-        return self._adapter(
-            split_flat(self._layout, weights),
-            {} if gradient is None else split_flat(self._layout, gradient),
-        )
+            weights = weights.to(self._dtype)  # One cast is faster than one for each layer.
+        tensors = split_flat(self._layout, weights)
+        gradients = {} if gradient is None else split_flat(self._layout, gradient)
+        return self._build(tensors, gradients)
 
     def for_sampling(self, weights: Weights) -> Adapter:
-        """On the CPU in fp32, this copies nothing."""
+        """Returns an adapter with no gradients. On the CPU in fp32, this copies nothing."""
         arrays = self._layout.validated(weights.tensors)
-        return self._adapter({name: torch.from_numpy(array) for name, array in arrays}, {})
+        return self._build({name: torch.from_numpy(array) for name, array in arrays}, {})
 
-    def _adapter(self, tensors: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> Adapter:
-        def lora(module: str) -> LoRAFactors:
-            a, b = f"{module}.lora_A.weight", f"{module}.lora_B.weight"
-            factors = (
-                tensors[a].to(self._device, self._dtype),
-                tensors[b].to(self._device, self._dtype),
-            )
-            return LoRAFactors(
-                *factors, LORA_ALPHA / self._layout.spec.rank, gradients.get(a), gradients.get(b)
-            )
+    def _build(self, tensors: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> Adapter:
+        def trainable(name: str, dtype: torch.dtype) -> Tensor:
+            return _accumulate_grad_into(gradients.get(name), tensors[name].to(self._device, dtype))
 
-        def leaf(name: str, dtype: torch.dtype) -> Tensor:
-            return _accumulating_into(gradients.get(name), tensors[name].to(self._device, dtype))
-
-        weight, bias = VALUE_NAMES
-        modules = [
-            target.name
-            for target in self._layout.targets
-            if f"{target.name}.lora_A.weight" in tensors
-        ]
-        return Adapter(
-            {module: lora(module) for module in modules},
-            {name: leaf(name, dtype) for name, dtype in self._dtypes.items()},
-            (leaf(weight, torch.float32), leaf(bias, torch.float32)) if weight in tensors else None,
-        )
+        lora = {}
+        for target in self._layout.targets:
+            a_name = f"{target.name}.lora_A.weight"
+            b_name = f"{target.name}.lora_B.weight"
+            if a_name in tensors:
+                lora[target.name] = LoRAFactors(
+                    a=tensors[a_name].to(self._device, self._dtype),
+                    b=tensors[b_name].to(self._device, self._dtype),
+                    scale=LORA_ALPHA / self._layout.spec.rank,
+                    a_gradient=gradients.get(a_name),
+                    b_gradient=gradients.get(b_name),
+                )
+        parameters = {
+            name: trainable(name, dtype) for name, dtype in self._parameter_dtypes.items()
+        }
+        value_head = None
+        weight_name, bias_name = VALUE_NAMES
+        if weight_name in tensors:
+            value_head = trainable(weight_name, torch.float32), trainable(bias_name, torch.float32)
+        return Adapter(lora, parameters, value_head)
 
 
 def split_flat(layout: ParameterLayout, flat: Tensor) -> dict[str, Tensor]:
+    """Returns a view of each named tensor within a flat tensor that has this layout."""
     parts = flat.split(layout.sizes) if layout.sizes else ()
     return {
         name: part.view(shape)
@@ -72,8 +74,11 @@ def split_flat(layout: ParameterLayout, flat: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _accumulating_into(total: Tensor | None, tensor: Tensor) -> Tensor:
-    """Autograd's gradient moves to `total` as soon as it is made, so that there is never a second one of everything."""
+def _accumulate_grad_into(total: Tensor | None, tensor: Tensor) -> Tensor:
+    """Returns `tensor` as a leaf whose gradient is added to `total` as soon as autograd makes it.
+
+    That way there is never a second copy of the whole model's gradient.
+    """
     if total is None:
         return tensor
 

@@ -1,4 +1,7 @@
-"""Matrix products in which each row has its own group's weight. A group is an expert, an adapter, or a pair of them."""
+"""Grouped matrix products, in which each row is multiplied by the weight of its own group.
+
+A group is an expert, an adapter, or one expert of one adapter.
+"""
 
 import functools
 import itertools
@@ -10,19 +13,21 @@ from tinsmith.backends.torch.matmul import add_linear, add_outer, linear
 
 
 class Groups:
-    """Which group each row is in. The kernel reads nothing back from the device, and the plain loop reads it once."""
+    """An assignment of rows to groups, with the products that follow it.
+
+    The kernel reads nothing back from the device. The plain loop reads the groups' sizes once.
+    """
 
     def __init__(self, group_ids: Tensor, num_groups: int, *, use_kernel: bool) -> None:
-        """`group_ids` is [rows]. A row whose id is `num_groups` or more is in no group, and its output is not set."""
-        sorted_ids, self._order = group_ids.sort(stable=True)
-        self._bounds = torch.searchsorted(
-            sorted_ids, torch.arange(num_groups + 1, device=group_ids.device)
-        )
+        """`group_ids` is [rows]. A row with an id of `num_groups` or more gets no output."""
+        sorted_ids, self._sorted_rows = group_ids.sort(stable=True)
+        all_ids = torch.arange(num_groups + 1, device=group_ids.device)
+        self._bounds = torch.searchsorted(sorted_ids, all_ids)
         self._kernel = None
         if use_kernel:
             from tinsmith.backends.torch.kernels.grouped_matmul import GroupedKernel
 
-            self._kernel = GroupedKernel(self._order, self._bounds)
+            self._kernel = GroupedKernel(self._sorted_rows, self._bounds)
 
     def matmul(
         self,
@@ -34,40 +39,47 @@ class Groups:
         total: Tensor | None = None,
         scale: float | Tensor = 1.0,
     ) -> Tensor:
-        """Returns `scale * x[i // repeats] @ weight[g].T + bias[g]` for each row i of group g, or adds it to `total`.
+        """Returns `scale * x[i // repeats] @ weight[g].T + bias[g]` for each row i of group g.
 
-        `weight` is [groups, outputs, inputs]. `scale` may have an entry for each group.
+        `weight` is [groups, outputs, inputs], and `scale` may have an entry for each group. If
+        `total` is given, the result is added to it in place.
         """
         if self._kernel:
             return self._kernel.matmul(x, weight, bias, repeats, total, scale)
-        output = x.new_zeros(len(self._order), weight.shape[1]) if total is None else total
-        for group, rows in self._members:
-            own_scale = float(scale[group]) if isinstance(scale, Tensor) else scale
-            own_x = x.index_select(0, rows // repeats if repeats > 1 else rows)
-            if total is None and own_scale == 1:
-                y = linear(own_x, weight[group], None if bias is None else bias[group])
+        output = x.new_zeros(len(self._sorted_rows), weight.shape[1]) if total is None else total
+        for group, rows in self._rows_by_group:
+            group_scale = float(scale[group]) if isinstance(scale, Tensor) else scale
+            group_x = x.index_select(0, rows // repeats if repeats > 1 else rows)
+            if total is None and group_scale == 1:
+                y = linear(group_x, weight[group], None if bias is None else bias[group])
             else:
-                y = add_linear(output.index_select(0, rows), own_x, weight[group], own_scale)
-                y = y if bias is None else y.add_(bias[group])
+                y = add_linear(output.index_select(0, rows), group_x, weight[group], group_scale)
+                if bias is not None:
+                    y.add_(bias[group])
             output.index_copy_(0, rows, y)
         return output
 
     def add_outer(
         self, total: Tensor, left: Tensor, right: Tensor, *, repeats: int = 1, scale: float = 1.0
     ) -> None:
-        """Adds `scale * outer(left[i], right[i // repeats])` to `total[g]` in fp32, for each row i of group g."""
+        """Does `total[g] += scale * outer(left[i], right[i // repeats])` for each row i of group g.
+
+        `total` is in fp32.
+        """
         if self._kernel:
             self._kernel.add_outer(total, left, right, repeats, scale)
             return
-        for group, rows in self._members:
-            add_outer(
-                total[group],
-                left.index_select(0, rows),
-                right.index_select(0, rows // repeats),
-                scale,
-            )
+        for group, rows in self._rows_by_group:
+            group_left = left.index_select(0, rows)
+            group_right = right.index_select(0, rows // repeats)
+            add_outer(total[group], group_left, group_right, scale)
 
     @functools.cached_property
-    def _members(self) -> list[tuple[int, Tensor]]:
-        spans = enumerate(itertools.pairwise(self._bounds.tolist()))
-        return [(group, self._order[start:stop]) for group, (start, stop) in spans if start < stop]
+    def _rows_by_group(self) -> list[tuple[int, Tensor]]:
+        """Each group that is not empty, with its rows."""
+        spans = itertools.pairwise(self._bounds.tolist())
+        return [
+            (group, self._sorted_rows[start:stop])
+            for group, (start, stop) in enumerate(spans)
+            if start < stop
+        ]

@@ -1,4 +1,7 @@
-"""Frozen linear layers with LoRA: the one place where an adapter's factors are applied, and get their gradients."""
+"""Frozen linear layers with LoRA, forward and backward.
+
+Throughout, `low_rank` is `x @ A.T`, the activation between LoRA's two factors.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,99 +10,99 @@ import torch
 from torch import Tensor
 
 from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Adapter, LoRAFactors, Routing, WeightCopy
-from tinsmith.backends.torch.matmul import (
-    add_linear,
-    add_outer,
-    can_pack,
-    linear,
-    onednn_linear,
-    pack,
-)
+from tinsmith.backends.torch.matmul import add_linear, add_outer, can_pack, linear, pack
+from tinsmith.backends.torch.private_api import onednn_linear
 
-# LoRA's gradients go straight into the request's buffer, so autograd needs some other leaf to make it visit a layer.
-ANCHOR = torch.zeros((), requires_grad=True)
+# LoRA's gradients are written straight into a buffer, so its factors are not autograd leaves. A
+# layer takes this leaf as a dummy input, which makes autograd call its backward pass all the same.
+AUTOGRAD_ANCHOR = torch.zeros((), requires_grad=True)
 
 
 class LoRALinear:
-    """One linear layer, or several that read the same input and have their outputs side by side.
-
-    `weight` is [outputs, inputs]. `names` are the layers' Hugging Face names, and `widths` their numbers of outputs.
-    """
+    """One linear layer, or several that read the same input and share one stacked weight."""
 
     def __init__(
         self,
         names: Sequence[str],
         weight: Tensor,
         bias: Tensor | None,
-        widths: Sequence[int] | None = None,
+        output_sizes: Sequence[int] | None = None,
     ) -> None:
+        """`weight` is [outputs, inputs]. `names` are the layers' Hugging Face names."""
         self.names = tuple(names)
         self.weight = weight
         self.bias = bias
-        self.widths = list(widths or [len(weight)])
+        self.output_sizes = list(output_sizes or [len(weight)])
         self.can_pack = can_pack(weight)
         self._packed: Tensor | None = None
         self._packed_a: Tensor | None = None
         self._packed_scale = 1.0
 
     def __call__(self, x: Tensor, routing: Routing) -> Sequence[Tensor]:
-        """Returns each layer's output for [rows, inputs]. With gradients on, all rows must have one adapter."""
+        """Returns each layer's output for `x`, which is [rows, inputs].
+
+        With gradients enabled, all rows must use the same adapter.
+        """
         if torch.is_grad_enabled():
-            ((_, adapter),) = routing.routes
-            loras = self.loras(adapter)
-            outputs: Sequence[Tensor] = _LoRAFunction.apply(
-                x, ANCHOR if any(loras) else None, self, loras
-            )
+            [(_, adapter)] = routing.routes
+            loras = self.factors_in(adapter)
+            anchor = AUTOGRAD_ANCHOR if any(loras) else None
+            outputs: Sequence[Tensor] = _LoRALinearFunction.apply(x, anchor, self, loras)
             return outputs
         if self._packed is None or routing.copy is WeightCopy.ORIGINAL:
             return self.add_adapters(x, self.split(linear(x, self.weight, self.bias)), routing)
         if routing.copy is WeightCopy.PACKED:
-            return self.add_adapters(
-                x, self.split(onednn_linear(x, self._packed, self.bias)), routing
-            )
+            outputs = self.split(onednn_linear(x, self._packed, self.bias))
+            return self.add_adapters(x, outputs, routing)
         if self._packed_a is not None:
-            low = onednn_linear(x, self._packed_a, None)
-            x = torch.cat([x, low if self._packed_scale == 1 else low.mul_(self._packed_scale)], 1)
+            low_rank = onednn_linear(x, self._packed_a, None)
+            if self._packed_scale != 1:
+                low_rank.mul_(self._packed_scale)
+            x = torch.cat([x, low_rank], 1)
         return self.split(onednn_linear(x, self._packed, self.bias))
 
-    def loras(self, adapter: Adapter | None) -> list[LoRAFactors | None]:
+    def factors_in(self, adapter: Adapter | None) -> list[LoRAFactors | None]:
+        """Returns the adapter's factors for each layer, with None where it has none."""
         return [adapter.lora.get(name) if adapter else None for name in self.names]
 
     def split(self, y: Tensor) -> Sequence[Tensor]:
-        return y.split_with_sizes(self.widths, 1) if len(self.widths) > 1 else (y,)
+        """Splits the stacked weight's output into a view for each layer."""
+        return y.split_with_sizes(self.output_sizes, 1) if len(self.output_sizes) > 1 else (y,)
 
     def add_adapters(
         self, x: Tensor, outputs: Sequence[Tensor], routing: Routing
     ) -> Sequence[Tensor]:
-        """Adds each row's adapter to the base model's outputs, in place."""
+        """Adds each row's LoRA update to the base model's outputs, in place, and returns them."""
         if routing.slots:
-            routing.slots.add_linear(self.names, x, outputs)
+            routing.slots.add_lora(self.names, x, outputs)
             return outputs
         for rows, adapter in routing.routes:
             if rows == ALL_ROWS:
-                add_lora(x, outputs, self.loras(adapter))
+                _add_lora(x, outputs, self.factors_in(adapter))
             else:
-                add_lora(x[rows], [output[rows] for output in outputs], self.loras(adapter))
+                _add_lora(x[rows], [output[rows] for output in outputs], self.factors_in(adapter))
         return outputs
 
     def pack(self, adapter: Adapter | None) -> None:
-        """Keeps a copy of the weight that is laid out for a few rows on a CPU, with the adapter in it.
+        """Keeps a copy of the weight in the layout that decodes fastest on a CPU.
 
-        In fp32 the adapter is merged. Merging into bf16 would round a small update away, so there B becomes further
-        columns, which multiply A's output.
+        The copy includes `adapter`. In fp32 the adapter is merged in. Merging into bf16 would round
+        a small update away, so there B becomes further columns, which multiply A's output.
         """
-        self._packed = self._packed_a = None  # first, so that their memory serves again
-        loras = self.loras(adapter)
+        # The old copies are freed first, so that the new ones can use their memory.
+        self._packed = None
+        self._packed_a = None
+        loras = self.factors_in(adapter)
         present = [lora for lora in loras if lora]
         weight = self.weight
         if present and weight.dtype == torch.float32:
-            weight = merged(weight.clone(), self.widths, loras)
+            weight = merge_lora_(weight.clone(), self.output_sizes, loras)
         elif present:
-            blocks = [
-                lora.b if lora else weight.new_empty(n, 0)
-                for lora, n in zip(loras, self.widths, strict=True)
+            b_blocks = [
+                lora.b if lora else weight.new_empty(size, 0)
+                for lora, size in zip(loras, self.output_sizes, strict=True)
             ]
-            weight = torch.cat([weight, torch.block_diag(*blocks)], 1)
+            weight = torch.cat([weight, torch.block_diag(*b_blocks)], 1)
             self._packed_a = pack(torch.cat([lora.a for lora in present]))
             self._packed_scale = present[0].scale
         self._packed = pack(weight)
@@ -107,112 +110,125 @@ class LoRALinear:
 
 def routed_linear(
     layer: LoRALinear,
-    own_forward: Callable[[Tensor], Tensor],
-    current: Callable[[], Routing],
+    original_forward: Callable[[Tensor], Tensor],
+    get_routing: Callable[[], Routing],
     x: Tensor,
 ) -> Tensor:
-    """Stands for a module's `forward`. It asks for the routing, since `transformers` passes only the input."""
-    routing = current()
+    """Replaces a linear module's `forward`, to which `transformers` passes only `x`."""
+    routing = get_routing()
     if routing.parameters:
-        return own_forward(x)
+        return original_forward(x)
     if x.ndim == 2:
         return layer(x, routing)[0]
-    (y,) = layer(x.reshape(-1, x.shape[-1]), routing)
+    [y] = layer(x.reshape(-1, x.shape[-1]), routing)
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
-def merged(weight: Tensor, widths: list[int], loras: Sequence[LoRAFactors | None]) -> Tensor:
-    """Adds the layers' updates to an fp32 weight, in place."""
-    for part, lora in zip(weight.split(widths), loras, strict=True):
+def merge_lora_(
+    weight: Tensor, output_sizes: list[int], loras: Sequence[LoRAFactors | None]
+) -> Tensor:
+    """Adds each layer's `scale * B @ A` to its rows of a stacked fp32 weight, in place."""
+    for layer_weight, lora in zip(weight.split(output_sizes), loras, strict=True):
         if lora:
-            add_linear(part, lora.b, lora.a.T, lora.scale)
+            add_linear(layer_weight, lora.b, lora.a.T, lora.scale)
     return weight
 
 
-def add_lora(
-    x: Tensor, outputs: Sequence[Tensor], loras: Sequence[LoRAFactors | None]
-) -> Tensor | None:
-    """Adds `scale * x @ A.T @ B.T` to each layer's output. Returns all the `x @ A.T`, side by side."""
-    adapted = [(output, lora) for output, lora in zip(outputs, loras, strict=True) if lora]
-    if not adapted:
-        return None
-    low = linear(x, _joined([lora.a for _, lora in adapted], 0))
-    for (output, lora), own_low in zip(adapted, _parts(low, len(adapted)), strict=True):
-        add_linear(output, own_low, lora.b, lora.scale)
-    return low
-
-
-def lora_backward(
-    grads: Sequence[Tensor],
-    x: Tensor,
-    low: Tensor,
-    loras: Sequence[LoRAFactors | None],
-    grad_x: Tensor | None,
-) -> None:
-    """The backward pass of `add_lora`. It adds to the factors' gradients, and to `grad_x` if there is one."""
-    adapted = [(grad, lora) for grad, lora in zip(grads, loras, strict=True) if lora]
-    grad_lows = []
-    wide_x = x if x.is_cuda else x.float()  # once, and not in each `add_outer`
-    for (grad, lora), own_low in zip(adapted, _parts(low, len(adapted)), strict=True):
-        assert lora.a_gradient is not None
-        assert lora.b_gradient is not None
-        grad_lows.append(linear(grad, lora.b.T))
-        add_outer(lora.a_gradient, grad_lows[-1], wide_x, lora.scale)
-        add_outer(lora.b_gradient, grad, own_low, lora.scale)
-    if grad_x is not None:
-        add_linear(
-            grad_x,
-            _joined(grad_lows, 1),
-            _joined([lora.a for _, lora in adapted], 0).T,
-            adapted[0][1].scale,
-        )
-
-
 def lora_factor(x: Tensor, factor: Tensor, gradient: Tensor | None) -> Tensor:
-    """Returns `x @ factor.T` under autograd, for a caller that must do something between A and B."""
-    y: Tensor = _FactorFunction.apply(x.flatten(0, -2), ANCHOR, factor, gradient)
+    """Returns `x @ factor.T` under autograd, for a caller that must communicate between A and B.
+
+    The backward pass adds the factor's gradient to `gradient`.
+    """
+    y: Tensor = _FactorFunction.apply(x.flatten(0, -2), AUTOGRAD_ANCHOR, factor, gradient)
     return y.view(*x.shape[:-1], -1)
 
 
-def _joined(tensors: list[Tensor], axis: int) -> Tensor:
-    return torch.cat(tensors, axis) if len(tensors) > 1 else tensors[0]
+def _add_lora(
+    x: Tensor, outputs: Sequence[Tensor], loras: Sequence[LoRAFactors | None]
+) -> Tensor | None:
+    """Adds `scale * x @ A.T @ B.T` to each layer's output, in place.
+
+    Returns the layers' `low_rank` side by side, or None if no layer has factors.
+    """
+    adapted = [(output, lora) for output, lora in zip(outputs, loras, strict=True) if lora]
+    if not adapted:
+        return None
+    all_low_rank = linear(x, _cat([lora.a for _, lora in adapted], 0))
+    for (output, lora), low_rank in zip(adapted, _chunk(all_low_rank, len(adapted)), strict=True):
+        add_linear(output, low_rank, lora.b, lora.scale)
+    return all_low_rank
 
 
-def _parts(low: Tensor, count: int) -> Sequence[Tensor]:
-    return low.chunk(count, 1) if count > 1 else (low,)
+def _add_lora_backward(
+    grads: Sequence[Tensor],
+    x: Tensor,
+    all_low_rank: Tensor,
+    loras: Sequence[LoRAFactors | None],
+    grad_x: Tensor | None,
+) -> None:
+    """Adds the gradients of `_add_lora` to those of the factors, and to `grad_x` if it is given."""
+    adapted = [(grad, lora) for grad, lora in zip(grads, loras, strict=True) if lora]
+    if not x.is_cuda:
+        x = x.float()  # Otherwise each `add_outer` would convert it again.
+    low_rank_grads = []
+    for (grad, lora), low_rank in zip(adapted, _chunk(all_low_rank, len(adapted)), strict=True):
+        assert lora.a_gradient is not None
+        assert lora.b_gradient is not None
+        grad_low_rank = linear(grad, lora.b.T)
+        add_outer(lora.a_gradient, grad_low_rank, x, lora.scale)
+        add_outer(lora.b_gradient, grad, low_rank, lora.scale)
+        low_rank_grads.append(grad_low_rank)
+    if grad_x is not None:
+        factors = [lora for _, lora in adapted]
+        all_a = _cat([lora.a for lora in factors], 0)
+        add_linear(grad_x, _cat(low_rank_grads, 1), all_a.T, factors[0].scale)
 
 
-class _LoRAFunction(torch.autograd.Function):
+def _cat(tensors: list[Tensor], dim: int) -> Tensor:
+    """Concatenates tensors, with no copy if there is only one."""
+    return torch.cat(tensors, dim) if len(tensors) > 1 else tensors[0]
+
+
+def _chunk(all_low_rank: Tensor, count: int) -> Sequence[Tensor]:
+    return all_low_rank.chunk(count, 1) if count > 1 else (all_low_rank,)
+
+
+class _LoRALinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, _: Tensor | None, layer: LoRALinear, loras: list[LoRAFactors | None]
+        ctx: Any,
+        x: Tensor,
+        _anchor: Tensor | None,
+        layer: LoRALinear,
+        loras: list[LoRAFactors | None],
     ) -> Any:
         outputs = layer.split(linear(x, layer.weight, layer.bias))
-        low = add_lora(x, outputs, loras)
+        all_low_rank = _add_lora(x, outputs, loras)
         ctx.layer = layer
         ctx.loras = loras
-        ctx.save_for_backward(None if low is None else x, low)
+        # The weight is frozen, so only LoRA's gradient needs the input.
+        ctx.save_for_backward(None if all_low_rank is None else x, all_low_rank)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, None, None]:
-        x, low = ctx.saved_tensors
+        x, all_low_rank = ctx.saved_tensors
         grad_x = None
         if ctx.needs_input_grad[0]:
-            for grad, weight in zip(
-                grads, ctx.layer.weight.T.split_with_sizes(ctx.layer.widths, 1), strict=True
-            ):
-                grad_x = (
-                    linear(grad, weight) if grad_x is None else add_linear(grad_x, grad, weight)
-                )
-        if low is not None:
-            lora_backward(grads, x, low, ctx.loras, grad_x)
+            transposed_weights = ctx.layer.weight.T.split_with_sizes(ctx.layer.output_sizes, 1)
+            grad_x = linear(grads[0], transposed_weights[0])
+            for grad, weight in zip(grads[1:], transposed_weights[1:], strict=True):
+                add_linear(grad_x, grad, weight)
+        if all_low_rank is not None:
+            _add_lora_backward(grads, x, all_low_rank, ctx.loras, grad_x)
         return grad_x, None, None, None
 
 
 class _FactorFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, _: Tensor, factor: Tensor, gradient: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, _anchor: Tensor, factor: Tensor, gradient: Tensor | None
+    ) -> Tensor:
         ctx.factor = factor
         ctx.gradient = gradient
         ctx.save_for_backward(x)
@@ -220,5 +236,6 @@ class _FactorFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        add_outer(ctx.gradient, grad, *ctx.saved_tensors)
+        [x] = ctx.saved_tensors
+        add_outer(ctx.gradient, grad, x)
         return linear(grad, ctx.factor.T), None, None, None

@@ -1,32 +1,46 @@
-"""Puts a fully fine-tuned tenant's parameters in the place of the base model's, for the length of a pass."""
+"""Swaps a fully fine-tuned model's parameters into the base model's modules, and out again."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from tinsmith.backends.torch.private_api import parameter_dict
+
+
+class _Binding(NamedTuple):
+    """One place where a module holds a parameter."""
+
+    module_parameters: dict[str, Any]
+    attribute: str
+    name: str
+
 
 class ParameterSwapper:
+    """Holds the base model's parameters, and binds others in their place.
+
+    Tied parameters are one tensor in several places. They go by the first of their names.
+    """
+
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self.originals: dict[str, Tensor] = {}
-        self._first_names: dict[
-            Tensor, str
-        ] = {}  # tied parameters are one tensor with several names
-        self._places: list[tuple[dict[str, Any], str, str]] = []
+        self._names: dict[Tensor, str] = {}
+        self._bindings: list[_Binding] = []
         for path, module in modules.items():
             for attribute, parameter in module.named_parameters(recurse=False):
-                name = self._first_names.setdefault(parameter, f"{path}.{attribute}")
+                name = self._names.setdefault(parameter, f"{path}.{attribute}")
                 self.originals[name] = parameter
-                self._places.append((module._parameters, attribute, name))
+                self._bindings.append(_Binding(parameter_dict(module), attribute, name))
         self._current: Mapping[str, Tensor] = self.originals
 
     def name_of(self, parameter: Tensor) -> str:
-        return self._first_names[parameter]
+        """Returns the name of one of the base model's parameters."""
+        return self._names[parameter]
 
     def use(self, parameters: Mapping[str, Tensor]) -> None:
-        """An empty mapping brings the base model's back."""
+        """Makes the modules use `parameters`. An empty mapping brings back the base model's."""
         parameters = parameters or self.originals
         if parameters is not self._current:
             self._current = parameters
-            for holder, attribute, name in self._places:
-                holder[attribute] = parameters[name]
+            for module_parameters, attribute, name in self._bindings:
+                module_parameters[attribute] = parameters[name]

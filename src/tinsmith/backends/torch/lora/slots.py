@@ -1,8 +1,9 @@
-"""LoRA slots: the adapters that sample together, stacked so that one product applies them all."""
+"""LoRA slots: the adapters of one sampling batch, stacked so that one product applies them all."""
 
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,74 +16,87 @@ from tinsmith.backends.torch.lora.grouped import Groups
 from tinsmith.core.model_metadata import LoRATarget
 from tinsmith.core.training import Array
 
-NO_SLOT = 2**20  # for a row of the base model
-_MOST_PADDING = 4  # times the rank that is needed
+NO_SLOT = 2**20  # The slot of a row that uses the base model.
+_MAX_RANK_PADDING = 4  # Slots are reused while their rank is at most this many times the need.
+
+
+class SlotsShape(NamedTuple):
+    """The size of a `LoRASlots`."""
+
+    layers: Sequence[Sequence[LoRATarget]]  # Each entry has the targets that read one input.
+    num_slots: int
+    rank: int
+
+    def nbytes(self, dtype: torch.dtype) -> int:
+        entries_per_rank = 0
+        for targets in self.layers:
+            for target in targets:
+                entries_per_rank += math.prod(target.stack) * (
+                    target.in_features + target.out_features
+                )
+        return self.num_slots * self.rank * entries_per_rank * dtype.itemsize
 
 
 class LoRASlots:
-    """Each slot holds an adapter, padded with zeros to the slots' rank. The tensors stay put, as graphs need."""
+    """Stacked LoRA factors. Each slot holds one adapter, padded with zeros to the slots' rank.
 
-    def __init__(
-        self, layers: Sequence[Sequence[LoRATarget]], size: int, rank: int, like: Tensor
-    ) -> None:
-        """Each of `layers` has the targets that read one input. Their A factors are kept as one matrix."""
-        self.size = size
+    The tensors never move, so a CUDA graph can read them.
+    """
+
+    def __init__(self, shape: SlotsShape, like: Tensor) -> None:
+        """The tensors get the device and the dtype of `like`."""
+        layers, num_slots, rank = shape
+        self.num_slots = num_slots
         self.rank = rank
-        self.nbytes = self.entries(layers, size, rank) * like.itemsize
-        self.scales = like.new_zeros(size, dtype=torch.float32)
-        self.a: dict[
-            tuple[str, ...], Tensor
-        ] = {}  # [slots, experts if any, targets * rank, inputs]
-        self.b: dict[str, Tensor] = {}  # [slots, experts if any, outputs, rank]
-        self._versions: list[int | None] = [None] * size
+        self.nbytes = shape.nbytes(like.dtype)
+        self.scales = like.new_zeros(num_slots, dtype=torch.float32)
+        # The A factors of targets that read one input are one matrix, with a view for each target.
+        self.a: dict[tuple[str, ...], Tensor] = {}  # [slots, (experts), targets * rank, inputs]
+        self.b: dict[str, Tensor] = {}  # [slots, (experts), outputs, rank]
+        self._versions: list[int | None] = [None] * num_slots
         for targets in layers:
-            joined = like.new_empty(
-                size, *targets[0].stack, len(targets) * rank, targets[0].in_features
-            )
-            self.a[tuple(target.name for target in targets)] = joined
-            for target, own in zip(targets, joined.split(rank, -2), strict=True):
-                self.a[(target.name,)] = own
-                self.b[target.name] = like.new_empty(size, *target.stack, target.out_features, rank)
+            first = targets[0]
+            all_a = like.new_empty(num_slots, *first.stack, len(targets) * rank, first.inputs)
+            self.a[tuple(target.name for target in targets)] = all_a
+            for target, a in zip(targets, all_a.split(rank, -2), strict=True):
+                self.a[(target.name,)] = a
+                self.b[target.name] = like.new_empty(
+                    num_slots, *target.stack, target.out_features, rank
+                )
 
-    @staticmethod
-    def entries(layers: Sequence[Sequence[LoRATarget]], size: int, rank: int) -> int:
-        targets = [target for targets in layers for target in targets]
+    def can_hold(self, count: int, rank: int, names: Collection[str]) -> bool:
+        """Returns whether `count` adapters of these layers fit, without too much padding."""
         return (
-            size
-            * rank
-            * sum(
-                math.prod(target.stack) * (target.in_features + target.out_features)
-                for target in targets
-            )
-        )
-
-    def suits(self, count: int, rank: int, names: Collection[str]) -> bool:
-        return (
-            count <= self.size
-            and rank <= self.rank <= _MOST_PADDING * max(rank, 4)
-            and self.b.keys() >= {*names}
+            count <= self.num_slots
+            and rank <= self.rank <= _MAX_RANK_PADDING * max(rank, 4)
+            and self.b.keys() >= set(names)
         )
 
     def load(self, adapters: Mapping[int, Adapter]) -> dict[int, int]:
-        """Puts these versions in the first slots, and returns the slot of each. One that is there already stays."""
-        held = enumerate(self._versions[: len(adapters)])
-        slots = {
-            version: slot for slot, version in held if version is not None and version in adapters
-        }
-        spare = sorted({*range(len(adapters))} - {*slots.values()})
-        for version, slot in zip(
-            [each for each in adapters if each not in slots], spare, strict=True
-        ):
-            self._versions = [None if each == version else each for each in self._versions]
-            self._versions[slot] = None  # in case the copy fails half way
-            self._copy(adapters[version], slot)
-            self._versions[slot] = version
-            slots[version] = slot
-        return slots
+        """Puts the adapters in the first slots, and returns the slot of each by its version.
 
-    def _copy(self, adapter: Adapter, slot: int) -> None:
+        An adapter that is in one of those slots already stays where it is.
+        """
+        slot_of = {
+            version: slot
+            for slot, version in enumerate(self._versions[: len(adapters)])
+            if version is not None and version in adapters
+        }
+        free_slots = sorted(set(range(len(adapters))) - set(slot_of.values()))
+        new_versions = [version for version in adapters if version not in slot_of]
+        for version, slot in zip(new_versions, free_slots, strict=True):
+            self._versions = [None if other == version else other for other in self._versions]
+            self._versions[slot] = None  # The copy may fail half way.
+            self._copy_into(slot, adapters[version])
+            self._versions[slot] = version
+            slot_of[version] = slot
+        return slot_of
+
+    def _copy_into(self, slot: int, adapter: Adapter) -> None:
         for name, all_b in self.b.items():
-            a, b, lora = self.a[(name,)][slot], all_b[slot], adapter.lora.get(name)
+            a = self.a[(name,)][slot]
+            b = all_b[slot]
+            lora = adapter.lora.get(name)
             rank = lora.b.shape[-1] if lora else 0
             if rank < self.rank:
                 a.zero_()
@@ -90,80 +104,97 @@ class LoRASlots:
             if lora:
                 a[..., :rank, :].copy_(lora.a)
                 b[..., :rank].copy_(lora.b)
-        self.scales[slot : slot + 1].fill_(next(iter(adapter.lora.values())).scale)
+        any_layer = next(iter(adapter.lora.values()))
+        self.scales[slot : slot + 1].fill_(any_layer.scale)
+
+
+class _PaddedRows(NamedTuple):
+    """A batch's rows arranged by slot, for the batched products of the plain implementation."""
+
+    by_slot: Tensor  # [used slots, most rows in a slot], padded with row 0.
+    adapted: Tensor  # The rows that have a slot.
+    offsets: Tensor  # Where each of those is in the flattened `by_slot`.
 
 
 class SlotBatch:
-    """Applies each row's adapter from the slots, with a number of operations that does not depend on the adapters."""
+    """Applies each row's adapter from the slots, in a fixed number of operations."""
 
     def __init__(self, slots: LoRASlots, row_slots: Tensor | Array) -> None:
-        """`row_slots` has each row's slot, or `NO_SLOT`: on the device for the kernel, and else on the host."""
+        """`row_slots` has each row's slot, or `NO_SLOT`.
+
+        If it is a tensor on the device, the kernel is used. The plain implementation takes an
+        array.
+        """
         self._slots = slots
         self._row_slots = row_slots
         self.use_kernel = isinstance(row_slots, Tensor)
 
-    def add_linear(self, names: tuple[str, ...], x: Tensor, outputs: Sequence[Tensor]) -> None:
-        """Adds to the outputs of layers that all read `x`."""
-        slots = self._slots
-        if names not in slots.a:
+    def add_lora(self, names: tuple[str, ...], x: Tensor, outputs: Sequence[Tensor]) -> None:
+        """Adds each row's LoRA update to the outputs of the named layers, which all read `x`."""
+        if names not in self._slots.a:
             return
         if self.use_kernel:
-            lows = self._groups.matmul(x, slots.a[names]).split(slots.rank, 1)
-            for name, low, output in zip(names, lows, outputs, strict=True):
-                self._groups.matmul(low, slots.b[name], total=output, scale=slots.scales)
-            return
-        grid, rows, cells = self._grid
-        used = len(grid)
-        by_slot = x.index_select(0, grid.flatten()).unflatten(0, grid.shape)
-        all_lows = torch.bmm(by_slot, slots.a[names][:used].mT).mul_(
-            slots.scales[:used, None, None]
-        )
-        for name, low, output in zip(names, all_lows.split(slots.rank, 2), outputs, strict=True):
-            updates = (
-                torch.bmm(low, slots.b[name][:used].mT)
-                .flatten(0, 1)
-                .index_select(0, cells)
-                .to(output.dtype)
-            )
-            if len(rows) == len(output):
-                output.add_(updates)
-            else:
-                output.index_add_(0, rows, updates)
+            self._add_with_kernel(names, x, outputs)
+        else:
+            self._add_with_bmm(names, x, outputs)
 
-    def for_experts(self, names: Sequence[str], choices: Tensor) -> list[GroupedLoRAFactors | None]:
-        """Returns the factors of each of a stack's matrices, with a group for each expert in each slot."""
+    def expert_factors(
+        self, names: Sequence[str], topk_ids: Tensor
+    ) -> list[GroupedLoRAFactors | None]:
+        """Returns the factors of each named stack of experts, grouped by slot and expert."""
         slots = self._slots
-        present = [name for name in names if name in slots.b]
-        if not present:
+        adapted_names = [name for name in names if name in slots.b]
+        if not adapted_names:
             return [None] * len(names)
         assert isinstance(self._row_slots, Tensor)
-        experts = slots.b[present[0]].shape[1]
-        group_ids = choices + self._row_slots[:, None] * experts
-        groups = Groups(group_ids.flatten(), slots.size * experts, use_kernel=True)
-        scales = slots.scales[:, None].expand(-1, experts).contiguous().flatten()
-        loras = {
-            name: LoRAFactors(slots.a[(name,)].flatten(0, 1), slots.b[name].flatten(0, 1), 1.0)
-            for name in present
-        }
-        return [
-            GroupedLoRAFactors(groups, loras[name], scales) if name in loras else None
-            for name in names
-        ]
+        num_experts = slots.b[adapted_names[0]].shape[1]
+        group_ids = topk_ids + self._row_slots[:, None] * num_experts
+        groups = Groups(group_ids.flatten(), slots.num_slots * num_experts, use_kernel=True)
+        scales = slots.scales[:, None].expand(-1, num_experts).contiguous().flatten()
+        factors = {}
+        for name in adapted_names:
+            lora = LoRAFactors(slots.a[(name,)].flatten(0, 1), slots.b[name].flatten(0, 1), 1.0)
+            factors[name] = GroupedLoRAFactors(groups, lora, scales)
+        return [factors.get(name) for name in names]
+
+    def _add_with_kernel(
+        self, names: tuple[str, ...], x: Tensor, outputs: Sequence[Tensor]
+    ) -> None:
+        slots = self._slots
+        low_ranks = self._groups.matmul(x, slots.a[names]).split(slots.rank, 1)
+        for name, low_rank, output in zip(names, low_ranks, outputs, strict=True):
+            self._groups.matmul(low_rank, slots.b[name], total=output, scale=slots.scales)
+
+    def _add_with_bmm(self, names: tuple[str, ...], x: Tensor, outputs: Sequence[Tensor]) -> None:
+        slots = self._slots
+        rows = self._padded_rows
+        num_used = len(rows.by_slot)
+        x_by_slot = x.index_select(0, rows.by_slot.flatten()).unflatten(0, rows.by_slot.shape)
+        all_low_rank = torch.bmm(x_by_slot, slots.a[names][:num_used].mT)
+        all_low_rank.mul_(slots.scales[:num_used, None, None])
+        low_ranks = all_low_rank.split(slots.rank, 2)
+        for name, low_rank, output in zip(names, low_ranks, outputs, strict=True):
+            updates = torch.bmm(low_rank, slots.b[name][:num_used].mT).flatten(0, 1)
+            updates = updates.index_select(0, rows.offsets).to(output.dtype)
+            if len(rows.adapted) == len(output):
+                output.add_(updates)
+            else:
+                output.index_add_(0, rows.adapted, updates)
 
     @functools.cached_property
     def _groups(self) -> Groups:
         assert isinstance(self._row_slots, Tensor)
-        return Groups(self._row_slots, self._slots.size, use_kernel=True)
+        return Groups(self._row_slots, self._slots.num_slots, use_kernel=True)
 
     @functools.cached_property
-    def _grid(self) -> list[Tensor]:
-        """The rows of each slot, padded to [slots, most]; the rows that have a slot; and where each is there."""
+    def _padded_rows(self) -> _PaddedRows:
         assert isinstance(self._row_slots, np.ndarray)
-        rows = np.flatnonzero(self._row_slots != NO_SLOT)
-        counts = np.bincount(self._row_slots[rows], minlength=1)
-        filled = np.arange(counts.max(initial=1)) < counts[:, None]
-        order = np.argsort(self._row_slots[rows], kind="stable")
-        grid, cells = np.zeros(filled.shape, np.int64), np.empty(len(rows), np.int64)
-        grid[filled] = rows[order]
-        cells[order] = np.flatnonzero(filled)
-        return upload_all([grid, rows, cells], self._slots.scales.device)
+        adapted = np.flatnonzero(self._row_slots != NO_SLOT)
+        rows_per_slot = np.bincount(self._row_slots[adapted], minlength=1)
+        is_filled = np.arange(rows_per_slot.max(initial=1)) < rows_per_slot[:, None]
+        order = np.argsort(self._row_slots[adapted], kind="stable")
+        by_slot = np.zeros(is_filled.shape, np.int64)
+        by_slot[is_filled] = adapted[order]
+        offsets = np.empty(len(adapted), np.int64)
+        offsets[order] = np.flatnonzero(is_filled)
+        return _PaddedRows(*upload_all([by_slot, adapted, offsets], self._slots.scales.device))

@@ -1,4 +1,4 @@
-"""The start-up check of CUDA graphs: a replay must give what its step gives when it runs operation by operation."""
+"""Checks that replaying a CUDA graph gives the results of running its step eagerly."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -7,7 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tinsmith.backends.torch.inference.cuda_graphs import DecodeGraphs, Forward, RecordingError
+from tinsmith.backends.torch.inference.cuda_graphs import (
+    CaptureError,
+    DecodeGraphs,
+    Forward,
+    StepOutput,
+)
 from tinsmith.backends.torch.inference.paged_runner import PagedRunner
 from tinsmith.backends.torch.model import TorchModel
 from tinsmith.backends.torch.self_check.kernels import check_rows_close, first_line
@@ -20,12 +25,13 @@ from tinsmith.formats.parameter_layout import ParameterLayout
 if TYPE_CHECKING:
     from tinsmith.backends.torch.inference.sampler import TorchSampler
 
-_PROMPT_TOKENS, _SAMPLED_TOKENS = 70, 7
-_STEPS_BEFORE_LENDING = 4
+_PROMPT_TOKENS = 70
+_SAMPLED_TOKENS = 7
+_STEPS_BEFORE_RESIZE = 4
 
 
 def why_no_graphs(model: TorchModel) -> str | None:
-    """Returns what rules graphs out, before any is tried."""
+    """Returns what rules CUDA graphs out before any is tried, or None."""
     if model.device.type != "cuda":
         return f"it is on {model.device}, and not on a CUDA device"
     rope = getattr(model.config, "rope_parameters", None) or {}
@@ -39,87 +45,90 @@ def why_no_graphs(model: TorchModel) -> str | None:
 
 
 def check_graphs(sampler: "TorchSampler", model: TorchModel) -> str | None:
-    """Turns the sampler's graphs on if they pass, and otherwise returns why not. It leaves nothing in the cache."""
+    """Turns the sampler's graphs on if they pass, and otherwise returns why they failed.
+
+    The check leaves nothing in the KV cache.
+    """
     runner = sampler.paged
     assert runner is not None
-    requests = [(None, 1), (_random_adapter(model), 2)]
+    requests = [(None, 1), (_random_adapter(model), 2)]  # The weights, and the number of samples.
     try:
         runner.graphs = _CheckedGraphs(model.device)
-        _sample(sampler, runner, model, requests)
+        _run_requests(sampler, runner, model, requests)
         runner.graphs = DecodeGraphs(model.device)
-    except Exception as error:  # recording can fail in any way
+    except Exception as error:  # A capture can fail in any way.
         reason = f"its graphs failed the start-up check ({first_line(error)})"
-        runner.drop_graphs_for_good(reason)
+        runner.disable_graphs(reason)
         return reason
     finally:
         for request_id, (weights, _) in enumerate(requests):
             sampler.cancel(request_id)
-            runner.cache.slots.forget(weights.version if weights else BASE_VERSION)
+            runner.cache.slots.drop_version(weights.version if weights else BASE_VERSION)
         model.memory_pool.rebalance()
     return None
 
 
 class _CheckedGraphs(DecodeGraphs):
+    """Runs each step both as a graph and eagerly, and raises `UserError` if the two differ."""
+
     def run(
         self,
-        weights: object,
+        weights_owner: object,
         arrays: Sequence[Array],
         forward: Forward,
-        amend: Callable[[Sequence[Tensor]], None],
-    ) -> tuple[Tensor, ...]:
+        fill_inputs: Callable[[Sequence[Tensor]], None],
+    ) -> StepOutput:
         try:
-            replayed = [output.clone() for output in super().run(weights, arrays, forward, amend)]
-        except RecordingError as error:  # which the sampler would carry on from
+            replayed = super().run(weights_owner, arrays, forward, fill_inputs)
+        except CaptureError as error:  # The sampler would catch this and go on without graphs.
             raise UserError(str(error)) from error
+        replayed = StepOutput(*(tensor.clone() for tensor in replayed))
         inputs = [torch.tensor(array, device=self._device) for array in arrays]
-        amend(inputs)
-        hidden, tokens, logprobs = forward(inputs)
-        check_rows_close("hidden states", replayed[0], hidden)
-        if not torch.equal(replayed[1], tokens):
+        fill_inputs(inputs)
+        eager = forward(inputs)
+        check_rows_close("hidden states", replayed.hidden, eager.hidden)
+        if not torch.equal(replayed.tokens, eager.tokens):
             raise UserError("its tokens differ")
         check_rows_close(
-            "log-probabilities", replayed[2][:, None], logprobs[:, None], torch.bfloat16
+            "log-probabilities", replayed.logprobs[:, None], eager.logprobs[:, None], torch.bfloat16
         )
-        return tuple(replayed)
+        return replayed
 
 
-def _sample(
+def _run_requests(
     sampler: "TorchSampler",
     runner: PagedRunner,
     model: TorchModel,
     requests: list[tuple[Weights | None, int]],
 ) -> None:
-    """Decodes with and without an adapter, and lends memory half way."""
-    length = max(
-        min(
-            _PROMPT_TOKENS, min(model.info.context_length, sampler.capacity // 4) - _SAMPLED_TOKENS
-        ),
-        1,
-    )
-    prompt = np.random.default_rng(0).integers(model.info.vocab_size, size=length)
+    """Samples the requests to their ends, and moves the KV cache half way through."""
+    max_length = min(model.info.context_length, sampler.capacity // 4)
+    prompt_length = max(min(_PROMPT_TOKENS, max_length - _SAMPLED_TOKENS), 1)
+    prompt = np.random.default_rng(0).integers(model.info.vocab_size, size=prompt_length)
     params = SamplingParams(_SAMPLED_TOKENS, seed=0, stop_at_eos=False)
-    for request_id, (weights, count) in enumerate(requests):
-        sampler.add(request_id, weights, SampleRequest(prompt, params, count))
-    steps = finished = 0
-    abandoned: list[Tensor] = []
-    while finished < len(requests):
-        if steps == _STEPS_BEFORE_LENDING:
-            # One layer's old tensors are spoilt and kept, so that a graph which still reads them is found out.
-            abandoned += next(iter(runner.cache.layers.values()))
+    for request_id, (weights, num_samples) in enumerate(requests):
+        sampler.add(request_id, weights, SampleRequest(prompt, params, num_samples))
+    num_steps = 0
+    num_finished = 0
+    stale_tensors: list[Tensor] = []
+    while num_finished < len(requests):
+        if num_steps == _STEPS_BEFORE_RESIZE:
+            # One layer's old tensors stay alive, full of NaN, to expose a graph that reads them.
+            stale_tensors += next(iter(runner.cache.layers.values()))
             sampler.limit_slots(runner.cache.slots.capacity - 1)
             sampler.limit_slots(sampler.capacity)
             with torch.inference_mode():
-                for tensor in abandoned:
+                for tensor in stale_tensors:
                     tensor.fill_(torch.nan)
         for outcome in sampler.step().values():
             if isinstance(outcome, Exception):
                 raise outcome
-            finished += 1
-        steps += 1
+            num_finished += 1
+        num_steps += 1
 
 
 def _random_adapter(model: TorchModel) -> Weights:
-    """Returns a small one, on a few layers and the head."""
+    """Returns a small random adapter, on a few layers and the head."""
     names = [target.name for target in model.targets if not target.stack]
     layout = ParameterLayout(ModelSpec(4, modules=(*names[:4], names[-1])), model.metadata)
     values = np.random.default_rng(0).normal(0, 0.02, layout.size).astype(np.float32)

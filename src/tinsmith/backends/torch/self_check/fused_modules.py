@@ -1,4 +1,4 @@
-"""The start-up check of the fused modules. Each runs beside the module that it replaces, on that module's own input."""
+"""Checks each fused module against the module that it replaces, on that module's real input."""
 
 import functools
 import logging
@@ -21,12 +21,15 @@ from tinsmith.backends.torch.self_check.kernels import check_rows_close, first_l
 
 logger = logging.getLogger(__name__)
 
-_TOKENS = 12
+_NUM_TOKENS = 12
 
 
 @torch.no_grad()
 def fuse(model: TorchModel, options: dict[nn.Module, AttentionOptions]) -> None:
-    """Puts the fused modules in place if all of them pass. `options` has what each attention module asks for."""
+    """Installs the fused modules if all of them pass, and otherwise sets `model.why_not_fused`.
+
+    `options` has what each attention module passes to the attention function.
+    """
     model.why_not_fused = why_not_fusible(model)
     if model.why_not_fused:
         logger.info(
@@ -38,9 +41,7 @@ def fuse(model: TorchModel, options: dict[nn.Module, AttentionOptions]) -> None:
     try:
         candidates = list(fused_modules(model, options))
         _check(model, candidates)
-    except (
-        Exception
-    ) as error:  # a model that is built in a way we did not expect can fail in any way
+    except Exception as error:  # A model with an unexpected structure can fail in any way.
         model.why_not_fused = f"its fused modules failed their start-up check ({first_line(error)})"
         logger.warning(
             "%s runs its own SLOWER modules, because %s.", model.info.name, model.why_not_fused
@@ -52,9 +53,12 @@ def fuse(model: TorchModel, options: dict[nn.Module, AttentionOptions]) -> None:
 
 
 def _check(model: TorchModel, candidates: list[FusedModule]) -> None:
-    """Runs the model once, at positions near and far. It fails only at the end, since FSDP's workers must keep step."""
-    tokens = np.random.default_rng(0).integers(model.info.vocab_size, size=_TOKENS)
-    positions = np.geomspace(1, model.info.context_length, _TOKENS).astype(np.int64) - 1
+    """Runs the model once, at positions from the first to the last, and raises the first mismatch.
+
+    It raises only after the whole pass, because FSDP's workers must make the same collective calls.
+    """
+    tokens = np.random.default_rng(0).integers(model.info.vocab_size, size=_NUM_TOKENS)
+    positions = np.geomspace(1, model.info.context_length, _NUM_TOKENS).astype(np.int64) - 1
     errors: list[Exception] = []
     for fused in candidates:
         if fused.projections and model.owns_weights:
@@ -62,39 +66,47 @@ def _check(model: TorchModel, candidates: list[FusedModule]) -> None:
     try:
         for fused in candidates:
             fused.module.forward = functools.partial(_run_both, fused, errors)
-        with model.routed(Routing()):
-            model.packed_hidden(tokens, positions[None], _Recorder(), ())
+        with model.use_routing(Routing()):
+            model.forward_packed(tokens, positions[None], _RecordingAttention(), ())
     finally:
         for fused in candidates:
-            fused.module.forward = fused.own_forward
+            fused.module.forward = fused.original_forward
     if errors:
         raise errors[0]
 
 
 def _run_both(fused: FusedModule, errors: list[Exception], *args: Any, **kwargs: Any) -> Any:
+    """Returns the original module's output, and adds to `errors` if the fused module's differs."""
     is_attention = isinstance(fused, FusedAttention)
-    own_kwargs, our_kwargs = (
-        {**kwargs, "planned_attention": _Recorder()} if is_attention else kwargs for _ in range(2)
-    )
-    expected = fused.own_forward(*args, **own_kwargs)
+    original_attention = _RecordingAttention()
+    fused_attention = _RecordingAttention()
+    if is_attention:
+        kwargs["planned_attention"] = original_attention
+    expected = fused.original_forward(*args, **kwargs)
     try:
-        actual = fused.forward(*args, **our_kwargs)
+        if is_attention:
+            kwargs["planned_attention"] = fused_attention
+        actual = fused.forward(*args, **kwargs)
         pairs = [(actual, expected)]
         if is_attention:
-            seen = (each["planned_attention"].seen for each in (our_kwargs, own_kwargs))
-            pairs = [(actual[0], expected[0]), *zip(*seen, strict=True)]
-        for ours, own in pairs:
-            check_rows_close(f"results at {fused.name}", ours, own)
+            qkv_pairs = zip(fused_attention.qkv, original_attention.qkv, strict=True)
+            pairs = [(actual[0], expected[0]), *qkv_pairs]
+        for fused_tensor, original_tensor in pairs:
+            check_rows_close(f"results at {fused.name}", fused_tensor, original_tensor)
     except Exception as error:
         errors.append(error)
     return expected
 
 
-class _Recorder:
-    """An `Attention` in which each token sees only itself. A softmax would magnify the rounding of q and k."""
+class _RecordingAttention:
+    """An `Attention` that records q, k and v, and in which each token sees only itself.
+
+    A real softmax would magnify the rounding of q and k.
+    """
 
     def __call__(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
     ) -> Tensor:
-        self.seen = q, k, v
-        return v[:, :, None].expand(-1, -1, q.shape[1] // v.shape[1], -1).flatten(1, 2)
+        self.qkv = (q, k, v)
+        group_size = q.shape[1] // v.shape[1]
+        return v[:, :, None].expand(-1, -1, group_size, -1).flatten(1, 2)

@@ -1,4 +1,4 @@
-"""The start-up checks, which prove that our way of running a model gives the model's own results."""
+"""Checks that our way of running a model gives the results of the unchanged model."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tinsmith.backends.torch.attention.interface import AttentionOptions, AttentionShape
 from tinsmith.backends.torch.attention.tree import TreeAttention
 from tinsmith.backends.torch.image_processing import ImageProcessor
-from tinsmith.backends.torch.inference.hf_cache import cache_bytes, join
+from tinsmith.backends.torch.inference.hf_cache import cache_bytes, join_caches
 from tinsmith.backends.torch.lora.adapter import Routing
 from tinsmith.backends.torch.model import TorchModel
 from tinsmith.backends.torch.self_check.layers import LayerCheck
@@ -24,225 +24,249 @@ from tinsmith.core.images import Image
 from tinsmith.core.training import Array
 from tinsmith.packing.prefix_tree import plan_packs
 
-# Errors are shares of the spread of what is compared.
-_EXACT = 1e-3  # allowed in float32, and in any dtype when both sides do the same arithmetic
-_NOISE_MARGIN = 3  # in bfloat16, the median token is allowed this many times the model's own noise
-_NOISY_BOUNDS = 0.05, 0.5  # but no less and no more than these
-_SHARED = 5  # tokens
-_TWIGS = 41  # more than the other tokens, so that a fault which only packing shows is in most of the probe
+# An error is measured as a fraction of the *spread* of a row: its norm after subtracting its mean.
+_EXACT_TOLERANCE = 1e-3  # For float32, and for any dtype if both sides do the same arithmetic.
+# In bfloat16, the median token may be off by this many times the model's own rounding noise,
+_NOISE_MARGIN = 3
+_NOISY_TOLERANCE_RANGE = (0.05, 0.5)  # clamped to this range.
+_SHARED_PREFIX = 5  # In tokens.
+# There are more siblings than other tokens, so a fault in packing shows in most of the tokens.
+_NUM_SIBLINGS = 41
 
 
-class TextProbe:
-    """Make it before the model is changed."""
+class ModelCheck:
+    """Records a `transformers` model's own logits on a few sequences, to check our paths against.
+
+    It must be made before `TorchModel` changes the model. Each check raises `UserError` with the
+    reason if it fails, and otherwise fills in what it learned about the model.
+    """
 
     @torch.no_grad()
-    def __init__(self, model: Any, vocabulary: int, context_length: int) -> None:
-        # Two sequences share a prefix and one stands apart, so any layer that mixes tokens by itself is found out.
+    def __init__(self, hf_model: Any, vocab_size: int, context_length: int) -> None:
+        # Two sequences share a prefix and a third does not. That exposes any layer which mixes
+        # tokens other than through our attention.
         rng = np.random.default_rng(0)
-        self._tokens = rng.integers(vocabulary, size=(3, min(12, context_length)))
-        self._tokens[1, :_SHARED] = self._tokens[0, :_SHARED]
-        # A median needs a fault to show in most tokens. Packed, a twig's last token is away from its parent and place.
-        # The stem is the twigs' own: in another batch it would be rounded differently, which `LayerCheck` would see.
-        stem = np.tile(rng.integers(vocabulary, size=2), (_TWIGS, 1))
-        self._twigs = np.c_[stem, rng.integers(vocabulary, size=_TWIGS)]
+        self._tokens = rng.integers(vocab_size, size=(3, min(12, context_length)))
+        self._tokens[1, :_SHARED_PREFIX] = self._tokens[0, :_SHARED_PREFIX]
+        # The siblings differ only in their last token. When packed, that token lies far from its
+        # parent, at an index that is not its position. They have a prefix of their own, because one
+        # from the other batch would be rounded differently, which `LayerCheck` would notice.
+        prefixes = np.tile(rng.integers(vocab_size, size=2), (_NUM_SIBLINGS, 1))
+        self._siblings = np.c_[prefixes, rng.integers(vocab_size, size=_NUM_SIBLINGS)]
 
-        def own_logits(tokens: Array) -> Tensor:
-            logits: Tensor = model.eval()(
-                torch.tensor(tokens, device=model.device), use_cache=False
-            ).logits
+        def run(tokens: Array) -> Tensor:
+            input_ids = torch.tensor(tokens, device=hf_model.device)
+            logits: Tensor = hf_model.eval()(input_ids, use_cache=False).logits
             return logits
 
-        self._layers = LayerCheck(model)
-        with contextlib.nullcontext() if model.dtype == torch.float32 else self._layers.recording():
-            self._expected = own_logits(self._tokens)
-            self._at_twigs = own_logits(self._twigs)[:, -1]
-        self._noisy_bound = _noisy_bound(model, lambda: own_logits(self._tokens), self._expected)
+        self._layer_check = LayerCheck(hf_model)
+        is_fp32 = hf_model.dtype == torch.float32
+        with contextlib.nullcontext() if is_fp32 else self._layer_check.recording():
+            self._logits = run(self._tokens)
+            self._sibling_logits = run(self._siblings)[:, -1]
+        self._noisy_tolerance = None
+        if not is_fp32:
+            self._noisy_tolerance = _noisy_tolerance(
+                hf_model, lambda: run(self._tokens), self._logits
+            )
 
     @torch.no_grad()
-    def check_fast_path(self, base: TorchModel) -> dict[nn.Module, AttentionOptions]:
-        """Fills in what the fast path needs to know of `base`, and returns what each attention module asks for."""
-        (pack,) = plan_packs([*self._tokens, *self._twigs], budget=1024)
-        tree, shapes, asked = TreeAttention(pack, base.device), {}, {}
+    def check_fast_path(self, model: TorchModel) -> dict[nn.Module, AttentionOptions]:
+        """Checks a packed pass with our attention, and returns each attention module's options."""
+        [pack] = plan_packs([*self._tokens, *self._siblings], budget=1024)
+        tree_attention = TreeAttention(pack, model.device)
+        shapes = {}
+        layer_options = {}
 
-        def attention(
+        def recording_attention(
             layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
         ) -> Tensor:
             if layer in shapes:
                 raise UserError("it runs an attention layer more than once")
             shapes[layer] = AttentionShape(
-                q.shape[1],
-                k.shape[1],
-                k.shape[2],
-                v.shape[2],
-                options.window,
-                options.sinks is not None,
+                heads=q.shape[1],
+                kv_heads=k.shape[1],
+                key_dim=k.shape[2],
+                value_dim=v.shape[2],
+                window=options.window,
+                has_sinks=options.sinks is not None,
             )
-            asked[layer] = options
-            return tree(layer, q, k, v, options)
+            layer_options[layer] = options
+            return tree_attention(layer, q, k, v, options)
 
-        with _counting_rows(base) as rows:
-            hidden = base.packed_hidden(pack.tokens, pack.positions[None], attention, ())
-        if len(shapes) != base.config.num_hidden_layers:
+        positions = pack.positions[None]
+        with _counting_rows(model) as rows_by_linear:
+            hidden = model.forward_packed(pack.tokens, positions, recording_attention, ())
+        if len(shapes) != model.config.num_hidden_layers:
             raise UserError("not all of its layers are plain attention")
+
         paths = [pack.paths[index] for index in np.argsort(pack.members)]
-        self._compare(
-            base,
-            hidden[base.tensor(np.concatenate(paths[:-_TWIGS]))],
-            self._expected,
-            "on packed sequences",
+        sequence_nodes = model.tensor(np.concatenate(paths[:-_NUM_SIBLINGS]))
+        sibling_nodes = [path[-1] for path in paths[-_NUM_SIBLINGS:]]
+        self._compare(model, hidden[sequence_nodes], self._logits, "on packed sequences")
+        self._compare(model, hidden[sibling_nodes], self._sibling_logits, "on packed sequences")
+        if model.dtype != torch.float32:
+            _, token_of_node = np.unique(np.concatenate(paths), return_index=True)
+            with self._layer_check.replaying(model.tensor(token_of_node)):
+                model.forward_packed(pack.tokens, positions, tree_attention, ())
+
+        model.attention_shapes = shapes
+        # Rows can have different adapters only if every linear layer sees all rows, in order.
+        model.mixes_adapters = all(
+            rows_by_linear.get(name) == len(pack.tokens) for name in model.linears
         )
-        self._compare(
-            base,
-            hidden[[path[-1] for path in paths[-_TWIGS:]]],
-            self._at_twigs,
-            "on packed sequences",
-        )
-        if base.dtype != torch.float32:
-            nodes = np.concatenate(paths)
-            with self._layers.replaying(base.tensor(np.unique(nodes, return_index=True)[1])):
-                base.packed_hidden(pack.tokens, pack.positions[None], tree, ())
-        base.attention_shapes = shapes
-        base.mixes_adapters = all(rows.get(name) == len(pack.tokens) for name in base.linears)
-        return asked
+        return layer_options
 
     @torch.no_grad()
-    def check_general_path(self, base: TorchModel) -> None:
-        """As a request goes: a prompt in parts, a copy of its cache for each sample, then a token at a time."""
-        positions = np.arange(self._tokens.shape[1])[None, None]
+    def check_general_path(self, model: TorchModel) -> None:
+        """Checks a padded batch, and the steps of sampling through the model's own cache.
 
-        def run(rows: int, start: int, stop: int, cache: Any) -> tuple[Tensor, Any]:
-            return base.cached_hidden(
-                self._tokens[:rows, start:stop], positions[..., start:stop], (), cache
-            )
+        Those are a prompt in chunks, a copy of its cache for each sample, and decoding.
+        """
+        length = self._tokens.shape[1]
+        positions = np.arange(length)[None, None]
 
-        with _counting_rows(base) as in_training:
-            hidden = base.batch_hidden(self._tokens, positions, ())
-        self._compare(base, hidden, self._expected, "through our output head")
+        def run(rows: int, start: int, stop: int, cache: Any = None) -> tuple[Tensor, Any]:
+            tokens = self._tokens[:rows, start:stop]
+            return model.forward_cached(tokens, positions[..., start:stop], (), cache)
+
+        with _counting_rows(model) as called_in_training:
+            hidden = model.forward_padded(self._tokens, positions, ())
+        self._compare(model, hidden, self._logits, "through our output head")
+
         try:
-            cache = run(3, 0, 2, None)[1]
-            hidden = run(3, 2, _SHARED, cache)[0]
-            self._compare(base, hidden, self._expected[:3, 2:_SHARED], "on a prompt in two parts")
+            _, cache = run(3, 0, 2)
+            hidden, _ = run(3, 2, _SHARED_PREFIX, cache)
+            expected = self._logits[:3, 2:_SHARED_PREFIX]
+            self._compare(model, hidden, expected, "on a prompt in two parts")
         except (UserError, RuntimeError):
-            base.splits_prompts = False
-        cache = run(1, 0, _SHARED, None)[1]
-        short, long = cache_bytes(run(1, 0, 2, None)[1]), cache_bytes(cache)
-        base.token_bytes = (long - short) // (_SHARED - 2)
-        base.sequence_bytes = max(long - _SHARED * base.token_bytes, 0)
-        cache.reorder_cache(base.tensor(np.zeros(2, np.int64)))
+            model.splits_prompts = False
+
+        _, cache = run(1, 0, _SHARED_PREFIX)
+        _, short_cache = run(1, 0, 2)
+        total_bytes = cache_bytes(cache)
+        token_bytes = (total_bytes - cache_bytes(short_cache)) // (_SHARED_PREFIX - 2)
+        model.cache_bytes_per_token = token_bytes
+        model.cache_bytes_per_sequence = max(total_bytes - _SHARED_PREFIX * token_bytes, 0)
+
+        cache.reorder_cache(model.tensor(np.zeros(2, np.int64)))
         steps = []
-        with _counting_rows(base) as in_decoding:
-            for position in range(_SHARED, self._tokens.shape[1]):
+        with _counting_rows(model) as called_in_decoding:
+            for position in range(_SHARED_PREFIX, length):
                 hidden, cache = run(2, position, position + 1, cache)
                 steps.append(hidden)
-        self._compare(
-            base,
-            torch.stack(steps, 1).flatten(0, 1),
-            self._expected[:2, _SHARED:],
-            "through its cache",
-        )
-        # Where a model reads a layer's weight and does not call the layer, an adapter would be passed over.
-        skipped = base.linears.keys() - (in_training.keys() & in_decoding.keys())
-        base.targets = [
-            each for each in base.targets if each.name not in skipped or ".experts." in each.name
+        hidden = torch.stack(steps, 1).flatten(0, 1)
+        self._compare(model, hidden, self._logits[:2, _SHARED_PREFIX:], "through its cache")
+
+        # Where a model reads a layer's weight without calling the layer, LoRA would be ignored.
+        bypassed = model.linears.keys() - (called_in_training.keys() & called_in_decoding.keys())
+        model.targets = [
+            target
+            for target in model.targets
+            if target.name not in bypassed or ".experts." in target.name
         ]
 
     @torch.no_grad()
-    def check_joining(self, base: TorchModel) -> None:
-        """After `check_general_path`: a long and a short sequence decode together, and then the short one alone."""
-        if "chunked_attention" in (getattr(base.config, "layer_types", None) or ()):
-            raise UserError(
-                "it has chunked attention"
-            )  # whose use of the cache's length shows only in long sequences
-        tokens, expected = self._tokens[[0, 2]], self._expected[[0, 2]]
-        positions, starts, steps = (
-            np.arange(tokens.shape[1])[None, None],
-            np.array([tokens.shape[1] - 5, 1]),
-            5,
-        )
+    def check_joined_caches(self, model: TorchModel) -> None:
+        """Checks that a long and a short sequence decode together, and then the short one alone.
 
-        def decode(rows: list[int], start: int, cache: Any) -> Any:
-            found = []
-            for step in range(start, start + steps):
-                at = starts[rows] + step
-                hidden, cache = base.cached_hidden(
-                    tokens[rows, at][:, None], at[None, :, None], (), cache, at.tolist()
+        Call it after `check_general_path`.
+        """
+        # Chunked attention depends on the cache's length, but only long sequences would show it.
+        if "chunked_attention" in (getattr(model.config, "layer_types", None) or ()):
+            raise UserError("it has chunked attention")
+        tokens = self._tokens[[0, 2]]
+        logits = self._logits[[0, 2]]
+        num_steps = 5
+        prompt_lengths = np.array([tokens.shape[1] - num_steps, 1])
+
+        def decode(rows: list[int], first_step: int, cache: Any) -> Any:
+            steps = []
+            for step in range(first_step, first_step + num_steps):
+                positions = prompt_lengths[rows] + step
+                step_tokens = tokens[rows, positions][:, None]
+                hidden, cache = model.forward_cached(
+                    step_tokens, positions[None, :, None], (), cache, positions.tolist()
                 )
-                found.append(hidden)
-            for row, hidden in zip(rows, torch.stack(found, 1), strict=True):
-                self._compare(
-                    base, hidden, expected[row, starts[row] + start :][:steps], "in a padded batch"
-                )
+                steps.append(hidden)
+            for row, hidden in zip(rows, torch.stack(steps, 1), strict=True):
+                expected = logits[row, prompt_lengths[row] + first_step :][:num_steps]
+                self._compare(model, hidden, expected, "in a padded batch")
             return cache
 
-        caches = [
-            base.cached_hidden(tokens[[row], :n], positions[..., :n], (), None)[1]
-            for row, n in enumerate(starts)
-        ]
-        first, second = base.tensor(np.array([[0], [1]]))
-        cache = decode([0, 1], 0, join(caches, [first, first], int(starts[0])))
-        decode([1], steps, join([cache], [second], 1 + steps))
-        base.joins_caches = True
+        all_positions = np.arange(tokens.shape[1])[None, None]
+        caches = []
+        for row, length in enumerate(prompt_lengths):
+            prompt = tokens[[row], :length]
+            _, cache = model.forward_cached(prompt, all_positions[..., :length], (), None)
+            caches.append(cache)
+        first_row, second_row = model.tensor(np.array([[0], [1]]))
+        cache = join_caches(caches, [first_row, first_row], int(prompt_lengths[0]))
+        cache = decode([0, 1], 0, cache)
+        decode([1], num_steps, join_caches([cache], [second_row], 1 + num_steps))
+        model.joins_caches = True
 
-    def _compare(self, base: TorchModel, hidden: Tensor, expected: Tensor, how: str) -> None:
-        _check_close(
-            base.head.logits(hidden, Routing()), expected.flatten(0, -2), how, self._noisy_bound
-        )
+    def _compare(self, model: TorchModel, hidden: Tensor, expected: Tensor, case: str) -> None:
+        logits = model.head.logits(hidden, Routing())
+        _check_close(logits, expected.flatten(0, -2), case, self._noisy_tolerance)
 
 
 @torch.no_grad()
-def check_vision(model: Any, processor: ImageProcessor) -> None:
-    """Checks an image between two pieces of text. Call it before the model is changed."""
-    import PIL.Image
-
-    pixels, file = (
-        np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8),
-        io.BytesIO(),
-    )
-    PIL.Image.fromarray(pixels).resize((128, 96), PIL.Image.Resampling.NEAREST).save(file, "PNG")
-    vision, image = Vision(model, processor, tiles=False), Image(1, file.getvalue())
+def check_vision(hf_model: Any, processor: ImageProcessor) -> None:
+    """Checks an image between two pieces of text. Call it before `TorchModel` changes the model."""
+    vision = Vision(hf_model, processor, tiles=False)
+    image = Image(1, _random_png())
     tokens = np.concatenate([[1], vision.tokens(image.data), [2, 3]])[None]
 
-    inputs = processor(image.data, tiles=False)
-    inputs["input_ids"] = torch.tensor(vision.vocabulary_ids(tokens))
-    inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
-    inputs.pop("attention_mask", None)
-    for name in {"token_type_ids", "mm_token_type_ids"} & inspect.signature(
-        model.base_model.forward
-    ).parameters.keys():
-        inputs[name] = (inputs["input_ids"] == processor.placeholder).int()
-    expected = model.base_model(
-        **{name: each.to(model.device) for name, each in inputs.items()}, use_cache=False
-    )
+    hf_inputs = processor(image.data, tiles=False)
+    hf_inputs["input_ids"] = torch.tensor(vision.vocabulary_ids(tokens))
+    hf_inputs["pixel_values"] = hf_inputs["pixel_values"].to(hf_model.dtype)
+    hf_inputs.pop("attention_mask", None)
+    arguments = inspect.signature(hf_model.base_model.forward).parameters
+    for name in {"token_type_ids", "mm_token_type_ids"} & arguments.keys():
+        hf_inputs[name] = (hf_inputs["input_ids"] == processor.image_token_id).int()
+    hf_inputs = {name: tensor.to(hf_model.device) for name, tensor in hf_inputs.items()}
+    expected = hf_model.base_model(**hf_inputs, use_cache=False)
 
-    ours = vision.decoder_inputs(tokens, [image])
+    our_inputs = vision.decoder_inputs(tokens, [image])
     if vision.on_grid:
-        ours["position_ids"] = torch.tensor(
-            vision.grid_positions([image], tokens.size)[:, None], device=model.device
-        )
-    actual = model.get_decoder()(**ours, use_cache=False)
+        positions = vision.grid_positions([image], tokens.size)[:, None]
+        our_inputs["position_ids"] = torch.tensor(positions, device=hf_model.device)
+    actual = hf_model.get_decoder()(**our_inputs, use_cache=False)
     _check_close(actual.last_hidden_state, expected.last_hidden_state, "on an image")
 
 
-def _noisy_bound(model: Any, run: Callable[[], Tensor], expected: Tensor) -> float | None:
-    if model.dtype == torch.float32:
-        return None
-    with model.get_input_embeddings().register_forward_hook(
-        lambda _, __, output: _jittered(output)
-    ):
+def _random_png() -> bytes:
+    import PIL.Image
+
+    pixels = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
+    file = io.BytesIO()
+    PIL.Image.fromarray(pixels).resize((128, 96), PIL.Image.Resampling.NEAREST).save(file, "PNG")
+    return file.getvalue()
+
+
+def _noisy_tolerance(hf_model: Any, run: Callable[[], Tensor], expected: Tensor) -> float:
+    """Measures how far rounding alone moves the logits, and returns a tolerance above that."""
+    embeddings = hf_model.get_input_embeddings()
+    with embeddings.register_forward_hook(lambda _, __, output: _jitter(output)):
         errors = _token_errors(run(), expected)
-    return float((_NOISE_MARGIN * errors.median()).clamp(*_NOISY_BOUNDS))
+    return float((_NOISE_MARGIN * errors.median()).clamp(*_NOISY_TOLERANCE_RANGE))
 
 
 def _check_close(
-    actual: Tensor, expected: Tensor, how: str, noisy_bound: float | None = None
+    actual: Tensor, expected: Tensor, case: str, noisy_tolerance: float | None = None
 ) -> None:
-    """Rounding can flip a router's choice, which moves a few tokens far, and leaves the median where it was."""
-    if noisy_bound is None:
-        close = (actual - expected.float()).norm() <= _EXACT * _spreads(expected).norm()
+    """Raises `UserError` if the tensors differ. With a `noisy_tolerance`, the median token decides.
+
+    Rounding can flip a router's choice. That moves a few tokens far, but not the median.
+    """
+    if noisy_tolerance is None:
+        error = (actual - expected.float()).norm()
+        is_close = error <= _EXACT_TOLERANCE * _spreads(expected).norm()
     else:
-        close = _token_errors(actual, expected).median() <= noisy_bound
-    if not close:
-        raise UserError(f"its results {how} differ from its own")
+        is_close = _token_errors(actual, expected).median() <= noisy_tolerance
+    if not is_close:
+        raise UserError(f"its results {case} differ from its own")
 
 
 def _token_errors(actual: Tensor, expected: Tensor) -> Tensor:
@@ -255,23 +279,22 @@ def _spreads(rows: Tensor) -> Tensor:
     return spreads
 
 
-def _jittered(x: Tensor) -> Tensor:
-    """Moves each number by about its last bit, so that everything after it is rounded differently."""
+def _jitter(x: Tensor) -> Tensor:
+    """Changes each number in about its last bit, so that all that follows rounds differently."""
     noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x.device)
     return (x * (1 + noise * torch.finfo(x.dtype).eps / 2)).to(x.dtype)
 
 
 @contextlib.contextmanager
-def _counting_rows(base: TorchModel) -> Iterator[dict[str, int]]:
-    """How many rows each linear layer that is called gets."""
+def _counting_rows(model: TorchModel) -> Iterator[dict[str, int]]:
+    """Yields a dict that gets the number of input rows of each linear layer that is called."""
     rows: dict[str, int] = {}
 
     def count(name: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         rows[name] = inputs[0].shape[:-1].numel()
 
     with contextlib.ExitStack() as hooks:
-        for name in base.linears:
-            hooks.enter_context(
-                base.modules[name].register_forward_pre_hook(functools.partial(count, name))
-            )
+        for name in model.linears:
+            hook = functools.partial(count, name)
+            hooks.enter_context(model.modules[name].register_forward_pre_hook(hook))
         yield rows

@@ -1,1 +1,1 @@
-"""The forward and backward pass, and the state of each model in training."""
+"""Runs `forward_backward` requests in micro-batches, and holds each model's train state."""

@@ -1,4 +1,4 @@
-"""Takes one request through the model, a micro-batch at a time."""
+"""Runs the micro-batches of one `forward_backward` request through the model."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,7 @@ MicroBatch: TypeAlias = Pack | PaddedBatch
 
 
 class ForwardBackward:
-    """Runs micro-batches and gathers their results. The caller sizes them and owns the gradient."""
+    """One request's computation and results. The caller sizes the micro-batches and runs them."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class ForwardBackward:
         attention_kernel: bool,
         run_ahead: bool = False,
     ) -> None:
-        """With `run_ahead`, the loss is computed on the device, and nothing is read back before `result`."""
+        """With `run_ahead` the loss is computed on the device, and only `result` waits for it."""
         self.state = state
         self.data = data
         self.backward = backward
@@ -52,24 +52,25 @@ class ForwardBackward:
         self._loss = loss
         self._attention_kernel = attention_kernel
         self._run_ahead = run_ahead
-        self._reports: list[tuple[list[int], PackReport]] = []
-        self._computed = 0
+        self._reports: list[tuple[list[int], PackReport]] = []  # Each with its indices in `data`.
+        self._computed_tokens = 0
 
     def plan(self, members: Sequence[int], sizes: PackSizes) -> list[MicroBatch]:
-        """Cuts some of the request's data into micro-batches."""
-        micro_batches = self._plan_sequences(
-            [self.data[member].tokens for member in members], sizes
-        )
+        """Splits the data at these indices into micro-batches."""
+        sequences = [self.data[member].tokens for member in members]
+        micro_batches = self._plan_sequences(sequences, sizes)
         for micro_batch in micro_batches:
             micro_batch.members[:] = [members[index] for index in micro_batch.members]
         return micro_batches
 
     @contextlib.contextmanager
     def adapter(self, gradient: Tensor | None) -> Iterator[Adapter]:
-        """Gives the weights for `run`. When it ends, `gradient` has gained that of what was run inside it."""
-        yield self._model.adapter_builder(self.state.layout).for_training(
-            self.state.weights, gradient
-        )
+        """Yields the weights for `run`.
+
+        By the block's end, its gradients are added to `gradient`.
+        """
+        builder = self._model.adapter_builder(self.state.layout)
+        yield builder.for_training(self.state.weights, gradient)
 
     def run(
         self,
@@ -78,20 +79,21 @@ class ForwardBackward:
         checkpointing: Checkpointing,
         pause: Pause | None = None,
     ) -> None:
+        """Runs one micro-batch, and keeps its outputs for `result`."""
         data = [self.data[member] for member in micro_batch.members]
         routing = Routing([(ALL_ROWS, adapter)])
         with (
             torch.set_grad_enabled(self.backward),
-            self._model.routed(routing, checkpointing, pause),
+            self._model.use_routing(routing, checkpointing, pause),
         ):
             report = self._run(micro_batch, data, adapter).report
         self._reports.append((micro_batch.members, report))
-        self._computed += micro_batch.tokens.size
+        self._computed_tokens += micro_batch.tokens.size
 
     def result(self) -> ForwardBackwardResult:
-        """Waits for the device."""
+        """Waits for the device, and returns the outputs of all micro-batches."""
         outputs = OutputAccumulator()
-        outputs.computed = self._computed
+        outputs.computed = self._computed_tokens
         for members, report in self._reports:
             outputs.add(members, *report.read())
         return outputs.result(self._loss.metrics, with_values=self.state.layout.spec.value_head)
@@ -102,10 +104,16 @@ class ForwardBackward:
         return list(plan_batches(sequences, sizes.budget))
 
     def _run(self, micro_batch: MicroBatch, data: list[Datum], adapter: Adapter) -> PackLoss:
-        reach = self._loss.gradient_mask(data) if self._run_ahead else None
-        outputs = self._outputs(micro_batch, data, adapter, reach)
-        loss = pack_loss(outputs, data, self._loss, on_cpu=reach is None)
-        if loss.roots and any(each.any() for each in (loss.grads if reach is None else [reach])):
+        """Runs the forward pass and the loss, and the backward pass if there is any gradient."""
+        # Knowing from the inputs which targets have a gradient saves waiting for the device.
+        gradient_mask = self._loss.gradient_mask(data) if self._run_ahead else None
+        outputs = self._outputs(micro_batch, data, adapter, gradient_mask)
+        loss = pack_loss(outputs, data, self._loss, on_cpu=gradient_mask is None)
+        if gradient_mask is None:
+            has_gradient = any(grad.any() for grad in loss.grads)
+        else:
+            has_gradient = bool(gradient_mask.any())
+        if loss.roots and has_gradient:
             loss.backward()
         return loss
 
@@ -114,34 +122,30 @@ class ForwardBackward:
         micro_batch: MicroBatch,
         data: list[Datum],
         adapter: Adapter,
-        reach: Array | None = None,
+        gradient_mask: Array | None = None,
     ) -> dict[str, Tensor]:
-        """Returns all that a loss can read, with the data end to end."""
+        """Runs the forward pass, and returns the `outputs` that `pack_loss` takes."""
         model = self._model
-        hidden = self._hidden(micro_batch, data)
+        hidden = self._hidden_states(micro_batch, data)
         rows, targets = flatten_targets(micro_batch.paths, data)
         kept_bytes = model.logit_budget(len(hidden)) if self._loss.reads == "logprobs" else 0
-        with_entropy = self._loss.reads_entropy
         logprobs, entropy = model.head.logprobs(
-            hidden, adapter, rows, targets, with_entropy, reach, kept_bytes
+            hidden, adapter, rows, targets, self._loss.reads_entropy, gradient_mask, kept_bytes
         )
-        outputs = (
-            {"logprobs": logprobs}
-            if entropy is None
-            else {"logprobs": logprobs, "entropy": entropy}
-        )
+        outputs = {"logprobs": logprobs}
+        if entropy is not None:
+            outputs["entropy"] = entropy
         return outputs | value_head_outputs(hidden, micro_batch.paths, adapter)
 
-    def _hidden(self, micro_batch: MicroBatch, data: list[Datum]) -> Tensor:
-        model, tokens = self._model, micro_batch.tokens
+    def _hidden_states(self, micro_batch: MicroBatch, data: list[Datum]) -> Tensor:
+        model = self._model
+        tokens = micro_batch.tokens
         images = [image for datum in data for image in datum.images]
         if isinstance(micro_batch, PaddedBatch):
-            positions = np.stack(
-                [model.positions(datum.images, tokens.shape[1]) for datum in data], 1
-            )
-            return model.batch_hidden(tokens, positions, images)
+            by_datum = [model.positions(datum.images, tokens.shape[1]) for datum in data]
+            return model.forward_padded(tokens, np.stack(by_datum, 1), images)
         by_datum = [model.positions(datum.images, len(datum.tokens)) for datum in data]
-        positions = np.empty((len(by_datum[0]), len(tokens)), np.int64)
+        positions = np.empty((len(by_datum[0]), len(tokens)), np.int64)  # [axes, tokens]
         positions[:, np.concatenate(micro_batch.paths)] = np.concatenate(by_datum, 1)
         attention = TreeAttention(micro_batch, model.device, use_kernel=self._attention_kernel)
-        return model.packed_hidden(tokens, positions, attention, images)
+        return model.forward_packed(tokens, positions, attention, images)

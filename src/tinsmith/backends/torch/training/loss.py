@@ -1,4 +1,8 @@
-"""From a pack's hidden states to its loss: what the loss reads, what each datum gets back, and the slopes."""
+"""Computes a micro-batch's loss from the model's outputs, and its gradient for those outputs.
+
+Here `outputs` maps `logprobs`, and perhaps `entropy` and `values`, to flat tensors in which the
+micro-batch's data are concatenated.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,32 +19,35 @@ from tinsmith.core.training import Array, Datum
 from tinsmith.losses.formulas import Ops
 from tinsmith.losses.registry import Loss
 
-_OPS = Ops(exp=torch.exp, where=torch.where, clip=torch.clamp, stop_gradient=torch.detach)
+_TORCH_OPS = Ops(exp=torch.exp, where=torch.where, clip=torch.clamp, stop_gradient=torch.detach)
 
 
 class PackReport(NamedTuple):
-    """What a pack gives back. Reading it waits for the device."""
+    """What a micro-batch returns to the client. It may still be on the device."""
 
-    flats: dict[str, Tensor]  # with the data end to end
-    shapes: dict[str, list[tuple[int, ...]]]  # of each datum's part of them
-    sums: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    shapes: dict[str, list[tuple[int, ...]]]  # For each output, the shape of each datum's part.
+    sums: dict[str, Tensor]  # The metrics that add up over micro-batches.
 
     def read(self) -> tuple[list[dict[str, Array]], dict[str, float]]:
-        """Each datum's outputs, and the metrics that add up over packs."""
-        parts = [_cut(flat.cpu(), self.shapes[name]) for name, flat in self.flats.items()]
-        outputs = [
-            dict(zip(self.flats, map(Tensor.numpy, own), strict=True))
-            for own in zip(*parts, strict=True)
-        ]
-        return outputs, {name: total.item() for name, total in self.sums.items()}
+        """Waits for the device, and returns each datum's outputs and the summed metrics."""
+        by_output = [_split(flat.cpu(), self.shapes[name]) for name, flat in self.outputs.items()]
+        by_datum = []
+        for tensors in zip(*by_output, strict=True):
+            arrays = [tensor.numpy() for tensor in tensors]
+            by_datum.append(dict(zip(self.outputs, arrays, strict=True)))
+        return by_datum, {name: total.item() for name, total in self.sums.items()}
 
 
 class PackLoss(NamedTuple):
+    """A micro-batch's loss, differentiated as far as the model's outputs."""
+
     report: PackReport
-    roots: list[Tensor]  # where the backward pass starts
-    grads: list[Tensor]  # the loss's gradient at each root, where the loss was computed
+    roots: list[Tensor]  # The outputs from which the model's backward pass starts.
+    grads: list[Tensor]  # The loss's gradient for each root, on the device that computed the loss.
 
     def backward(self) -> None:
+        """Runs the model's backward pass."""
         grads = [grad.to(root.device) for root, grad in zip(self.roots, self.grads, strict=True)]
         torch.autograd.backward(self.roots, grads)
 
@@ -48,61 +55,74 @@ class PackLoss(NamedTuple):
 def value_head_outputs(
     hidden: Tensor, paths: Sequence[Array], adapter: Adapter
 ) -> dict[str, Tensor]:
-    """The value head's output, if there is one, with the data end to end."""
+    """Returns the `values` output at each datum's rows of `hidden`, if there is a value head."""
     if not adapter.value_head:
         return {}
-    values = functional.linear(hidden.float(), *adapter.value_head)
-    return {"values": values[:, 0].index_select(0, upload(np.concatenate(paths), hidden.device))}
+    values = functional.linear(hidden.float(), *adapter.value_head)[:, 0]
+    rows = upload(np.concatenate(paths), hidden.device)
+    return {"values": values.index_select(0, rows)}
 
 
 def pack_loss(
-    flats: Mapping[str, Tensor], data: Sequence[Datum], loss: Loss, *, on_cpu: bool = True
+    outputs: Mapping[str, Tensor], data: Sequence[Datum], loss: Loss, *, on_cpu: bool = True
 ) -> PackLoss:
-    """`flats` has `logprobs`, and perhaps `entropy` and `values`, each with the data end to end."""
-    device = torch.device("cpu") if on_cpu else flats["logprobs"].device
-    leaves = {name: flat.detach().to(device) for name, flat in flats.items()}
-    read = _read(flats, loss)
-    for name in read:
+    """Computes the loss of each datum, on the CPU or else on the device of the outputs."""
+    device = torch.device("cpu") if on_cpu else outputs["logprobs"].device
+    leaves = {name: flat.detach().to(device) for name, flat in outputs.items()}
+    root_names = _root_names(outputs, loss)
+    for name in root_names:
         leaves[name].requires_grad_()
     shapes = {
         "logprobs": [datum.inputs["target_tokens"].shape for datum in data],
         "values": [datum.tokens.shape for datum in data],
         "entropy": [datum.tokens.shape for datum in data],
     }
-    parts = {name: _cut(each, shapes[name]) for name, each in leaves.items()}
-    inputs = [
-        {name: upload(array, device) for name, array in datum.inputs.items()} for datum in data
+    by_datum = {name: _split(leaf, shapes[name]) for name, leaf in leaves.items()}
+    entropies = by_datum.pop("entropy", [None] * len(data))
+
+    all_inputs = [_upload_inputs(datum, device) for datum in data]
+    losses = [
+        loss(_TORCH_OPS, output, inputs, entropy)
+        for output, inputs, entropy in zip(by_datum[loss.reads], all_inputs, entropies, strict=True)
     ]
-    entropies = parts.pop("entropy", [None] * len(data))
-    losses = [loss(_OPS, *each) for each in zip(parts[loss.reads], inputs, entropies, strict=True)]
     total = torch.stack(losses).double().sum()
-    wanted = [leaves[name] for name in read]
+    root_leaves = [leaves[name] for name in root_names]
     if total.requires_grad:
-        grads = list(torch.autograd.grad(total, wanted, materialize_grads=True))
+        grads = list(torch.autograd.grad(total, root_leaves, materialize_grads=True))
     else:
-        grads = list(map(torch.zeros_like, wanted))
+        grads = [torch.zeros_like(leaf) for leaf in root_leaves]
+
     sums = {"loss:sum": total.detach()}
     if loss.reads_entropy:
-        weights = torch.cat([arrays["weights"] for arrays in inputs])
+        weights = torch.cat([inputs["weights"] for inputs in all_inputs])
         sums["entropy:sum"] = (leaves["entropy"].detach().double() * weights).sum()
-    report = PackReport({name: leaves[name].detach() for name in parts}, shapes, sums)
-    return PackLoss(report, [flats[name] for name in read], grads)
+    report = PackReport({name: leaves[name].detach() for name in by_datum}, shapes, sums)
+    return PackLoss(report, [outputs[name] for name in root_names], grads)
 
 
-def zero_loss(flats: Mapping[str, Tensor], loss: Loss) -> PackLoss:
-    """For a pack that is run only to keep step with other workers: the same roots as theirs, with no slope."""
-    roots = [flats[name] for name in _read(flats, loss)]
-    return PackLoss(
-        PackReport({}, {}, {}), roots, [torch.zeros_like(root, device="cpu") for root in roots]
-    )
+def zero_loss(outputs: Mapping[str, Tensor], loss: Loss) -> PackLoss:
+    """Returns a loss with the usual roots and zero gradients.
+
+    It is for a filler micro-batch, which a worker runs only to join the others' collective calls.
+    """
+    roots = [outputs[name] for name in _root_names(outputs, loss)]
+    grads = [torch.zeros_like(root, device="cpu") for root in roots]
+    return PackLoss(PackReport({}, {}, {}), roots, grads)
 
 
-def _read(flats: Mapping[str, Tensor], loss: Loss) -> list[str]:
-    return [name for name in flats if name in (loss.reads, "entropy") and flats[name].requires_grad]
-
-
-def _cut(flat: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+def _root_names(outputs: Mapping[str, Tensor], loss: Loss) -> list[str]:
+    """Returns the outputs that the loss reads and that autograd tracks."""
     return [
-        part.view(shape)
-        for part, shape in zip(flat.split(list(map(math.prod, shapes))), shapes, strict=True)
+        name
+        for name, flat in outputs.items()
+        if name in (loss.reads, "entropy") and flat.requires_grad
     ]
+
+
+def _upload_inputs(datum: Datum, device: torch.device) -> dict[str, Tensor]:
+    return {name: upload(array, device) for name, array in datum.inputs.items()}
+
+
+def _split(flat: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+    parts = flat.split([math.prod(shape) for shape in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

@@ -1,4 +1,4 @@
-"""Fits training into a device's memory: how large a micro-batch is, and how much of it is computed twice."""
+"""Fits training into a device's memory, by choosing micro-batch sizes and checkpointing."""
 
 import bisect
 import math
@@ -9,37 +9,37 @@ from tinsmith.backends.common.memory_budget import MemoryBudget
 from tinsmith.backends.torch.memory_pool import MemoryPool
 from tinsmith.backends.torch.training.checkpointing import Checkpointing
 
-_PASS_SHARE = {
-    "cpu": 0.7,
-    "cuda": 0.9,
-}  # of the memory that a pass could have. A CPU's is shared with other programs.
-_HEAD_BYTES = {"cpu": 0, "cuda": 2**31}  # for the output head's tiles
-_HEAD_COPIES = 8  # of the hidden states, in the model's dtype and as gradients in fp32
-_BUDGET_STEP = 2048  # tokens. Budgets come in steps, so that a little more or less free memory changes no pack.
-_LONGEST_PACK = 2**17
-_WORKING_LAYERS = 1.6  # the backward pass holds one layer's activations, and their gradients
+# The fraction of the available memory that training counts on. Other programs share a CPU's.
+_USABLE_FRACTION = {"cpu": 0.7, "cuda": 0.9}
+_HEAD_TILE_BYTES = {"cpu": 0, "cuda": 2**31}
+_HEAD_HIDDEN_COPIES = 8  # The head holds hidden states in the model's dtype, and fp32 gradients.
+_BUDGET_STEP = 2048  # Token budgets come in steps, so small changes of free memory change no pack.
+_MAX_PACK_TOKENS = 2**17
+_BACKWARD_LAYERS = 1.6  # The backward pass holds one layer's activations, and their gradients.
 
 
 class ActivationSizes(NamedTuple):
-    """What one token keeps for the backward pass, in bytes."""
+    """The bytes that one token keeps for the backward pass."""
 
-    layers: int
-    layer_bytes: float  # in a layer
-    input_bytes: float  # in a layer that is computed again
+    num_layers: int
+    layer_bytes: float  # In each layer that is not recomputed.
+    input_bytes: float  # In each layer that is recomputed.
 
 
 class PackSizes(NamedTuple):
-    """The arguments of `plan_packs`."""
+    """The arguments of `plan_packs`, in tokens."""
 
-    budget: int
-    stretch: int
+    budget: int  # The usual limit of a pack.
+    stretch: int  # The limit of a pack that grows so as not to repeat a long prefix.
 
 
 @dataclass(frozen=True)
 class DeviceMemory(MemoryBudget):
+    """Estimates what a micro-batch needs, and what the device's memory pool can give it."""
+
     pool: MemoryPool
     sizes: ActivationSizes
-    sharers: int = 1  # the workers that draw on the same memory
+    sharers: int = 1  # The number of workers that use the same memory.
 
     @property
     def on_cpu(self) -> bool:
@@ -49,57 +49,56 @@ class DeviceMemory(MemoryBudget):
         return self.pool.total() / self.sharers
 
     def needed(self, tokens: int, checkpointing: Checkpointing) -> float:
-        """Returns the most bytes that a micro-batch holds at once."""
-        layers, layer_bytes, input_bytes = self.sizes
-        recomputed = math.ceil(checkpointing.share * layers)
-        kept = (layers - recomputed) * layer_bytes + (
-            0 if checkpointing.offload else recomputed * input_bytes
-        )
-        head_bytes = _HEAD_BYTES[self.pool.device.type] + tokens * _HEAD_COPIES * input_bytes
-        return tokens * kept + max(tokens * _WORKING_LAYERS * layer_bytes, head_bytes)
+        """Returns the peak bytes of a micro-batch of this many tokens."""
+        num_layers, layer_bytes, input_bytes = self.sizes
+        num_recomputed = math.ceil(checkpointing.fraction * num_layers)
+        saved_inputs = 0 if checkpointing.offload else num_recomputed * input_bytes
+        saved_per_token = (num_layers - num_recomputed) * layer_bytes + saved_inputs
+        tile_bytes = _HEAD_TILE_BYTES[self.pool.device.type]
+        head_bytes = tile_bytes + tokens * _HEAD_HIDDEN_COPIES * input_bytes
+        backward_bytes = tokens * _BACKWARD_LAYERS * layer_bytes
+        return tokens * saved_per_token + max(backward_bytes, head_bytes)
 
     def choices(self, setting: bool | Literal["auto"]) -> list[Checkpointing]:
-        """Returns what `gradient_checkpointing` allows, from the fastest to the smallest."""
-        layers = self.sizes.layers
-        counts = range(layers + 1) if setting == "auto" else [layers * setting]
-        choices = [Checkpointing(count / layers) for count in counts]
-        return (
-            choices
-            if self.on_cpu or setting is False
-            else [*choices, Checkpointing(1.0, offload=True)]
-        )
+        """Returns the levels that `gradient_checkpointing` allows, from fastest to smallest."""
+        num_layers = self.sizes.num_layers
+        counts = range(num_layers + 1) if setting == "auto" else [num_layers * setting]
+        choices = [Checkpointing(count / num_layers) for count in counts]
+        if setting is not False and not self.on_cpu:
+            choices.append(Checkpointing(1.0, offload=True))
+        return choices
 
     def spare(self, reserved: float) -> float:
-        """Returns the bytes that a micro-batch can count on, beside `reserved` ones and the running samples."""
-        return self._spare(self.pool.total() - self.pool.sampler_demand(), reserved)
+        """Returns the bytes that a micro-batch can use, beside `reserved` and running samples."""
+        return self._usable_part(self.pool.total() - self.pool.sampler_demand(), reserved)
 
     def with_margin(self, needed: float) -> float:
-        """Returns the memory that must be free, for a micro-batch to count on `needed` bytes."""
-        return needed / _PASS_SHARE[self.pool.device.type]
+        """Returns the bytes that must be free for a micro-batch to count on `needed` of them."""
+        return needed / _USABLE_FRACTION[self.pool.device.type]
 
     def fastest_within(self, tokens: int, choices: list[Checkpointing], spare: float) -> int:
-        """Returns the index of the first choice that needs no more than `spare` bytes, or of the last."""
-        fitting = (
-            index for index, choice in enumerate(choices) if self.needed(tokens, choice) <= spare
-        )
-        return next(fitting, len(choices) - 1)
+        """Returns the index of the first choice that fits in `spare` bytes, or else of the last."""
+        for index, choice in enumerate(choices):
+            if self.needed(tokens, choice) <= spare:
+                return index
+        return len(choices) - 1
 
     def pack_sizes(self, choices: list[Checkpointing], reserved: float) -> PackSizes:
-        """Packs should need no checkpointing, but may grow to need it all rather than repeat a long prefix.
+        """Returns a budget that fits the fastest choice, and a stretch that fits the smallest.
 
-        Packing changes rounding, so it does not depend on what the sampler happens to be doing.
+        Packing changes rounding, so these must not depend on what the sampler is doing right now.
         """
-        spare = self._spare(self.pool.total() - self.pool.sampler_floor(), reserved)
+        spare = self._usable_part(self.pool.total() - self.pool.sampler_floor(), reserved)
 
-        def most_tokens(choice: Checkpointing) -> int:
-            return bisect.bisect(
-                range(1, _LONGEST_PACK + 1), spare, key=lambda tokens: self.needed(tokens, choice)
-            )
+        def max_tokens(choice: Checkpointing) -> int:
+            sizes = range(1, _MAX_PACK_TOKENS + 1)
+            return bisect.bisect(sizes, spare, key=lambda tokens: self.needed(tokens, choice))
 
-        usual, fitting = self.default_micro_batch_tokens, most_tokens(choices[0])
-        step = min(_BUDGET_STEP, usual // 8)
-        budget = min(max(fitting // step * step, step), usual)
-        return PackSizes(budget, most_tokens(choices[-1]) // _BUDGET_STEP * _BUDGET_STEP)
+        default = self.default_micro_batch_tokens
+        step = min(_BUDGET_STEP, default // 8)
+        budget = min(max(max_tokens(choices[0]) // step * step, step), default)
+        stretch = max_tokens(choices[-1]) // _BUDGET_STEP * _BUDGET_STEP
+        return PackSizes(budget, stretch)
 
-    def _spare(self, available: float, reserved: float) -> float:
-        return _PASS_SHARE[self.pool.device.type] * (available / self.sharers - reserved)
+    def _usable_part(self, available: float, reserved: float) -> float:
+        return _USABLE_FRACTION[self.pool.device.type] * (available / self.sharers - reserved)

@@ -1,4 +1,4 @@
-"""Runs a request's micro-batches on one device: borrows memory for them, and retries one that runs out of it."""
+"""Schedules a request's micro-batches on one device, and retries any that runs out of memory."""
 
 import logging
 import math
@@ -19,83 +19,92 @@ from tinsmith.core.training import ForwardBackwardResult
 
 logger = logging.getLogger(__name__)
 
-_MARGIN = 1.25
+_GROWTH_FACTOR = 1.25
 
 
 class MicroBatchRunner:
-    """Each micro-batch writes its gradient to a buffer that is added to the request's only if it succeeds."""
+    """Runs one request's micro-batches, in memory that it borrows from the KV cache.
+
+    A micro-batch writes its gradient to a buffer, which joins the request's only if it succeeds.
+    """
 
     def __init__(
         self,
         request: ForwardBackward,
         memory: DeviceMemory,
         settings: BackendSettings,
-        promised: int,
+        reserved_bytes: int,
     ) -> None:
-        """`promised` is what the train states have yet to allocate, the request's own gradient included."""
+        """`reserved_bytes` is what train states have yet to allocate, this gradient included."""
         self._request = request
         self._memory = memory
-        # With no backward pass nothing is kept, just as if every layer were recomputed and its input moved away.
-        self._choices = memory.choices(
-            settings.gradient_checkpointing if request.backward else True
-        )
-        self._least_choice = 0 if request.backward else len(self._choices) - 1
-        # The weights in the model's dtype, and the micro-batch's own gradient.
-        self._fixed_bytes = request.state.weights.nbytes * (1.5 if request.backward else 0.5)
-        self._reserved = promised + self._fixed_bytes
-        self._margin = (
-            1.0  # on the estimates of memory, which grows each time that they prove too low
-        )
-        self._loan = 0.0
-        self._has_all_memory = False
-        self._sizes = PackSizes(settings.micro_batch_tokens or 0, 0)
-        if not settings.micro_batch_tokens:
-            # The same with or without a backward pass, so that both give the same log-probabilities to the last bit.
-            reserved = promised + 1.5 * request.state.weights.nbytes
-            self._sizes = memory.pack_sizes(
-                memory.choices(settings.gradient_checkpointing), reserved
-            )
+        weight_bytes = request.state.weights.nbytes
+        # `_fixed_bytes` is for the weights in the model's dtype, and the micro-batch's gradient.
+        if request.backward:
+            self._choices = memory.choices(settings.gradient_checkpointing)
+            self._fastest_choice = 0
+            self._fixed_bytes = 1.5 * weight_bytes
+        else:
+            # A forward pass keeps nothing, as if every layer were recomputed and offloaded.
+            self._choices = memory.choices(True)
+            self._fastest_choice = len(self._choices) - 1
+            self._fixed_bytes = 0.5 * weight_bytes
+        self._reserved_bytes = reserved_bytes + self._fixed_bytes
+        self._estimate_factor = 1.0  # It grows each time that an estimate of memory proves too low.
+        self._loan_bytes = 0.0
+        self._borrows_everything = False
+        if settings.micro_batch_tokens:
+            self._sizes = PackSizes(settings.micro_batch_tokens, 0)
+        else:
+            # A forward-only request is packed as if it had a backward pass, so that both kinds give
+            # the same log-probabilities to the last bit.
+            backward_choices = memory.choices(settings.gradient_checkpointing)
+            self._sizes = memory.pack_sizes(backward_choices, reserved_bytes + 1.5 * weight_bytes)
 
     def run(self, pause: Pause | None) -> Generator[None, None, ForwardBackwardResult]:
-        """Yields between micro-batches. The gradient joins the model's only at the end."""
-        request, pool = self._request, self._memory.pool
-        waiting = deque(request.plan(range(len(request.data)), self._sizes))
+        """Yields between micro-batches. The model's gradient changes only after the last one."""
+        request = self._request
+        queue = deque(request.plan(range(len(request.data)), self._sizes))
         try:
-            self._borrow(waiting)
+            self._borrow(queue)
             gradient = zeros_like(request.state.weights) if request.backward else None
-            earlier = None  # the gradient of the micro-batches that have succeeded, until the last has too
+            accumulated = None  # The gradient of the micro-batches before the current one.
             with request.adapter(gradient) as adapter:
-                while waiting:
-                    self._run_first(waiting, adapter, gradient, pause)
-                    if waiting and gradient is not None:
-                        earlier = (zeros_like(gradient) if earlier is None else earlier).add_(
-                            gradient
-                        )
+                while queue:
+                    self._run_next(queue, adapter, gradient, pause)
+                    if not queue:
+                        break
+                    if gradient is not None:
+                        if accumulated is None:
+                            accumulated = zeros_like(gradient)
+                        accumulated.add_(gradient)
                         gradient.zero_()
-                    if waiting:
-                        yield
-                        self._borrow(waiting, least_growth=_MARGIN)  # samples may have ended
+                    yield
+                    self._borrow(queue, min_growth=_GROWTH_FACTOR)  # Samples may have ended.
             result = request.result()
             if gradient is not None:
-                request.state.add_gradient(gradient if earlier is None else gradient.add_(earlier))
+                if accumulated is not None:
+                    gradient.add_(accumulated)
+                request.state.add_gradient(gradient)
             return result
         finally:
-            pool.claim(self, 0)
+            self._memory.pool.claim(self, 0)
 
-    def _run_first(
+    def _run_next(
         self,
-        waiting: deque[MicroBatch],
+        queue: deque[MicroBatch],
         adapter: Adapter,
         gradient: Tensor | None,
         pause: Pause | None,
     ) -> None:
-        """Runs the first micro-batch, or as much of it as fits. The rest of it goes back to wait.
+        """Runs the first micro-batch in the queue, or as much of it as fits, and queues the rest.
 
-        After running out of memory it first recomputes more, which changes no result, and only then cuts.
+        After running out of memory it first recomputes more layers, which changes no result. Only
+        then does it split the micro-batch.
         """
-        choice = self._choice(waiting[0])
-        while not self._try(waiting[0], adapter, choice, pause):
-            failed = waiting[0]
+        choice = self._choose_checkpointing(queue[0])
+        while not self._try_run(queue[0], adapter, choice, pause):
+            failed = queue[0]
             logger.warning(
                 "A micro-batch of %d tokens ran out of memory, and is tried again.",
                 failed.tokens.size,
@@ -103,27 +112,24 @@ class MicroBatchRunner:
             release_memory()
             if gradient is not None:
                 gradient.zero_()
-            self._margin *= _MARGIN
+            self._estimate_factor *= _GROWTH_FACTOR
             if choice < len(self._choices) - 1:
-                choice = next(
-                    index
-                    for index in range(choice + 1, len(self._choices))
-                    if self._choices[index].share == 1
-                )
+                smaller = range(choice + 1, len(self._choices))
+                choice = next(index for index in smaller if self._choices[index].fraction == 1)
             else:
-                parts = self._halves(failed)
-                waiting.popleft()
-                waiting.extendleft(reversed(parts))
-            self._borrow(waiting)
-        waiting.popleft()
+                parts = self._split(failed)
+                queue.popleft()
+                queue.extendleft(reversed(parts))
+            self._borrow(queue)
+        queue.popleft()
 
-    def _try(
+    def _try_run(
         self, micro_batch: MicroBatch, adapter: Adapter, choice: int, pause: Pause | None
     ) -> bool:
-        """Returns False if it runs out of memory."""
+        """Runs a micro-batch, and returns False if it runs out of memory."""
         checkpointing = self._choices[choice] if self._request.backward else NO_CHECKPOINTING
         try:
-            with self._memory.pool.spending_loan(pause):
+            with self._memory.pool.using_loan(pause):
                 self._request.run(micro_batch, adapter, checkpointing, pause)
         except Exception as error:
             if is_out_of_memory(error):
@@ -131,42 +137,46 @@ class MicroBatchRunner:
             raise
         return True
 
-    def _choice(self, micro_batch: MicroBatch) -> int:
-        """Returns the index of the fastest checkpointing that the loan covers, or of the last."""
-        tokens = int(micro_batch.tokens.size * self._margin)
-        available = (
-            min(self._loan, self._memory.spare(self._reserved))
-            if self._has_all_memory
-            else self._loan
-        )
-        return max(
-            self._memory.fastest_within(tokens, self._choices, available), self._least_choice
-        )
+    def _choose_checkpointing(self, micro_batch: MicroBatch) -> int:
+        """Returns the index of the fastest choice that the loan covers, or else of the last."""
+        tokens = int(micro_batch.tokens.size * self._estimate_factor)
+        available = self._loan_bytes
+        if self._borrows_everything:
+            available = min(available, self._memory.spare(self._reserved_bytes))
+        choice = self._memory.fastest_within(tokens, self._choices, available)
+        return max(choice, self._fastest_choice)
 
-    def _borrow(self, micro_batches: deque[MicroBatch], least_growth: float = 1.0) -> None:
-        """Takes from the KV cache what the largest of them needs, so that the cache is seldom resized.
+    def _borrow(self, queue: deque[MicroBatch], min_growth: float = 1.0) -> None:
+        """Borrows what the largest queued micro-batch needs, so that the cache is seldom resized.
 
-        To run fast it takes only what running samples will not need. It takes more only to run at all.
+        For speed it takes only memory that running samples will not need. It takes more only if the
+        micro-batch could not run otherwise. The loan changes only if it grows `min_growth` times.
         """
-        memory, pool = self._memory, self._memory.pool
-        tokens = int(self._margin * max((each.tokens.size for each in micro_batches), default=0))
-        fastest = memory.needed(tokens, self._choices[self._least_choice])
-        smallest = math.inf if self._has_all_memory else memory.needed(tokens, self._choices[-1])
-        wanted = max(min(fastest, memory.spare(self._reserved)), smallest)
-        if wanted > least_growth * self._loan:
-            self._loan = wanted
-            pool.claim(self, self._fixed_bytes + memory.with_margin(wanted), is_loan=True)
-            pool.rebalance()
+        memory = self._memory
+        largest = max((micro_batch.tokens.size for micro_batch in queue), default=0)
+        tokens = int(self._estimate_factor * largest)
+        fastest_bytes = memory.needed(tokens, self._choices[self._fastest_choice])
+        min_bytes = math.inf
+        if not self._borrows_everything:
+            min_bytes = memory.needed(tokens, self._choices[-1])
+        wanted = max(min(fastest_bytes, memory.spare(self._reserved_bytes)), min_bytes)
+        if wanted > min_growth * self._loan_bytes:
+            self._loan_bytes = wanted
+            memory.pool.claim(self, self._fixed_bytes + memory.with_margin(wanted), is_loan=True)
+            memory.pool.rebalance()
 
-    def _halves(self, failed: MicroBatch) -> list[MicroBatch]:
-        """Cuts a micro-batch that ran out of memory. One sequence gets a last try, with all of the cache's memory."""
-        data, tokens = self._request.data, failed.tokens.size
+    def _split(self, failed: MicroBatch) -> list[MicroBatch]:
+        """Returns smaller micro-batches to replace one that ran out of memory.
+
+        A single sequence gets one last try with all of the cache's memory, and then `UserError`.
+        """
+        data = self._request.data
         longest = max(failed.members, key=lambda member: len(data[member].tokens))
         length = len(data[longest].tokens)
-        if tokens > length:
-            parts = self._request.plan(failed.members, PackSizes(tokens // 2, 0))
+        if failed.tokens.size > length:
+            parts = self._request.plan(failed.members, PackSizes(failed.tokens.size // 2, 0))
             return parts if len(parts) > 1 else self._request.plan(failed.members, PackSizes(1, 0))
-        if self._has_all_memory:
+        if self._borrows_everything:
             raise UserError(f"datum {longest}: the server ran out of memory on its {length} tokens")
-        self._has_all_memory = True
+        self._borrows_everything = True
         return [failed]

@@ -18,8 +18,8 @@ from tinsmith.formats.parameter_layout import ParameterLayout
 class TorchTrainState:
     """Everything is one flat fp32 tensor in the order of `layout`, whatever the base model's dtype.
 
-    It starts from a state, or else from the base model's parameters. Where workers each hold pieces of it, `total`
-    sums a number over all of them.
+    It starts from a state, or else from the base model's parameters. Where workers each hold pieces
+    of it, `total` sums a number over all of them.
     """
 
     def __init__(

@@ -1,4 +1,6 @@
-"""Keeps the train states of one process: admits the models that fit, steps them and gives out their state."""
+"""Keeps the train states of one process: admits the models that fit, steps them and gives out their
+state.
+"""
 
 import abc
 from collections.abc import Callable, Mapping
@@ -80,7 +82,9 @@ class TorchTrainStates(abc.ABC):
             self._update_reservation()
 
     def _update_reservation(self, extra: int = 0) -> None:
-        """Keeps the KV cache out of the memory that the states have been promised and have yet to allocate."""
+        """Keeps the KV cache out of the memory that the states have been promised and have yet to
+        allocate.
+        """
         self._memory.pool.claim(self, self._reserved_bytes() + extra)
         self._memory.pool.rebalance()
 

@@ -1,0 +1,72 @@
+"""Every use that this backend makes of a private name of `torch` or `transformers`.
+
+None of them has a public equivalent. `tests/backends/torch/test_private_api.py` fails if one
+changes.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def onednn_supports_bfloat16() -> bool:
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def onednn_pack(weight: Tensor, expected_rows: int) -> Tensor:
+    """Returns a copy of a linear layer's weight in oneDNN's blocked layout."""
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight.default(weight, expected_rows)
+    return packed
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Returns `x @ weight.T + bias`, computed by oneDNN. The weight may be packed."""
+    y: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return y
+
+
+# The CPU kernels behind `scaled_dot_product_attention`, which does not return their log-sum-exp.
+cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_flash_attention_backward = (
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+)
+
+
+def softmax_backward_(grad: Tensor, probabilities: Tensor, dim: int) -> Tensor:
+    """Turns the gradient of a softmax's output into that of its input, in place."""
+    return torch._softmax_backward_data(
+        grad, probabilities, dim, probabilities.dtype, grad_input=grad
+    )
+
+
+def end_graph_allocation(device: torch.device, pool: Any) -> None:
+    """Stops the CUDA allocator from serving a graph's `pool`, which a failed capture omits."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def parameter_dict(module: nn.Module) -> dict[str, Any]:
+    """Returns the dict of a module's own parameters. Unlike `setattr`, it accepts any tensor."""
+    return module._parameters
+
+
+def attention_implementation(config: Any) -> str:
+    """Returns the name that `set_attn_implementation` last gave a `transformers` config."""
+    name: str = config._attn_implementation
+    return name
+
+
+def expert_activation(experts: Any) -> Any:
+    """Returns the function between the two projections of a `transformers` experts module."""
+    return experts._apply_gate if experts.has_gate else experts.act_fn
+
+
+def names_in_checkpoint(model: Any, name: str, tensor: Tensor) -> list[str]:
+    """Returns the names that a parameter has in the files from which `transformers` loaded it."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return list(revert_weight_conversion(model, {name: tensor}))
