@@ -45,7 +45,7 @@ if importlib.util.find_spec("tinker") is None and os.environ.get("CI") != "true"
         "engine",
         "cookbook",
         *("agents", "dashboard", "data", "envs", "manual", "remote", "rollout", "trainer"),
-        "test_export.py",
+        "export",
         "test_cli.py",
         "test_real_model.py",
     ]

@@ -1,5 +1,6 @@
-"""The extras resolve together on Linux. uv reads the packages' metadata from the index, and
-installs nothing.
+"""The extras resolve together on Linux.
+
+uv reads the packages' metadata from the index, and installs nothing.
 """
 
 import re
@@ -20,7 +21,8 @@ def resolve(extras, python, folder):
     """Returns the names of the packages that would be installed."""
     needs.modules("uv")
     excluded = folder / "excluded.txt"
-    excluded.write_text("libtpu")  # JAX pins it, nothing else needs it, and not every mirror has it
+    # JAX pins libtpu, nothing else needs it, and not every mirror has it.
+    excluded.write_text("libtpu")
     command = [sys.executable, "-m", "uv", "pip", "compile", PYPROJECT, f"--excludes={excluded}"]
     command += [
         f"--python-version={python}",
@@ -36,8 +38,9 @@ def resolve(extras, python, folder):
 
 
 def cuda_versions(packages):
-    """The builds of these libraries for CUDA 12 and 13 are different packages, which overwrite each
-    other's files.
+    """Returns the CUDA versions for which the packages include NVIDIA's libraries.
+
+    The builds for CUDA 12 and 13 are different packages, which overwrite each other's files.
     """
     return set(
         re.findall(r"^nvidia-(?:cudnn|nccl|nvshmem)-cu(\d+)$", "\n".join(packages), re.MULTILINE)

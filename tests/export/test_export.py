@@ -1,4 +1,4 @@
-"""`tinsmith export` against a real server: what it writes must give the server's log-probabilities."""
+"""What `tinsmith export` writes gives the same log-probabilities as a real server does."""
 
 import contextlib
 import http.server
@@ -52,7 +52,7 @@ def bases(tmp_path_factory):
     for family, folder in folders.items():
         if family == "vision":
             tiny.save_vision_model(folder)
-        elif family == "qwen3_5_vision":  # deep enough that PEFT shortens the list of targets
+        elif family == "qwen3_5_vision":  # It is deep enough for PEFT to shorten the targets.
             tiny.save_grid_vision_model("qwen3_5", folder, num_hidden_layers=4, layer_types=None)
         else:
             tiny.model(family).save_pretrained(folder)
@@ -71,7 +71,7 @@ def server(bases, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained(server, bases):
-    """Gives a checkpoint's path, and the server's log-probabilities for it."""
+    """Yields a function that trains a model, and returns its checkpoint and log-probabilities."""
 
     def trained(family="llama", learning_rate=1e-3, **options):
         trainer = service.create_lora_training_client(
@@ -99,7 +99,7 @@ def out(tmp_path):
 
 @pytest.fixture
 def export(server, monkeypatch, out):
-    """Runs the command, and returns its exit status or message."""
+    """Returns a function that runs the command, and returns its exit status or error message."""
 
     def export(path, *flags, folder=out):
         monkeypatch.setattr(
@@ -124,7 +124,7 @@ def load(folder, family="llama"):
     return model
 
 
-def assert_gives(model, expected):
+def assert_logprobs(model, expected):
     actual = reference.continuation_logprobs(model, sdk.PROBE[:1], sdk.PROBE[1:])
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
 
@@ -135,8 +135,8 @@ def assert_refused(outcome, message, out):
 
 
 @contextlib.contextmanager
-def answering(reply):
-    """A server that is not ours. `reply` gives the bytes to send for a route."""
+def fake_server(reply):
+    """Yields the URL of an HTTP server that sends the chunks of bytes in `reply(route)`."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -161,11 +161,12 @@ def test_an_adapter_and_its_merged_model_give_the_servers_logprobs(
         "adapter_config.json",
         "adapter_model.safetensors",
     }
-    assert_gives(peft.PeftModel.from_pretrained(load(bases[family], family), out), expected)
+    assert_logprobs(peft.PeftModel.from_pretrained(load(bases[family], family), out), expected)
 
     assert export(path, "--merge", folder=out.with_name("merged")) == 0
-    merged, base = load(out.with_name("merged"), family), load(bases[family], family)
-    assert_gives(merged, expected)
+    merged = load(out.with_name("merged"), family)
+    base = load(bases[family], family)
+    assert_logprobs(merged, expected)
     assert torch.equal(merged.get_input_embeddings().weight, base.get_input_embeddings().weight)
     assert set(os.listdir(out.with_name("merged"))) == set(os.listdir(bases[family]))
 
@@ -179,10 +180,10 @@ def test_a_vision_models_adapter_is_never_half_applied_to_its_text_model(
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_full_fine_tuning_gives_a_whole_model_unasked(family, trained, export, bases, out):
+def test_full_fine_tuning_gives_a_full_model_unasked(family, trained, export, bases, out):
     path, expected = trained(family, rank=0)
     assert export(path) == 0
-    assert_gives(load(out, family), expected)
+    assert_logprobs(load(out, family), expected)
     assert load(out, family).num_parameters() == load(bases[family], family).num_parameters()
 
 
@@ -190,7 +191,7 @@ def test_a_merged_model_stays_tied_if_its_head_was_not_adapted(trained, export, 
     path, expected = trained(train_unembed=False)
     assert export(path, "--merge") == 0
     merged = load(out)
-    assert_gives(merged, expected)
+    assert_logprobs(merged, expected)
     assert merged.lm_head.weight is merged.model.embed_tokens.weight
 
 
@@ -240,10 +241,8 @@ def test_a_smaller_dtype_says_how_much_of_the_update_it_lost(
 
 def test_generation_settings_are_kept_as_they_were(checkpoint, export, out, bases, tmp_path):
     base = shutil.copytree(bases["llama"], tmp_path / "base")
-    settings = {
-        "temperature": 0.5,
-        "do_sample": False,
-    }  # transformers loads this, but refuses to save it
+    # `transformers` loads these settings, but refuses to save them.
+    settings = {"temperature": 0.5, "do_sample": False}
     (base / "generation_config.json").write_text(json.dumps(settings))
     assert export(checkpoint, "--merge", "--base-model", base) == 0
     assert json.loads((out / "generation_config.json").read_text()) == settings
@@ -251,22 +250,20 @@ def test_generation_settings_are_kept_as_they_were(checkpoint, export, out, base
 
 @pytest.fixture
 def run(bases, tmp_path):
-    """Two steps of SFT, each of which is saved."""
+    """Returns a function that runs and saves two steps of SFT, and returns the run's folder."""
 
     def run(**keys):
+        row = {"input_ids": sdk.PROBE, "loss_mask": [0] + [1] * (len(sdk.PROBE) - 1)}
         config = {
             "model": str(bases["llama"]),
             "method": "sft",
             "steps": 2,
             "batch_size": 1,
             "lora": {"rank": 4},
+            "data": {"train": [row]},
+            "optimizer": {"learning_rate": 1e-2},
+            "checkpoints": {"interval": 1},
         }
-        config |= {
-            "data": {
-                "train": [{"input_ids": sdk.PROBE, "loss_mask": [0] + [1] * (len(sdk.PROBE) - 1)}]
-            }
-        }
-        config |= {"optimizer": {"learning_rate": 1e-2}, "checkpoints": {"interval": 1}}
         train(config | keys, run_dir=str(tmp_path / "run"), progress=False)
         return tmp_path / "run"
 
@@ -290,9 +287,9 @@ def test_a_run_is_exported_with_no_server(run, export, bases, out, tmp_path, mon
     assert_refused(export(f"{folder}s"), "there is no folder .*runs'.*Give a run's folder", out)
     assert export(str(folder), "--merge") == 0
     assert "newest checkpoint, step-000002" in caplog.text
-    assert_gives(load(out), late)
+    assert_logprobs(load(out), late)
     assert export(str(first), folder=tmp_path / "first") == 0
-    assert_gives(peft.PeftModel.from_pretrained(load(bases["llama"]), tmp_path / "first"), early)
+    assert_logprobs(peft.PeftModel.from_pretrained(load(bases["llama"]), tmp_path / "first"), early)
     assert not (tmp_path / "first" / "optimizer.safetensors").exists()
     assert (last / "policy" / "adapter_model.safetensors").exists()
 
@@ -308,13 +305,13 @@ def test_a_run_on_a_server_is_fetched_from_the_one_that_the_user_names(
         patch.delenv("TINKER_BASE_URL")
         assert_refused(export(str(folder)), "is on a server, and TINKER_BASE_URL is not set", out)
     assert export(str(folder), "--merge") == 0
-    assert_gives(load(out), expected)
+    assert_logprobs(load(out), expected)
 
 
 @pytest.mark.real_model
 def test_a_model_from_the_hub_is_merged_with_its_tokenizer(export, out, tmp_path, monkeypatch):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    reference.pretrained(name)  # skips if it cannot be had
+    reference.pretrained(name)  # This skips the test if the model is not available.
     with serving.serve(name, tmp_path / "data") as server, server.connect() as service:
         trainer = service.create_lora_training_client(name, seed=0).result()
         sdk.train(trainer, 2, learning_rate=1e-4)
@@ -391,7 +388,7 @@ def test_a_missing_or_wrong_server_is_an_error(checkpoint, export, out, monkeypa
     assert_refused(export(checkpoint), "tml-", out)
     with (
         socket.socket() as closed,
-        answering(lambda _: [b"HTTP/1.0 200 OK\r\n\r\n<html>"]) as other,
+        fake_server(lambda _: [b"HTTP/1.0 200 OK\r\n\r\n<html>"]) as other,
     ):
         closed.bind(("127.0.0.1", 0))
         for url, message in [
@@ -405,7 +402,7 @@ def test_a_missing_or_wrong_server_is_an_error(checkpoint, export, out, monkeypa
 
 
 def one_file(url, name, length, chunks):
-    """The replies of a server whose every checkpoint has just this file."""
+    """Returns the `reply` of a server whose every checkpoint has just this file."""
 
     def reply(route):
         if route == "/file":
@@ -416,13 +413,13 @@ def one_file(url, name, length, chunks):
 
 
 def test_a_download_that_is_cut_short_leaves_nothing(export, out, monkeypatch):
-    with answering(one_file(lambda: url, "tinsmith.json", 100, [b"{"])) as url:
+    with fake_server(one_file(lambda: url, "tinsmith.json", 100, [b"{"])) as url:
         monkeypatch.setenv("TINKER_BASE_URL", url)
         assert_refused(export(ANY_PATH), "cannot download.*received 1 bytes, expected 100", out)
 
 
 def test_a_download_is_never_whole_in_memory(tmp_path):
-    with answering(one_file(lambda: url, "large", 2**26, [bytes(2**20)] * 64)) as url:
+    with fake_server(one_file(lambda: url, "large", 2**26, [bytes(2**20)] * 64)) as url:
         remote = RemoteCheckpoint(url, "tml-test", CheckpointPath.parse(ANY_PATH))
         tracemalloc.start()
         try:
@@ -456,7 +453,7 @@ def in_the_form_of_transformers_4(base, **changes):
         ({"rank": 4, "train_unembed": True}, {"tie_word_embeddings": False}),
     ],
 )
-def test_a_whole_model_has_its_bases_own_files_but_for_what_training_changed(
+def test_a_full_model_has_its_bases_own_files_but_for_what_training_changed(
     run, export, bases, out, tmp_path, lora, changed
 ):
     base = shutil.copytree(bases["llama"], tmp_path / "base")
@@ -470,7 +467,7 @@ def test_a_whole_model_has_its_bases_own_files_but_for_what_training_changed(
         assert (out / name).read_bytes() == (base / name).read_bytes()
 
 
-def test_a_whole_model_keeps_the_tensors_that_transformers_does_not_load(
+def test_a_full_model_keeps_the_tensors_that_transformers_does_not_load(
     checkpoint, export, bases, out, tmp_path
 ):
     base = shutil.copytree(bases["llama"], tmp_path / "base")

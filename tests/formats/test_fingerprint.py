@@ -1,8 +1,7 @@
-"""Fingerprints of base models, and checksums of our own files."""
+"""A fingerprint tells base models apart by their weights, however those are stored."""
 
 import json
 import os
-import shutil
 
 import numpy as np
 import pytest
@@ -10,13 +9,7 @@ import torch
 from safetensors.numpy import save_file
 
 from tests import tiny
-from tests.store.test_checkpoint_files import LINEAR, VALUE, random_state
-from tinsmith.core.weights import ModelSpec
-from tinsmith.formats import checksums
-from tinsmith.formats.checksums import DamagedError
 from tinsmith.formats.fingerprint import fingerprint_of, is_same_model
-from tinsmith.store.checkpoints import copying
-from tinsmith.store.checkpoints.files import read_checkpoint, write_checkpoint
 
 
 def fingerprint(model, folder, **options):
@@ -59,9 +52,12 @@ def test_a_fingerprint_reads_little_of_a_large_model(tmp_path, monkeypatch):
         file.truncate(8 + len(text) + 600 * size)
     lengths = []
     pread = os.pread
-    monkeypatch.setattr(
-        os, "pread", lambda file, length, at: lengths.append(length) or pread(file, length, at)
-    )
+
+    def counting_pread(descriptor, length, offset):
+        lengths.append(length)
+        return pread(descriptor, length, offset)
+
+    monkeypatch.setattr(os, "pread", counting_pread)
     assert fingerprint_of(str(tmp_path))
     assert 0 < sum(lengths) < 10**7
     (tmp_path / "model.safetensors").unlink()
@@ -77,41 +73,7 @@ def test_the_fingerprint_that_checkpoints_store_stays_the_same(tmp_path):
 
 
 def test_a_model_without_readable_weights_has_no_fingerprint(tmp_path):
-    assert (
-        fingerprint_of("no-such-owner/no-such-model")
-        is fingerprint_of(str(tmp_path / "gone"))
-        is None
-    )
+    assert fingerprint_of("no-such-owner/no-such-model") is None
+    assert fingerprint_of(str(tmp_path / "gone")) is None
     (tmp_path / "model.safetensors").write_text("version https://git-lfs")
     assert fingerprint_of(str(tmp_path)) is None
-
-
-@pytest.mark.parametrize("rank", [0, 2])
-def test_any_changed_byte_of_a_checkpoints_tensors_is_noticed(tmp_path, rank):
-    write_checkpoint(
-        tmp_path / "saved", "base", random_state(ModelSpec(rank, value_head=True), LINEAR | VALUE)
-    )
-    for file in (tmp_path / "saved").glob("*.safetensors"):
-        whole = file.read_bytes()
-        for place in np.linspace(0, len(whole) - 1, 40, dtype=int):
-            if (
-                not whole[:place]
-                .rstrip(b"0123456789abcdef")
-                .endswith(f'{checksums.KEY}":"'.encode())
-            ):
-                file.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
-                with pytest.raises(DamagedError, match=f"{file.name} (is damaged|cannot be read)"):
-                    read_checkpoint(tmp_path / "saved", optimizer=True)
-        file.write_bytes(whole)
-    assert read_checkpoint(tmp_path / "saved", optimizer=True).optimizer.steps == 3
-
-
-def test_a_whole_file_of_another_checkpoint_is_noticed_and_spoils_only_what_reads_it(tmp_path):
-    write_checkpoint(tmp_path / "saved", "base", random_state(ModelSpec(2), LINEAR))
-    write_checkpoint(tmp_path / "other", "base", random_state(ModelSpec(2), VALUE | LINEAR))
-    shutil.copy(tmp_path / "other" / "optimizer.safetensors", tmp_path / "saved")
-    with pytest.raises(DamagedError, match=r"optimizer\.safetensors is damaged"):
-        read_checkpoint(tmp_path / "saved", optimizer=True)
-    copying.duplicate(tmp_path / "saved", tmp_path / "weights", None, optimizer=False)
-    for name in ("saved", "weights"):
-        assert read_checkpoint(tmp_path / name, optimizer=False).weights.modules == {"layer"}

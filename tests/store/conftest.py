@@ -1,3 +1,5 @@
+"""Fixtures for the real PostgreSQL and S3 servers that the store's tests use."""
+
 import contextlib
 import uuid
 
@@ -20,7 +22,7 @@ def s3(tmp_path_factory):
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def database_url(request, tmp_path):
-    """Of an empty database."""
+    """The URL of an empty database, on each dialect in turn."""
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/tinsmith.db"
     return request.getfixturevalue("postgres").new_database()
@@ -28,6 +30,6 @@ def database_url(request, tmp_path):
 
 @pytest.fixture
 def bucket(s3, monkeypatch):
-    """An empty place for `--checkpoints-base`."""
+    """The URL of an empty prefix in the test bucket, for `--checkpoints-base`."""
     s3.point_at(monkeypatch)
     return f"s3://runs/team/{uuid.uuid4().hex}"

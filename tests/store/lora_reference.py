@@ -1,4 +1,4 @@
-"""What an adapter of ours means, worked out without PEFT."""
+"""A reference for what a LoRA adapter computes, written without PEFT or Tinsmith's backends."""
 
 import numpy as np
 import torch
@@ -16,37 +16,36 @@ def logprobs(model):
 
 @torch.no_grad()
 def merged(model, weights):
-    """Adds 32 / rank * B @ A to each adapted weight."""
-    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    """Adds 32 / rank * B @ A to each adapted weight of the model, and returns the model."""
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())  # This unties it.
     for name in weights.modules:
-        a, b = (weights.tensors[f"{name}.lora_{side}.weight"] for side in "AB")
+        a = weights.tensors[f"{name}.lora_A.weight"]
+        b = weights.tensors[f"{name}.lora_B.weight"]
         delta = torch.from_numpy(32 / weights.spec.rank * (b @ a))
-        owner, leaf = name.rsplit(".", 1) if a.ndim == 3 else (name, "weight")
-        module = model.get_submodule(owner)
+        is_expert_stack = a.ndim == 3
+        module_name, parameter = name.rsplit(".", 1) if is_expert_stack else (name, "weight")
+        module = model.get_submodule(module_name)
         transposed = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
-        getattr(module, leaf).add_(delta.mT if transposed else delta)
+        getattr(module, parameter).add_(delta.mT if transposed else delta)
     return model
 
 
-def random_factors(model, rank, wanted=lambda name: True):
-    """For each linear layer and each stack of experts that is `wanted`."""
+def random_factors(model, rank, is_wanted=lambda name: True):
+    """Returns random factors for each linear layer and each stack of experts that is wanted."""
     shapes = {}
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear):
-            shapes[name] = tuple(module.weight.shape)
+            shapes[name] = module.weight.shape
         elif name.endswith(".experts"):
-            for leaf in ("gate_up_proj", "down_proj"):
-                stack = getattr(module, leaf)
-                shapes[f"{name}.{leaf}"] = tuple(
-                    (stack.mT if module.is_transposed else stack).shape
-                )
-    rng, tensors = np.random.default_rng(0), {}
-    for name in filter(wanted, shapes):
-        *experts, outputs, inputs = shapes[name]
-        tensors[f"{name}.lora_A.weight"] = rng.normal(0, 0.05, (*experts, rank, inputs)).astype(
-            np.float32
-        )
-        tensors[f"{name}.lora_B.weight"] = rng.normal(0, 0.05, (*experts, outputs, rank)).astype(
-            np.float32
-        )
+            for parameter in ("gate_up_proj", "down_proj"):
+                stack = getattr(module, parameter)
+                shapes[f"{name}.{parameter}"] = (stack.mT if module.is_transposed else stack).shape
+    rng = np.random.default_rng(0)
+    tensors = {}
+    for name in filter(is_wanted, shapes):
+        *experts, out_features, in_features = shapes[name]
+        a = rng.normal(0, 0.05, (*experts, rank, in_features))
+        b = rng.normal(0, 0.05, (*experts, out_features, rank))
+        tensors[f"{name}.lora_A.weight"] = a.astype(np.float32)
+        tensors[f"{name}.lora_B.weight"] = b.astype(np.float32)
     return tensors

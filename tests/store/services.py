@@ -1,6 +1,4 @@
-"""A real PostgreSQL and a real S3 server, each started on loopback from programs that are
-installed.
-"""
+"""Starts a real PostgreSQL and a real S3 server on loopback, from installed programs."""
 
 import contextlib
 import glob
@@ -8,7 +6,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -17,7 +14,9 @@ from pathlib import Path
 
 import pytest
 
+from tests import needs
 from tests.paths import ROOT
+from tests.ports import free_port
 
 PASSWORD = "tin-and-copper"
 LOCAL_PROGRAMS = ROOT / ".venv" / "services" / "bin"
@@ -25,22 +24,21 @@ LOCAL_PROGRAMS = ROOT / ".venv" / "services" / "bin"
 
 def find_program(name, package):
     folders = [os.environ["PATH"], str(LOCAL_PROGRAMS), *glob.glob("/usr/lib/postgresql/*/bin")]
-    if found := shutil.which(name, path=os.pathsep.join(folders)):
-        return Path(found).resolve()
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
-        f"needs `{name}`, from {package}"
-    )
+    program = shutil.which(name, path=os.pathsep.join(folders))
+    if not program:
+        needs.lacking(f"needs `{name}`, from {package}")
+    return Path(program).resolve()
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for _ in range(count)
-        ]
+    ports = set()
+    while len(ports) < count:
+        ports.add(free_port())
+    return list(ports)
 
 
 def wait_for(attempt, process, log):
+    """Calls `attempt` until it succeeds, and fails with the log if the server exits first."""
     for _ in range(1200):
         assert process.poll() is None, log.read_text()
         with contextlib.suppress(Exception):
@@ -50,13 +48,14 @@ def wait_for(attempt, process, log):
 
 
 class Postgres:
+    """A PostgreSQL server with one user, `smith`."""
+
     def __init__(self):
         self._programs = find_program("initdb", "PostgreSQL").parent
-        self._folder = Path(
-            tempfile.mkdtemp()
-        )  # PostgreSQL will not run as root, and pytest's folders are private
+        # PostgreSQL will not run as root, and no other user can enter pytest's folders.
+        self._folder = Path(tempfile.mkdtemp())
         self._as_user = {"cwd": self._folder} | ({"user": "nobody"} if os.geteuid() == 0 else {})
-        (self.port,) = free_ports(1)
+        self.port = free_port()
         (self._folder / "password").write_text(PASSWORD)
         if "user" in self._as_user:
             shutil.chown(self._folder, "nobody")
@@ -101,14 +100,16 @@ class Postgres:
 
 
 class S3:
-    """SeaweedFS, with one bucket, `runs`."""
+    """A SeaweedFS server with one bucket, `runs`."""
 
     def __init__(self, folder):
         import botocore.config
         import botocore.session
 
-        weed, ports = find_program("weed", "SeaweedFS"), free_ports(8)
-        self.port, self._ports = ports[0], ports
+        weed = find_program("weed", "SeaweedFS")
+        ports = free_ports(8)
+        self.port = ports[0]
+        self._ports = ports
         self.environment = {
             "AWS_ACCESS_KEY_ID": "smith",
             "AWS_SECRET_ACCESS_KEY": PASSWORD,
@@ -165,7 +166,7 @@ class S3:
             raise
 
     def point_at(self, patch):
-        """Leaves none of the user's own settings, so that no test can reach a real bucket."""
+        """Replaces all of the user's AWS settings, so that no test can reach a real bucket."""
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
         for name, value in self.environment.items():
@@ -175,7 +176,7 @@ class S3:
         prefix = base.removeprefix("s3://runs/") + "/"
         listed = self.client.list_objects_v2(Bucket="runs", Prefix=prefix).get("Contents", [])
         return sorted(
-            each["Key"].removeprefix(prefix) for each in listed if not each["Key"].endswith("/")
+            entry["Key"].removeprefix(prefix) for entry in listed if not entry["Key"].endswith("/")
         )
 
     def close(self):

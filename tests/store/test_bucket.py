@@ -1,4 +1,4 @@
-"""Checkpoints on a real S3 server."""
+"""The store keeps checkpoints on a real S3 server, also through failures and outages."""
 
 import asyncio
 import contextlib
@@ -29,18 +29,16 @@ ID = "a" * 32
 
 @pytest.fixture
 def relay(s3, bucket, monkeypatch):
-    """Stands between the store and S3, and refuses the requests for which `relay.refuses(method,
-    path)` is true.
-    """
+    """A proxy between the store and S3, which answers 403 if `relay.refuses(method, path)`."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
-        def answer(self):
+        def forward(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             if server.refuses(self.command, self.path):
                 return self.send_error(403)
-            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", s3.port)) as onward:
-                onward.request(self.command, self.path, body, dict(self.headers))
-                reply = onward.getresponse()
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", s3.port)) as upstream:
+                upstream.request(self.command, self.path, body, dict(self.headers))
+                reply = upstream.getresponse()
                 self.send_response_only(reply.status)
                 for name, value in reply.getheaders():
                     if name != "Transfer-Encoding":
@@ -48,7 +46,7 @@ def relay(s3, bucket, monkeypatch):
                 self.end_headers()
                 self.wfile.write(reply.read())
 
-        do_GET = do_PUT = do_POST = do_DELETE = answer
+        do_GET = do_PUT = do_POST = do_DELETE = forward
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.refuses = lambda method, path: False
@@ -79,11 +77,14 @@ def test_a_file_of_many_parts_comes_back_whole_and_is_never_whole_in_memory(buck
 
     async def run(store):
         await store.save(PATH, "base", ModelState(Weights(SPEC, {NAME: array})), SaveOptions())
-        async with store.hold(PATH) as held, store.open(held, optimizer=False) as opened:
+        async with (
+            store.hold(PATH) as checkpoint,
+            store.open(checkpoint, optimizer=False) as reader,
+        ):
             streamed = sum(
-                [len(chunk) async for chunk in store.stream(held, FILES[1], 0, array.nbytes)]
+                [len(chunk) async for chunk in store.stream(checkpoint, FILES[1], 0, array.nbytes)]
             )
-            return streamed, tracemalloc.get_traced_memory()[1], await opened.state()
+            return streamed, tracemalloc.get_traced_memory()[1], await reader.state()
 
     with store_with_run(tmp_path, checkpoints_base=bucket) as store:
         tracemalloc.start()

@@ -1,6 +1,7 @@
-"""Checkpoint folders: what they keep, and what PEFT makes of them."""
+"""A checkpoint's folder keeps every kind of state, shows damage, and loads in PEFT."""
 
 import json
+import shutil
 import tracemalloc
 
 import numpy as np
@@ -10,13 +11,16 @@ import pytest
 from tests import tiny
 from tests.store import lora_reference
 from tinsmith.core.weights import ModelSpec, ModelState, OptimizerState, Weights
+from tinsmith.formats import checksums
+from tinsmith.formats.checksums import DamagedError
+from tinsmith.store.checkpoints import copying
 from tinsmith.store.checkpoints.files import read_checkpoint, write_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers)")
 
 LINEAR = {"layer.lora_A.weight": (2, 5), "layer.lora_B.weight": (7, 2)}
 VALUE = {"value_head.weight": (1, 5), "value_head.bias": (1,)}
-WHOLE = {"model.norm.weight": (5,), "model.experts.down_proj": (3, 5, 4), "model.scale": ()}
+FULL = {"model.norm.weight": (5,), "model.experts.down_proj": (3, 5, 4), "model.scale": ()}
 
 
 def stacks(*leaves):
@@ -32,13 +36,14 @@ def inside(prefix, shapes):
 
 def random_state(spec, shapes):
     rng = np.random.default_rng(0)
-    parts = [
-        {name: rng.random(shape[::-1], np.float32).T for name, shape in shapes.items()}
-        for _ in range(4)
-    ]
-    return ModelState(
-        Weights(spec, parts[0], text_names=True), OptimizerState(3, parts[1], parts[2]), parts[3]
-    )
+
+    def random_tensors():
+        # They are transposed, so that the writer has to make them contiguous.
+        return {name: rng.random(shape[::-1], np.float32).T for name, shape in shapes.items()}
+
+    weights = Weights(spec, random_tensors(), text_names=True)
+    optimizer = OptimizerState(3, random_tensors(), random_tensors())
+    return ModelState(weights, optimizer, gradient=random_tensors())
 
 
 def parts(state):
@@ -50,33 +55,28 @@ def parts(state):
     )
 
 
+IN_VISION_MODEL = "model.language_model."
+
+
 @pytest.mark.parametrize(
-    ("spec", "shapes", "version"),
+    ("spec", "shapes", "text_names"),
     [
-        (ModelSpec(2), LINEAR, 1),
-        (ModelSpec(2, modules=("layer",)), LINEAR, 2),
-        (ModelSpec(2, value_head=True), LINEAR | VALUE, 2),
-        (ModelSpec(2), LINEAR | stacks("gate_up_proj", "down_proj"), 2),
-        (ModelSpec(2), stacks("up_proj", "down_proj"), 2),
-        (ModelSpec(2), stacks("gate_up_proj"), 2),
-        (
-            ModelSpec(2),
-            inside("model.language_model.", LINEAR | stacks("gate_up_proj", "down_proj")),
-            3,
-        ),
-        (
-            ModelSpec(2, value_head=True),
-            inside("model.language_model.", LINEAR) | LINEAR | VALUE,
-            3,
-        ),
-        (ModelSpec(2), inside("model.language_model.", LINEAR) | inside("model.", LINEAR), 1),
-        (ModelSpec(0), inside("model.language_model.", WHOLE), 2),
-        (ModelSpec(0), WHOLE, 2),
-        (ModelSpec(0, value_head=True), WHOLE | VALUE, 2),
+        (ModelSpec(2), LINEAR, False),
+        (ModelSpec(2, modules=("layer",)), LINEAR, False),
+        (ModelSpec(2, value_head=True), LINEAR | VALUE, False),
+        (ModelSpec(2), LINEAR | stacks("gate_up_proj", "down_proj"), False),
+        (ModelSpec(2), stacks("up_proj", "down_proj"), False),
+        (ModelSpec(2), stacks("gate_up_proj"), False),
+        (ModelSpec(2), inside(IN_VISION_MODEL, LINEAR | stacks("gate_up_proj", "down_proj")), True),
+        (ModelSpec(2, value_head=True), inside(IN_VISION_MODEL, LINEAR) | LINEAR | VALUE, True),
+        (ModelSpec(2), inside(IN_VISION_MODEL, LINEAR) | inside("model.", LINEAR), False),
+        (ModelSpec(0), inside(IN_VISION_MODEL, FULL), False),
+        (ModelSpec(0), FULL, False),
+        (ModelSpec(0, value_head=True), FULL | VALUE, False),
     ],
 )
-def test_every_kind_of_state_comes_back_under_the_oldest_version_that_describes_it(
-    tmp_path, spec, shapes, version
+def test_every_kind_of_state_is_written_in_the_newest_format_and_comes_back(
+    tmp_path, spec, shapes, text_names
 ):
     state = random_state(spec, shapes)
     write_checkpoint(tmp_path / "saved", "base", state)
@@ -88,9 +88,8 @@ def test_every_kind_of_state_comes_back_under_the_oldest_version_that_describes_
         for array in loaded.weights.tensors.values()
     )
     assert (loaded.weights.spec, loaded.optimizer.steps) == (spec, 3)
-    assert (
-        json.loads((tmp_path / "saved" / "tinsmith.json").read_text())["format_version"] == version
-    )
+    manifest = json.loads((tmp_path / "saved" / "tinsmith.json").read_text())
+    assert (manifest["format_version"], manifest["text_names"]) == (3, text_names)
 
 
 @pytest.mark.filterwarnings("error:.*(missing adapter keys|no parameter was matched)")
@@ -105,7 +104,7 @@ def test_every_kind_of_state_comes_back_under_the_oldest_version_that_describes_
         ("qwen3_moe", "down_proj"),
     ],
 )
-def test_peft_loads_the_folder_and_adapts_just_what_we_do(tmp_path, family, part):
+def test_peft_loads_the_folder_and_adapts_the_same_layers(tmp_path, family, part):
     tensors = lora_reference.random_factors(tiny.model(family), 3, lambda name: part in name)
     value = {name: np.ones(shape, np.float32) for name, shape in VALUE.items()}
     weights = Weights(ModelSpec(3, value_head=True), tensors | value)
@@ -134,3 +133,35 @@ def test_a_state_is_not_copied_to_be_written_or_read(tmp_path):
         tracemalloc.stop()
     assert writing < 0.1 * size
     assert size < reading < 1.1 * size
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_any_changed_byte_of_a_checkpoints_tensors_is_noticed(tmp_path, rank):
+    write_checkpoint(
+        tmp_path / "saved", "base", random_state(ModelSpec(rank, value_head=True), LINEAR | VALUE)
+    )
+    for file in (tmp_path / "saved").glob("*.safetensors"):
+        original = file.read_bytes()
+        for position in np.linspace(0, len(original) - 1, 40, dtype=int):
+            # The embedded checksum does not cover its own digits, and the manifest's copy counts.
+            before_digits = original[:position].rstrip(b"0123456789abcdef")
+            if before_digits.endswith(f'{checksums.KEY}":"'.encode()):
+                continue
+            damaged = bytearray(original)
+            damaged[position] ^= 1
+            file.write_bytes(damaged)
+            with pytest.raises(DamagedError, match=f"{file.name} (is damaged|cannot be read)"):
+                read_checkpoint(tmp_path / "saved", optimizer=True)
+        file.write_bytes(original)
+    assert read_checkpoint(tmp_path / "saved", optimizer=True).optimizer.steps == 3
+
+
+def test_an_intact_file_of_another_checkpoint_is_noticed_and_spoils_only_what_reads_it(tmp_path):
+    write_checkpoint(tmp_path / "saved", "base", random_state(ModelSpec(2), LINEAR))
+    write_checkpoint(tmp_path / "other", "base", random_state(ModelSpec(2), VALUE | LINEAR))
+    shutil.copy(tmp_path / "other" / "optimizer.safetensors", tmp_path / "saved")
+    with pytest.raises(DamagedError, match=r"optimizer\.safetensors is damaged"):
+        read_checkpoint(tmp_path / "saved", optimizer=True)
+    copying.duplicate(tmp_path / "saved", tmp_path / "weights", None, optimizer=False)
+    for name in ("saved", "weights"):
+        assert read_checkpoint(tmp_path / name, optimizer=False).weights.modules == {"layer"}

@@ -13,7 +13,6 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from tests.manual import pages
 from tests.store.helpers import PATH, SPEC, connect, loaded_value, save, store_with_run
 from tests.store.services import PASSWORD
 from tinsmith.core.errors import NotFoundError, UserError
@@ -21,11 +20,11 @@ from tinsmith.store.db import database, tables
 from tinsmith.store.db.database import Database
 from tinsmith.store.store import Store
 
-ODD = ["nul\0", "\ud800 lone", "\uffff0041", "\\u0000 \\\0", "é 😀 %s :a '\""]
+AWKWARD_STRINGS = ["nul\0", "\ud800 lone", "\uffff0041", "\\u0000 \\\0", "é 😀 %s :a '\""]
 
 
-def refusal(folder, url):
-    """All that could be printed of it."""
+def error_on_opening(folder, url):
+    """Returns all that could be printed of the error with which the store fails to open."""
     with pytest.raises(UserError) as caught:
         Store(folder, database_url=url)
     return "".join(traceback.format_exception(caught.value))
@@ -41,64 +40,57 @@ def test_a_newer_database_is_refused_by_name(tmp_path, database_url):
     Database(tmp_path, database_url).close()
     with connect(database_url) as connection:
         connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
-    assert re.search("newer release.*revision 9999.*up to 0", refusal(tmp_path, database_url))
+    assert re.search(
+        "newer release.*revision 9999.*up to 0", error_on_opening(tmp_path, database_url)
+    )
 
 
 def test_a_database_of_another_program_is_left_alone(tmp_path, database_url):
     with connect(database_url) as connection:
         connection.exec_driver_sql("CREATE TABLE models (id INTEGER)")
-    assert "another program" in refusal(tmp_path, database_url)
+    assert "another program" in error_on_opening(tmp_path, database_url)
     with connect(database_url) as connection:
         assert sa.inspect(connection).get_table_names() == ["models"]
 
 
-def test_a_database_has_one_server_and_any_number_of_commands(tmp_path, database_url):
+def test_a_database_has_one_server_at_a_time(tmp_path, database_url):
     with store_with_run(tmp_path / "first", database_url=database_url):
-        assert re.search(
-            "another server.*--database-url", refusal(tmp_path / "second", database_url)
-        )
-        with contextlib.closing(Database(tmp_path / "first", database_url)) as beside:
-            assert (
-                beside.transact_now(
-                    lambda connection: connection.scalar(sa.select(tables.runs.c.id))
-                )
-                == "run"
-            )
+        error = error_on_opening(tmp_path / "second", database_url)
+        assert re.search("another server.*--database-url", error)
     Store(tmp_path / "second", database_url=database_url).close()
 
 
 def test_any_text_and_any_integer_come_back_as_they_were(tmp_path, database_url):
-    async def run(records):
-        for text in ODD:
+    async def check(records):
+        for text in AWKWARD_STRINGS:
             metadata = {text: [text, 2**70, 1e300, None]}
             await records.open_session(text, {"project_id": text, "user_metadata": metadata})
             await records.add_run(text, text, text, SPEC, metadata)
             await records.finish_session(text, text, text)
-        for text in ODD:
-            session, ((found,), total) = (
-                await records.session(text),
-                await records.runs("local", 2**40, 0, text),
-            )
-            assert session.metadata == found.metadata == {text: [text, 2**70, 1e300, None]}
-            assert (await records.owner(text), await records.owner(text * 2)) == ("local", None)
-            assert (session.project, session.finish_detail, found.id, found.spec, total) == (
-                text,
-                text,
-                text,
-                SPEC,
-                1,
-            )
+        for text in AWKWARD_STRINGS:
+            session = await records.session(text)
+            (run,), total = await records.runs("local", 2**40, 0, text)
+            assert session.metadata == run.metadata == {text: [text, 2**70, 1e300, None]}
+            assert await records.owner(text) == "local"
+            assert await records.owner(text * 2) is None
+            assert session.project == session.finish_detail == run.id == text
+            assert run.spec == SPEC
+            assert total == 1
             with pytest.raises(NotFoundError):
                 await records.run(text * 2)
-        assert await records.runs("local", 1, 2**40, None) == ([], len(ODD) + 1)
+        assert await records.runs("local", 1, 2**40, None) == ([], len(AWKWARD_STRINGS) + 1)
         with pytest.raises(UserError, match="NaN"):
             await records.open_session("nan", {"user_metadata": {"loss": math.nan}})
 
     with store_with_run(tmp_path, database_url=database_url) as store:
-        asyncio.run(run(store.records))
-        save(store, 10, metadata={"note": ODD[0]})
-        (found,) = asyncio.run(store.registry.search("local", lambda checkpoint: True, 5))
-        assert (found.path, found.metadata, found.project) == (PATH, {"note": ODD[0]}, "default")
+        asyncio.run(check(store.records))
+        save(store, 10, metadata={"note": AWKWARD_STRINGS[0]})
+        (record,) = asyncio.run(store.registry.search("local", lambda checkpoint: True, 5))
+        assert (record.path, record.metadata, record.project) == (
+            PATH,
+            {"note": AWKWARD_STRINGS[0]},
+            "default",
+        )
 
 
 @pytest.mark.parametrize("scheme", ["postgres", "postgresql+asyncpg", "postgresql+psycopg2"])
@@ -106,7 +98,7 @@ def test_other_drivers_urls_are_understood(tmp_path, postgres, scheme):
     url = postgres.new_database().replace("postgresql", scheme)
     with store_with_run(tmp_path, database_url=f"{url}?ssl=disable") as store:
         assert asyncio.run(store.records.run("run")).spec == SPEC
-    assert "does not support SSL" in refusal(tmp_path, f"{url}?ssl=require")
+    assert "does not support SSL" in error_on_opening(tmp_path, f"{url}?ssl=require")
 
 
 def test_a_refusal_says_why_and_never_shows_the_password(tmp_path, postgres, monkeypatch):
@@ -121,10 +113,11 @@ def test_a_refusal_says_why_and_never_shows_the_password(tmp_path, postgres, mon
         (f"{good}?colour=grey", 'invalid connection option "colour"'),
         (postgres.new_database("ENCODING 'LATIN1' TEMPLATE template0"), "encoding LATIN1"),
     ]:
-        shown = refusal(tmp_path, url)
-        assert (message in shown.splitlines()[-1], PASSWORD in shown) == (True, False), shown
+        output = error_on_opening(tmp_path, url)
+        assert message in output.splitlines()[-1], output
+        assert PASSWORD not in output
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    assert "tinsmith[postgres]" in refusal(tmp_path, good)
+    assert "tinsmith[postgres]" in error_on_opening(tmp_path, good)
 
 
 def test_a_server_waits_out_a_restart_of_postgres_and_takes_its_lock_again(tmp_path, postgres):
@@ -138,7 +131,7 @@ def test_a_server_waits_out_a_restart_of_postgres_and_takes_its_lock_again(tmp_p
         postgres.start()
         saving.result()
         assert loaded_value(store) == 10
-        assert "another server" in refusal(tmp_path / "second", url)
+        assert "another server" in error_on_opening(tmp_path / "second", url)
 
 
 def test_a_long_outage_fails_requests_clearly_and_then_passes(
@@ -160,17 +153,5 @@ def test_a_long_outage_fails_requests_clearly_and_then_passes(
             save(store, 20)
         save(store, 30)
         assert loaded_value(store) == 30
-    assert ("failed" in caplog.text, PASSWORD in caplog.text) == (True, False)
-
-
-def test_the_documented_script_moves_sqlite_to_postgres(tmp_path, postgres, monkeypatch):
-    url = postgres.new_database()
-    with store_with_run(tmp_path) as store:
-        save(store, 10, metadata={"note": ODD[0]})
-    monkeypatch.setattr(sys, "argv", ["move.py", str(tmp_path), url])
-    exec(pages.script("storage"), {})
-    with contextlib.closing(Store(tmp_path, database_url=url)) as moved:
-        assert (loaded_value(moved), asyncio.run(moved.find(PATH)).metadata) == (
-            10,
-            {"note": ODD[0]},
-        )
+    assert "failed" in caplog.text
+    assert PASSWORD not in caplog.text

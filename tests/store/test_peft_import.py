@@ -1,4 +1,4 @@
-"""Adapters that PEFT itself saved, read as checkpoints of ours."""
+"""An adapter that PEFT saved is imported as an equivalent checkpoint, or refused by name."""
 
 import functools
 import json
@@ -29,7 +29,7 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
-def make(source, family="llama", dtype=torch.float32, **settings):
+def save_adapter(source, family="llama", dtype=torch.float32, **settings):
     """Saves a random adapter, and returns its log-probabilities."""
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": ["q_proj"]} | settings)
     adapted = peft.get_peft_model(tiny.model(family), config).eval()
@@ -70,7 +70,7 @@ def imported(source, base=None):
     return weights
 
 
-def refused(source, message, base=None):
+def assert_refused(source, message, base=None):
     with pytest.raises(UserError, match=message):
         imported(source, base)
     assert list(source.parent.iterdir()) == [source]
@@ -100,7 +100,7 @@ def refused(source, message, base=None):
     ],
 )
 def test_an_imported_adapter_computes_what_it_did_in_peft(source, family, settings):
-    expected = make(source, family, **settings)
+    expected = save_adapter(source, family, **settings)
     actual = lora_reference.logprobs(
         lora_reference.merged(tiny.model(family), imported(source, layers(family)))
     )
@@ -108,7 +108,7 @@ def test_an_imported_adapter_computes_what_it_did_in_peft(source, family, settin
 
 
 def test_hosted_tinkers_name_for_the_head_is_understood(source):
-    expected = make(source, target_modules=["up_proj", "lm_head"])
+    expected = save_adapter(source, target_modules=["up_proj", "lm_head"])
     edit_tensors(
         source,
         lambda tensors: {
@@ -133,7 +133,8 @@ def test_a_shared_mlp_counts_as_an_mlp(source):
     assert (spec.train_attn, spec.train_mlp, spec.train_unembed) == (False, True, False)
 
 
-SEEING, READING = transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM
+VISION = transformers.AutoModelForImageTextToText
+TEXT_ONLY = transformers.AutoModelForCausalLM
 
 
 @pytest.fixture(scope="module")
@@ -152,19 +153,19 @@ def trained_on_text(model, targets):
 
 
 @pytest.mark.parametrize(
-    ("name", "made_with", "served_with", "targets"),
+    ("name", "trained_with", "served_with", "targets"),
     [
-        ("smolvlm", SEEING, SEEING, ["q_proj", "v_proj"]),
-        ("qwen3_5", SEEING, SEEING, "all-linear"),
-        ("qwen3_5", SEEING, SEEING, ["q_proj", "proj"]),  # one is a convolution
-        ("qwen3_5", READING, SEEING, ["q_proj", "lm_head"]),
-        ("qwen3_5", SEEING, READING, "all-linear"),
+        ("smolvlm", VISION, VISION, ["q_proj", "v_proj"]),
+        ("qwen3_5", VISION, VISION, "all-linear"),
+        ("qwen3_5", VISION, VISION, ["q_proj", "proj"]),  # `proj` is a convolution.
+        ("qwen3_5", TEXT_ONLY, VISION, ["q_proj", "lm_head"]),
+        ("qwen3_5", VISION, TEXT_ONLY, "all-linear"),
     ],
 )
-def test_a_vision_models_adapter_is_read_under_either_naming_and_without_its_idle_tower(
-    source, vision_models, name, made_with, served_with, targets
+def test_a_vision_models_adapter_is_read_under_either_naming_and_without_its_untrained_tower(
+    source, vision_models, name, trained_with, served_with, targets
 ):
-    adapted = trained_on_text(made_with.from_pretrained(vision_models / name), targets)
+    adapted = trained_on_text(trained_with.from_pretrained(vision_models / name), targets)
     adapted.save_pretrained(source)
     weights = imported(source, layers_of(served_with.from_pretrained(vision_models / name)))
     actual = lora_reference.logprobs(
@@ -173,21 +174,23 @@ def test_a_vision_models_adapter_is_read_under_either_naming_and_without_its_idl
     np.testing.assert_allclose(actual, lora_reference.logprobs(adapted), rtol=0, atol=1e-4)
 
 
-def test_a_trained_tower_is_refused_by_name_and_so_is_an_idle_one_alone(source, vision_models):
-    base = layers_of(SEEING.from_pretrained(vision_models / "smolvlm"))
-    trained_on_text(SEEING.from_pretrained(vision_models / "smolvlm"), ["q_proj"]).save_pretrained(
+def test_a_trained_tower_is_refused_by_name_and_so_is_an_untrained_one_alone(source, vision_models):
+    base = layers_of(VISION.from_pretrained(vision_models / "smolvlm"))
+    trained_on_text(VISION.from_pretrained(vision_models / "smolvlm"), ["q_proj"]).save_pretrained(
         source
     )
     edit_tensors(
         source, lambda tensors: {name: tensors[name] for name in tensors if "vision_model" in name}
     )
-    refused(source, "adapts no layer that LoRA reaches", base)
+    assert_refused(source, "adapts no layer that LoRA reaches", base)
     edit_tensors(source, lambda tensors: {name: tensor + 1e-6 for name, tensor in tensors.items()})
-    refused(source, r"changes 'model\.vision_model\.encoder\.layers\.0\.self_attn\.q_proj'", base)
+    assert_refused(
+        source, r"changes 'model\.vision_model\.encoder\.layers\.0\.self_attn\.q_proj'", base
+    )
 
 
 def test_a_layer_under_both_namings_is_refused(source):
-    make(source)
+    save_adapter(source)
     edit_tensors(
         source,
         lambda tensors: (
@@ -195,7 +198,7 @@ def test_a_layer_under_both_namings_is_refused(source):
             | {k.replace("layers", "language_model.layers"): 2 * tensors[k] for k in tensors}
         ),
     )
-    refused(source, "q_proj' twice")
+    assert_refused(source, "q_proj' twice")
 
 
 @pytest.mark.parametrize("served", [torch.float32, torch.bfloat16])
@@ -204,7 +207,7 @@ def test_a_layer_under_both_namings_is_refused(source):
 def test_the_copy_of_the_head_may_differ_from_the_base_models_by_rounding_alone(
     source, parameter, saved, served
 ):
-    make(source, "phi", saved, target_modules=["lm_head"])
+    save_adapter(source, "phi", saved, target_modules=["lm_head"])
     assert imported(source, layers("phi", served)).modules == {"lm_head"}
     shutil.rmtree(source.with_name("imported"))
 
@@ -214,7 +217,7 @@ def test_the_copy_of_the_head_may_differ_from_the_base_models_by_rounding_alone(
         return tensors
 
     edit_tensors(source, nudged)
-    refused(
+    assert_refused(
         source,
         f"lm_head.base_layer.{parameter}' differs from this base model's",
         layers("phi", served),
@@ -234,8 +237,8 @@ def test_the_copy_of_the_head_may_differ_from_the_base_models_by_rounding_alone(
     ],
 )
 def test_what_is_more_than_plain_lora_is_refused_by_name(source, settings, message):
-    make(source, **settings)
-    refused(source, message)
+    save_adapter(source, **settings)
+    assert_refused(source, message)
 
 
 @pytest.mark.parametrize(
@@ -253,9 +256,9 @@ def test_what_is_more_than_plain_lora_is_refused_by_name(source, settings, messa
     ],
 )
 def test_a_wrong_config_is_refused(source, changes, message):
-    make(source)
+    save_adapter(source)
     edit_config(source, **changes)
-    refused(source, message)
+    assert_refused(source, message)
 
 
 @pytest.mark.parametrize(
@@ -275,15 +278,15 @@ def test_a_wrong_config_is_refused(source, changes, message):
     ],
 )
 def test_a_wrong_tensor_is_refused(source, changes, message):
-    make(source)
+    save_adapter(source)
     edit_tensors(source, lambda tensors: tensors | changes)
-    refused(source, message)
+    assert_refused(source, message)
 
 
 def test_a_pickle_and_a_cut_file_are_refused(source):
-    make(source)
+    save_adapter(source)
     file = source / "adapter_model.safetensors"
     file.write_bytes(file.read_bytes()[:-1])
-    refused(source, r"adapter_model\.safetensors cannot be read")
+    assert_refused(source, r"adapter_model\.safetensors cannot be read")
     file.rename(source / "adapter_model.bin")
-    refused(source, "pickle")
+    assert_refused(source, "pickle")

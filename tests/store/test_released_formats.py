@@ -1,5 +1,6 @@
-"""Data folders as each release wrote them, spelled out so that no change to the writer can change
-them too.
+"""Everything that an earlier release stored still opens.
+
+The old formats are spelled out here, so that no change to the writer can change them too.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.store.helpers import connect
+from tests.store.helpers import RELEASED, load_released_database
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.weights import ModelSpec
 from tinsmith.store.checkpoints.files import read_checkpoint
@@ -18,17 +19,17 @@ from tinsmith.store.db import migrations
 from tinsmith.store.keys import KeyStore
 from tinsmith.store.store import Store
 
-RELEASED = Path(__file__).with_name("released")
 SPEC_1 = '{"rank": 2, "seed": 5, "train_attn": true, "train_mlp": false, "train_unembed": true}'
 MANIFEST_1 = f"""{{
   "format_version": 1, "base_model": "org/base", "spec": {SPEC_1}, "optimizer_steps": 7,
   "path": "tinker://s:train:0/weights/best"
 }}"""
 MANIFEST_2 = """{
-  "format_version": 2, "base_model": "org/base", "optimizer_steps": 7, "path": null, "expert_stacks": %s,
+  "format_version": 2, "base_model": "org/base", "optimizer_steps": 7, "path": null,
+  "expert_stacks": %s,
   "spec": {
-    "rank": %d, "seed": 5, "train_attn": true, "train_mlp": true, "train_unembed": true, "value_head": true,
-    "modules": %s
+    "rank": %d, "seed": 5, "train_attn": true, "train_mlp": true, "train_unembed": true,
+    "value_head": true, "modules": %s
   }
 }"""
 VALUE_HEAD = {"value_head.weight": np.float32([[8, 9]]), "value_head.bias": np.float32([10])}
@@ -40,12 +41,10 @@ def test_every_revision_of_the_database_has_its_fixture():
 
 
 @pytest.mark.parametrize("revision", sorted(int(file.stem) for file in RELEASED.glob("*.sql")))
-def test_each_revision_opens_whole_with_a_checkpoint_of_format_1(tmp_path, database_url, revision):
-    folder, name, array = (
-        tmp_path / "checkpoints" / "abc",
-        "lm_head.lora_A.weight",
-        np.float32([[1], [2]]),
-    )
+def test_each_revision_opens_with_a_checkpoint_of_format_1(tmp_path, database_url, revision):
+    folder = tmp_path / "checkpoints" / "abc"
+    name = "lm_head.lora_A.weight"
+    array = np.float32([[1], [2]])
     folder.mkdir(parents=True)
     (folder / "tinsmith.json").write_text(MANIFEST_1)
     save_file({f"base_model.model.{name}": array}, folder / "adapter_model.safetensors")
@@ -53,44 +52,34 @@ def test_each_revision_opens_whole_with_a_checkpoint_of_format_1(tmp_path, datab
         {f"exp_avg.{name}": 10 * array, f"exp_avg_sq.{name}": 100 * array},
         folder / "optimizer.safetensors",
     )
-    with connect(database_url) as connection:
-        for statement in (RELEASED / f"{revision:04}.sql").read_text().split(";")[:-1]:
-            connection.exec_driver_sql(statement)
+    load_released_database(database_url, revision)
 
     owner = "ada" if revision >= 3 else "local"
     with contextlib.closing(Store(tmp_path, database_url=database_url)) as store:
-        found = asyncio.run(store.find(CheckpointPath.parse("tinker://s:train:0/weights/best")))
-        state, session = (
-            asyncio.run(store.read(found, optimizer=True)),
-            asyncio.run(store.records.session("s")),
-        )
+        path = CheckpointPath.parse("tinker://s:train:0/weights/best")
+        checkpoint = asyncio.run(store.find(path))
+        state = asyncio.run(store.read(checkpoint, optimizer=True))
+        session = asyncio.run(store.records.session("s"))
         (run,), _ = asyncio.run(store.records.runs(owner, 10, 0, "p"))
         _, samplers = asyncio.run(store.records.run_and_sampler_ids("s"))
-    assert (session.display_name, session.finished, session.owner, run.metadata) == (
-        "café",
-        True,
-        owner,
-        {"a": "b"},
-    )
-    assert (found.base_model, found.project, found.size_bytes, found.encrypted) == (
-        "org/base",
-        "p",
-        5 * 10**9,
-        False,
-    )
-    since_2 = found.public, run.last_request_at, session.finish_reason, samplers
-    assert since_2 == (
-        (True, 4, "success", ["s:sample:0"]) if revision >= 2 else (False, 2, None, [])
-    )
-    assert found.spec == state.weights.spec == ModelSpec(rank=2, seed=5, train_mlp=False)
-    parts = state.weights.tensors, state.optimizer.exp_avg, state.optimizer.exp_avg_sq
-    assert ([part[name].ravel().tolist() for part in parts], state.optimizer.steps) == (
-        [[1, 2], [10, 20], [100, 200]],
-        7,
-    )
+    assert (session.display_name, session.finished, session.owner) == ("café", True, owner)
+    assert run.metadata == {"a": "b"}
+    assert (checkpoint.base_model, checkpoint.project) == ("org/base", "p")
+    assert (checkpoint.size_bytes, checkpoint.encrypted) == (5 * 10**9, False)
+    added_in_2 = (checkpoint.public, run.last_request_at, session.finish_reason, samplers)
+    if revision >= 2:
+        assert added_in_2 == (True, 4, "success", ["s:sample:0"])
+    else:
+        assert added_in_2 == (False, 2, None, [])
+    assert checkpoint.spec == state.weights.spec == ModelSpec(rank=2, seed=5, train_mlp=False)
+    assert state.weights.tensors[name].tolist() == [[1], [2]]
+    assert state.optimizer.exp_avg[name].tolist() == [[10], [20]]
+    assert state.optimizer.exp_avg_sq[name].tolist() == [[100], [200]]
+    assert state.optimizer.steps == 7
 
 
 def read_format_2(folder, manifest, file, stored, tensors):
+    """Writes `stored` in format 2, checks that it reads as `tensors`, and returns its spec."""
     (folder / "tinsmith.json").write_text(manifest)
     save_file(stored, folder / file)
     save_file(VALUE_HEAD, folder / "value_head.safetensors")
@@ -118,7 +107,7 @@ def read_format_2(folder, manifest, file, stored, tensors):
     return state.weights.spec
 
 
-def test_format_2_opens_whole_with_experts(tmp_path):
+def test_format_2_opens_with_experts(tmp_path):
     stacks = '["m.experts.down_proj", "m.experts.gate_up_proj"]'
     stored = {
         "base_model.model.m.experts.base_layer.lora_A.weight": np.float32([[1], [2], [3], [4]]),
@@ -140,7 +129,7 @@ def test_format_2_opens_whole_with_experts(tmp_path):
     )
 
 
-def test_format_2_opens_whole_with_full_fine_tuning(tmp_path):
+def test_format_2_opens_with_full_fine_tuning(tmp_path):
     tensors = {"model.norm.weight": np.float32([1, 2])}
     spec = read_format_2(
         tmp_path, MANIFEST_2 % ("[]", 0, "null"), "model.safetensors", tensors, tensors
@@ -156,7 +145,7 @@ def test_format_2_opens_whole_with_full_fine_tuning(tmp_path):
         ('"format_version": 3, "text_names": true', "model.layers.0.q"),
     ],
 )
-def test_a_vision_models_adapter_opens_under_the_whole_models_names(tmp_path, version, stored):
+def test_a_vision_models_adapter_opens_under_the_vision_models_names(tmp_path, version, stored):
     (tmp_path / "tinsmith.json").write_text(MANIFEST_1.replace('"format_version": 1', version))
     factors = {
         f"base_model.model.{name}.lora_A.weight": np.float32([[1], [2]])

@@ -1,4 +1,4 @@
-"""The official SDK against a server that keeps its records in PostgreSQL and its checkpoints in S3."""
+"""The official SDK works with a server that uses PostgreSQL and S3."""
 
 import io
 import tarfile
@@ -57,8 +57,8 @@ def test_a_copy_outlives_its_source_and_resumes_and_samples(service, rest, train
         probe_sampler(service.create_sampling_client(model_path=copy).result()), probe(trainer)
     )
     resumed = service.create_training_client_from_state_with_optimizer(copy).result()
-    for each in (trainer, resumed):
-        train(each)
+    for client in (trainer, resumed):
+        train(client)
     assert_same(probe(resumed), probe(trainer))
 
 
@@ -71,11 +71,11 @@ def test_an_encrypted_export_is_downloaded_uploaded_and_loaded(
         .result()
         .path
     )
-    sealed = rest.get_external_weights_urls(path).result().urls
+    encrypted_urls = rest.get_external_weights_urls(path).result().urls
     started = rest.external_weights_upload_start(server.model, tinker.LoraConfig(rank=4)).result()
     for name, url in started.urls.items():
         (tmp_path / name).write_bytes(
-            pyrage.decrypt(httpx.get(sealed[f"{name}.age"]).content, [identity])
+            pyrage.decrypt(httpx.get(encrypted_urls[f"{name}.age"]).content, [identity])
         )
         url.upload(tmp_path / name)
     uploaded = rest.external_weights_upload_finish(started.upload_id).result().tinker_path
@@ -97,13 +97,13 @@ def test_an_archive_holds_the_files_and_any_range_of_either_can_be_had(rest, tra
 
         for url in (archive_url, urls["adapter_model.safetensors"]):
             whole = http.get(url).content
-            for asked, start, end in [
+            for byte_range, start, end in [
                 ("10-3999", 10, 4000),
                 ("600-", 600, None),
                 ("-7", -7, None),
                 ("1-9999999", 1, None),
             ]:
-                reply = http.get(url, headers={"Range": f"bytes={asked}"})
+                reply = http.get(url, headers={"Range": f"bytes={byte_range}"})
                 span = range(len(whole))[start:end]
                 assert (reply.status_code, reply.content) == (206, whole[start:end])
                 assert reply.headers["Content-Range"] == f"bytes {span[0]}-{span[-1]}/{len(whole)}"

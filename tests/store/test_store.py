@@ -1,3 +1,5 @@
+"""The store keeps the database and the checkpoints' files consistent, whatever fails."""
+
 import asyncio
 import contextlib
 import errno
@@ -6,7 +8,7 @@ import threading
 
 import pytest
 
-from tests.store.helpers import NAME, PATH, SPEC, load, save, state, store_with_run
+from tests.store.helpers import NAME, PATH, SPEC, load, loaded_value, save, state, store_with_run
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.store.checkpoints import files
@@ -24,11 +26,15 @@ def store(tmp_path, clock, database_url):
         yield store
 
 
+# For the tests of files, in which the database's dialect plays no part.
+sqlite_only = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+
+
 def folders(tmp_path):
     return list((tmp_path / "checkpoints").iterdir())
 
 
-def test_a_checkpoint_opens_whole_after_a_restart(store, tmp_path, database_url):
+def test_a_checkpoint_opens_after_a_restart(store, tmp_path, database_url):
     save(store, 10)
     store.close()
     (tmp_path / "checkpoints" / "cut-short.partial").mkdir()
@@ -39,7 +45,7 @@ def test_a_checkpoint_opens_whole_after_a_restart(store, tmp_path, database_url)
     assert (loaded.weights.spec, loaded.optimizer.steps, len(folders(tmp_path))) == (SPEC, 7, 1)
 
 
-def test_a_checkpoint_is_replaced_only_on_request_and_only_by_a_whole_one(
+def test_a_checkpoint_is_replaced_only_on_request_and_only_by_a_complete_one(
     store, tmp_path, monkeypatch
 ):
     def full_disk(path):
@@ -52,21 +58,18 @@ def test_a_checkpoint_is_replaced_only_on_request_and_only_by_a_whole_one(
         patch.setattr("tinsmith.system.files.fsync_path", full_disk)
         with pytest.raises(UserError, match="No space left"):
             save(store, 30, overwrite=True)
-    assert (load(store).weights.tensors[NAME][0, 0], len(folders(tmp_path))) == (10, 1)
+    assert (loaded_value(store), len(folders(tmp_path))) == (10, 1)
     save(store, 40, overwrite=True)
-    assert (load(store).weights.tensors[NAME][0, 0], len(folders(tmp_path))) == (40, 1)
+    assert (loaded_value(store), len(folders(tmp_path))) == (40, 1)
 
 
 def test_a_save_that_is_repeated_with_its_id_is_made_once(store, tmp_path):
-    files.write_checkpoint(
-        tmp_path / "checkpoints" / ("a" * 32), "base", state(5)
-    )  # a crash came before its row
+    # These are the files of an attempt that crashed before it added its row.
+    files.write_checkpoint(tmp_path / "checkpoints" / ("a" * 32), "base", state(5))
     for value in (10, 20):
         save(store, value, id="a" * 32)
-    assert (load(store).weights.tensors[NAME][0, 0], [each.name for each in folders(tmp_path)]) == (
-        10,
-        ["a" * 32],
-    )
+    assert loaded_value(store) == 10
+    assert [folder.name for folder in folders(tmp_path)] == ["a" * 32]
 
 
 def test_a_sampler_is_recorded_once_until_it_is_forgotten(store):
@@ -98,6 +101,7 @@ def test_a_checkpoint_expires_and_the_next_save_frees_its_space(store, tmp_path,
         ("optimizer.safetensors", "cut short", "optimizer.safetensors cannot be read"),
     ],
 )
+@sqlite_only
 def test_a_damaged_or_newer_checkpoint_is_refused_by_name(store, tmp_path, file, content, message):
     save(store, 10)
     (folders(tmp_path)[0] / file).write_text(content)
@@ -105,6 +109,7 @@ def test_a_damaged_or_newer_checkpoint_is_refused_by_name(store, tmp_path, file,
         load(store)
 
 
+@sqlite_only
 def test_a_missing_file_is_named_without_its_folder(store, tmp_path):
     save(store, 10)
     (folders(tmp_path)[0] / files.OPTIMIZER).unlink()
@@ -114,13 +119,15 @@ def test_a_missing_file_is_named_without_its_folder(store, tmp_path):
         load(store)
 
 
+@sqlite_only
 def test_a_data_folder_has_one_owner(store, tmp_path):
     with pytest.raises(UserError, match="another server"):
         Store(tmp_path)
 
 
 def test_a_checkpoints_base_has_one_owner_who_removes_only_its_own_leftovers(tmp_path):
-    theirs, ours = tmp_path / "base" / "notes.partial", tmp_path / "base" / f"{'a' * 32}.partial"
+    theirs = tmp_path / "base" / "notes.partial"
+    ours = tmp_path / "base" / f"{'a' * 32}.partial"
     for folder in (theirs, ours):
         folder.mkdir(parents=True)
     with contextlib.closing(Store(tmp_path / "first", checkpoints_base=f"{tmp_path}/base")):
@@ -129,7 +136,7 @@ def test_a_checkpoints_base_has_one_owner_who_removes_only_its_own_leftovers(tmp
             Store(tmp_path / "second", checkpoints_base=f"{tmp_path}/base")
 
 
-def test_what_was_only_noted_is_written_when_the_store_closes(store, tmp_path, clock, database_url):
+def test_buffered_writes_are_flushed_when_the_store_closes(store, tmp_path, clock, database_url):
     clock[0] = 2000.0
     store.records.buffer_request_time("run")
     store.records.buffer_sampler("sampler", "session", "base", None)
@@ -141,10 +148,10 @@ def test_what_was_only_noted_is_written_when_the_store_closes(store, tmp_path, c
 
 def test_a_deleted_checkpoints_files_stay_until_their_last_reader_is_done(store, tmp_path):
     async def run():
-        async with store.hold(PATH) as held:
+        async with store.hold(PATH) as checkpoint:
             async with store.hold(PATH):
                 await store.delete(PATH)
-            return await store.read(held, optimizer=True)
+            return await store.read(checkpoint, optimizer=True)
 
     save(store, 10)
     assert asyncio.run(run()).weights.tensors[NAME][0, 0] == 10
@@ -153,7 +160,8 @@ def test_a_deleted_checkpoints_files_stay_until_their_last_reader_is_done(store,
 
 
 def test_many_stalled_saves_hold_up_no_other_checkpoint(store, monkeypatch):
-    write, released = files.write_checkpoint, threading.Event()
+    write = files.write_checkpoint
+    released = threading.Event()
 
     def stalling(folder, base_model, state, path):
         released.wait(60 if "big" in path else 0)
@@ -165,8 +173,8 @@ def test_many_stalled_saves_hold_up_no_other_checkpoint(store, monkeypatch):
             asyncio.create_task(store.save(path, "base", state(0), SaveOptions())) for path in paths
         ]
         await store.save(PATH, "base", state(10), SaveOptions())
-        async with store.hold(PATH) as held:
-            await store.read(held, optimizer=True)
+        async with store.hold(PATH) as checkpoint:
+            await store.read(checkpoint, optimizer=True)
         await store.delete(PATH)
         assert not any(task.done() for task in big)
         released.set()
@@ -176,6 +184,7 @@ def test_many_stalled_saves_hold_up_no_other_checkpoint(store, monkeypatch):
     asyncio.run(run())
 
 
+@sqlite_only
 def test_a_copy_to_another_file_system_has_files_of_its_own(store, tmp_path, monkeypatch):
     def no_link(source, target):
         raise OSError(errno.EXDEV, "Invalid cross-device link")
@@ -184,7 +193,5 @@ def test_a_copy_to_another_file_system_has_files_of_its_own(store, tmp_path, mon
     (source,) = folders(tmp_path)
     monkeypatch.setattr("os.link", no_link)
     asyncio.run(store.save_folder(PATH, source, SaveOptions()))
-    assert (
-        load(store).optimizer.exp_avg[NAME][0, 0],
-        (source / files.OPTIMIZER).stat().st_nlink,
-    ) == (11, 1)
+    assert load(store).optimizer.exp_avg[NAME][0, 0] == 11
+    assert (source / files.OPTIMIZER).stat().st_nlink == 1

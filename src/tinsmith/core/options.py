@@ -50,7 +50,7 @@ class ModelOptions:
 
     @property
     def spans_hosts(self) -> bool:
-        """Whether the model runs on a JAX mesh of several hosts, which holds only one base model."""
+        """Whether the model runs on a JAX mesh of several hosts, which holds one base model."""
         return self.backend == "jax" and self.backend_config.get("num_processes") not in (None, 1)
 
     def without_inference(self) -> "ModelOptions":

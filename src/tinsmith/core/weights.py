@@ -158,7 +158,7 @@ def lora_modules(tensor_names: Iterable[str]) -> set[str]:
 
 @dataclass(eq=False)
 class InFlightWeights:
-    """Weights that are updated during sampling. A sample uses a new `latest` from its next token."""
+    """Weights that change during sampling. A sample uses a new `latest` from its next token."""
 
     latest: Weights
 

@@ -29,7 +29,7 @@ def add_tokenizer(base_model: str, chat: ChatFormat, scratch: Path, adapter_fold
 
 
 def apply_chat_format(folder: Path, chat: ChatFormat) -> None:
-    """Edits a copy of a base model's files to use the template, and to stop at the end of a turn."""
+    """Edits a copy of a base model's files to use the template and stop at the end of a turn."""
     # Importing `transformers` is slow, and exporting most adapters does not need it.
     from tinsmith.backends.common.tokenizer import load_tokenizer
 

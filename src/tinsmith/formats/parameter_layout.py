@@ -1,4 +1,4 @@
-"""A model's trainable tensors: their names and shapes, initial values, and order in a flat array."""
+"""A model's trainable tensors: their names, shapes, initial values and order in a flat array."""
 
 import hashlib
 import math

@@ -49,7 +49,7 @@ class ScratchSpace:
         return folder
 
     async def link(self, source: Path, folder: Path | None = None) -> Path:
-        """Copies a checkpoint by hard links to `folder`, or else to a new path, and returns where."""
+        """Copies a checkpoint by hard links to `folder` or a new path, and returns where."""
         folder = folder or self.new_path()
         await self.run(lambda: copying.duplicate(source, folder, None, optimizer=True))
         return folder

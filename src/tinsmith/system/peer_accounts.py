@@ -155,7 +155,7 @@ class _BatchedLookup:
 
 
 class _Peer:
-    """One connection's client. Its uid is looked up on first use, which a server with keys skips."""
+    """One connection's client. Its uid is looked up lazily, so never on a server with keys."""
 
     def __init__(self, transport: asyncio.Transport, lookup: _BatchedLookup) -> None:
         self._transport = transport
@@ -222,7 +222,7 @@ async def _call_with_peer(
 
 
 def _parse_endpoint(text: str) -> tuple[bytes, int]:
-    """Parses /proc's hex ADDRESS:PORT, whose address is 32-bit words in the machine's byte order."""
+    """Parses /proc's hex ADDRESS:PORT, whose address is 32-bit words in native byte order."""
     address, port = text.split(":")
     words = [int(address[start : start + 8], 16) for start in range(0, len(address), 8)]
     return struct.pack(f"={len(words)}I", *words), int(port, 16)

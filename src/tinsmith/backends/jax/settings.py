@@ -93,7 +93,7 @@ class JaxSettings(BackendSettings):
 
     @classmethod
     def from_mapping(cls, config: Mapping[str, Any]) -> Self:
-        """Validates a user's backend config. It may name SkyRL's other features, if they are off."""
+        """Validates a user's backend config, which may switch SkyRL's other features off."""
         supported = dict(config)
         for key, unsupported in _UNSUPPORTED_KEYS.items():
             if supported.pop(key, None) not in (None, unsupported.off_value):

@@ -1,4 +1,4 @@
-"""Connects to the bucket at an s3://, gs:// or az:// URL through obstore, and explains its errors."""
+"""Connects to an s3://, gs:// or az:// bucket through obstore, and explains its errors."""
 
 import datetime
 import functools

@@ -39,7 +39,7 @@ from tinsmith.store.checkpoints.peft_import import open_adapter
 from tinsmith.system.files import atomic_folder
 
 # Version 1 had only plain LoRA. Version 2 added full fine-tuning, value heads, experts and
-# `spec.modules`, and version 3 added `text_names`. The defaults of `CheckpointManifest` read them all.
+# `spec.modules`, and version 3 added `text_names`. One manifest class reads them all.
 FORMAT_VERSION = 3
 
 MANIFEST = "tinsmith.json"

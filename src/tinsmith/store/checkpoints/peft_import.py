@@ -1,7 +1,8 @@
 """Reads a PEFT LoRA adapter from another trainer, as a Tinsmith adapter that computes the same.
 
 Tinsmith's adapters have one rank and a fixed alpha. Factors of lower rank are therefore padded with
-zeros, and each layer's own scale is folded into its B. What cannot be converted exactly is rejected.
+zeros, and each layer's own scale is folded into its B. An adapter that cannot be converted exactly
+is rejected.
 """
 
 import contextlib

@@ -45,7 +45,7 @@ class CheckpointReader:
         return await self._read(lambda: files.read_placeholder_weights(self.folder))
 
     async def link_weights(self) -> Path:
-        """Returns a verified copy of the weights in the scratch space, which outlives the reader."""
+        """Returns a verified copy of the weights in scratch space, which outlives the reader."""
         await self._read(lambda: files.verify_checkpoint(self.folder, optimizer=False))
         with translate_os_errors(f"cannot load checkpoint {self.checkpoint.path}", hide_paths=True):
             return await self.scratch.link_weights(self.folder)

@@ -66,7 +66,7 @@ class CheckpointRegistry:
         return await self._database.search(query, _to_record)
 
     async def newest(self, run_id: str, kind: CheckpointKind) -> CheckpointRecord | None:
-        """Returns a run's newest checkpoint of a kind. An autosave counts only if it has no other."""
+        """Returns a run's newest checkpoint of a kind, or an autosave if it has no other."""
         query = self._select_of_run(run_id).where(checkpoints.c.kind == kind).limit(1)
         records = await self._database.search(query, _to_record)
         return records[0] if records else None

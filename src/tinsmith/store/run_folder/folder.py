@@ -257,7 +257,7 @@ class RunFolder:
         return saved_in is not None and saved_in.is_same_folder(self._identity)
 
     def delete(self, checkpoint: Path) -> None:
-        """Deletes a checkpoint. It is renamed first, so that a crash leaves no part of it in use."""
+        """Deletes a checkpoint. It is renamed first, so a crash leaves no part of it in use."""
         with self._writing():
             partial = checkpoint.rename(checkpoint.with_name(uuid.uuid4().hex + PARTIAL_SUFFIX))
             shutil.rmtree(partial)

@@ -72,7 +72,7 @@ def trajectory_file(log: LogName, step: int) -> str:
 
 
 def step_of(name: str) -> int | None:
-    """Returns the step in the name of a checkpoint or a trajectory file, or None for other names."""
+    """Returns the step in the name of a checkpoint or a trajectory file, or else None."""
     match = _NAME_WITH_STEP.fullmatch(name)
     return int(match[1]) if match else None
 
