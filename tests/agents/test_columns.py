@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from tests.envs.playing import row
+from tests.envs.helpers import row
 from tinsmith.agents.registry import BUILT_INS
 from tinsmith.envs.registry import EnvironmentRegistry, EnvironmentSettings
 from tinsmith.system import plugins

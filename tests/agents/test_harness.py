@@ -27,26 +27,28 @@ row = json.load(sys.stdin)
 body = json.dumps({"model": "any", "messages": row["prompt"]}).encode()
 headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
 request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)
-print(row["prefix"] + json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"])
+response = json.load(urllib.request.urlopen(request))
+print(row["prefix"] + response["choices"][0]["message"]["content"])
 """
 FAMILY = """
 import os, subprocess, sys
 children = [subprocess.Popen(["sleep", "60"], start_new_session=own) for own in (False, True)]
-orphan = subprocess.run(["sh", "-c", "sleep 60 >/dev/null & echo $!"], stdout=subprocess.PIPE).stdout
+orphan = subprocess.check_output(["sh", "-c", "sleep 60 >/dev/null & echo $!"])
 open(sys.argv[1], "w").write(str([os.getpid(), int(orphan), *(child.pid for child in children)]))
 children[0].wait()
 """
 TRAINER = """
 import asyncio, sys
-from tinsmith.agents.harness import Row, _Program
-asyncio.run(_Program(sys.argv[1:]).run(Row([], {}), "unused"))
+from tinsmith.agents.harness import Row, _CommandHarness
+asyncio.run(_CommandHarness(sys.argv[1:]).run(Row([], {}), "unused"))
 """
 PENALTY = {"reward": lambda reply, row: 1 if reply else -1}
 
 
 def attempt(table, environment=None, meanwhile=lambda: asyncio.sleep(0), **options):
     async def run():
-        rows, graded = [row(answer="42", prefix="4")], EnvironmentSettings.parse(environment or {})
+        rows = [row(answer="42", prefix="4")]
+        graded = EnvironmentSettings.parse(environment or {})
         async with open_agent({"name": "harness"} | table, graded, rows, **options) as agent:
             group, _ = await asyncio.gather(
                 make_runner(agent).group(rows[0], scripted_sampler("2<|over|>"), [0]), meanwhile()
@@ -56,7 +58,7 @@ def attempt(table, environment=None, meanwhile=lambda: asyncio.sleep(0), **optio
     return asyncio.run(run())
 
 
-def giving(result):
+def harness_returning(result):
     async def harness(row, base_url):
         async with client_of(base_url) as client:
             await ask(client, row.prompt)
@@ -84,19 +86,21 @@ def test_a_sync_function_gets_the_environments_prompt_and_its_answer_is_graded()
 
 @pytest.mark.parametrize(("result", "reward"), [("41", 0), (0.25, 0.25), (True, 1), (42, 42)])
 def test_a_number_is_the_reward_and_a_text_is_an_answer(result, reward):
-    assert attempt({"function": giving(result)}).reward == reward
+    assert attempt({"function": harness_returning(result)}).reward == reward
 
 
 @pytest.mark.parametrize("result", [{"reward": 1}, {"answer": "42"}])
 def test_a_dict_brings_metrics(result):
-    trajectory = attempt({"function": giving(result | {"calls": 3, "note": "no number"})})
+    trajectory = attempt(
+        {"function": harness_returning(result | {"calls": 3, "note": "no number"})}
+    )
     assert (trajectory.reward, trajectory.metrics["calls"]) == (1, 3)
     assert not trajectory.metrics.keys() & {"reward", "answer", "note"}
 
 
 @pytest.mark.parametrize("result", [None, {"answer": None}])
 def test_no_answer_is_graded_as_an_empty_one(result):
-    assert attempt({"function": giving(result)}, PENALTY).reward == -1
+    assert attempt({"function": harness_returning(result)}, PENALTY).reward == -1
 
 
 @pytest.mark.parametrize(
@@ -105,19 +109,27 @@ def test_no_answer_is_graded_as_an_empty_one(result):
 def test_any_other_result_is_a_failure(result):
     assert (
         "should return a finite reward, a text"
-        in attempt({"function": giving(result)}).failure.cause
+        in attempt({"function": harness_returning(result)}).failure.cause
     )
 
 
 def test_a_text_that_nothing_grades_ends_a_run_that_needs_a_reward():
     with pytest.raises(UserError, match="nothing grades it"):
-        attempt({"function": giving("42")}, {"reward": "none"})
-    assert attempt({"function": giving("42")}, {"reward": "none"}, needs_reward=False).reward == 0
-    assert attempt({"function": giving(None)}, {"reward": "none"}).reward == 0
+        attempt({"function": harness_returning("42")}, {"reward": "none"})
+    assert (
+        attempt(
+            {"function": harness_returning("42")}, {"reward": "none"}, needs_reward=False
+        ).reward
+        == 0
+    )
+    assert attempt({"function": harness_returning(None)}, {"reward": "none"}).reward == 0
 
 
 def test_an_environment_of_several_turns_is_refused():
-    table, environment = {"function": giving("#### 42")}, {"env_class": "gsm8k_multi_turn"}
+    table, environment = (
+        {"function": harness_returning("#### 42")},
+        {"env_class": "gsm8k_multi_turn"},
+    )
     with pytest.raises(UserError, match=r"the row hi: .*Set environment.max_turns = 1"):
         attempt(table, environment)
     assert attempt(table, environment | {"max_turns": 1}).reward == 1
@@ -244,7 +256,7 @@ def test_a_bad_table_is_refused_before_any_rollout(table, complaint):
 
 
 async def committee(row, base_url):
-    """Two conversations at once, whose replies go back as trimmed text."""
+    """Holds two conversations at once, and sends their replies back as trimmed text."""
 
     async def member(client, history):
         for _ in range(3):

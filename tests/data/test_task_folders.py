@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.agents.harbor_tasks import write_task
+from tests.agents.harbor.tasks import write_task
 from tests.data.test_show import show
 from tinsmith.core.errors import UserError
 from tinsmith.data.rl_rows import load_rows

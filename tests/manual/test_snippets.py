@@ -11,12 +11,11 @@ import huggingface_hub.constants
 import pytest
 
 from tests import serving, tiny
-from tests.envs.playing import service
-from tests.envs.sandboxes import bwrap  # noqa: F401
-from tests.envs.test_judge import says
+from tests.envs.helpers import chat_response, json_server
 from tests.manual import givens
 from tests.manual.pages import PAGES, ROOT, RUNNABLE, blocks
 from tests.manual.reader import Reader
+from tests.sandbox.helpers import bwrap  # noqa: F401
 
 _HUB_MODEL = re.compile(r"\b(HuggingFaceTB|Qwen)/[\w.-]*\w")
 
@@ -43,7 +42,7 @@ def localise(server):
             trainer.save_state("final").result().path,
             trainer.save_weights_for_sampler("final").result().path,
         ]
-    with service(lambda body: says("```python\npass\n```\nScore: 1")) as (judge, _):
+    with json_server(lambda body: chat_response("```python\npass\n```\nScore: 1")) as (judge, _):
         ours = {
             "http://127.0.0.1:8000": server.url,
             "http://127.0.0.1:8001/v1": f"{judge}/v1",

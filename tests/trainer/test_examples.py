@@ -9,8 +9,8 @@ import pytest
 
 import tinsmith
 from tests import reference
-from tests.envs.sandboxes import bwrap  # noqa: F401
 from tests.paths import ROOT
+from tests.sandbox.helpers import bwrap  # noqa: F401
 from tinsmith import cli
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

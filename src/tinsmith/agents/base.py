@@ -1,4 +1,4 @@
-"""What the rollouts of one run share. The plainest is a text environment's."""
+"""The base class of agents, which by itself plays a row's text environment."""
 
 import asyncio
 import dataclasses
@@ -13,73 +13,88 @@ from tinsmith.rollout.prompt_builder import PromptBuilder
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.trajectory import Trajectory
 
-_PATIENCE = 60  # seconds for a cancelled episode to clear up
+_CLEANUP_SECONDS = 60  # for cancelled episodes to clean up
 
 
 class Agent:
-    """A run makes one, checks its rows before the model loads and its template after, calls it, and closes it."""
+    """A rollout function, with the state that the rollouts of one run share.
 
-    uses_environment = True  # if not, the `[environment]` table is refused
+    A run makes one, checks its rows before the model loads and its chat template after, calls it
+    for each attempt, and closes it. A subclass overrides `run_text_episode`.
+    """
+
+    uses_environment = True  # If this is false, an `[environment]` table is refused.
 
     def __init__(self, config: Mapping[str, Any], environments: EnvironmentRegistry) -> None:
         """`config` is the `[agent]` table without its `name`."""
         self.environments = environments
-        self._playing: set[asyncio.Task[Any]] = set()
+        self._episode_tasks: set[asyncio.Task[Any]] = set()
 
     async def check(self, rows: Sequence[Row]) -> None:
-        """Raises `UserError` for whatever would make every rollout of a row fail, naming the row's `origin`."""
+        """Raises `UserError` for whatever would make every rollout of a row fail."""
 
     def columns(self, row: Row) -> tuple[str, ...] | None:
-        """Names the columns read beside the prompt and the answer. None means that the user's code has them all."""
+        """Returns the columns that are read beside the prompt and the answer.
+
+        None means that the user's code gets them all.
+        """
         return self.environments.columns(row) if self.uses_environment else None
 
     def check_template(self, prompt_builder: PromptBuilder) -> None:
-        """Raises `UserError` if the model's chat template cannot show what the rollouts will send."""
+        """Raises `UserError` if the chat template cannot show what the rollouts will send."""
 
     async def with_first_prompt(self, row: Row) -> Row:
-        """With the prompt and the tools of its first model call, by which its length is measured. No side effects."""
-        return (
-            dataclasses.replace(row, prompt=await self.environments.prompt(row))
-            if self.uses_environment
-            else row
-        )
+        """Returns the row with the prompt and the tools of its first model call.
+
+        The row's length is measured by these, so this must have no side effects.
+        """
+        if not self.uses_environment:
+            return row
+        return dataclasses.replace(row, prompt=await self.environments.prompt(row))
 
     async def __call__(self, row: Row, policy: Recorder) -> Trajectory:
         task = asyncio.current_task()
         assert task
-        self._playing.add(task)
+        self._episode_tasks.add(task)
         try:
             return await self.play(row, policy)
         finally:
-            self._playing.discard(task)
+            self._episode_tasks.discard(task)
 
     async def play(self, row: Row, policy: Recorder) -> Trajectory:
+        """Plays one episode of the row, with `policy` as the model."""
         return await run_text_episode(self.environments, row, policy)
 
     async def end_episodes(self) -> None:
-        """Comes before `close`. Nothing else waits for a cancelled episode to stop its commands and clear up."""
-        for task in self._playing:
+        """Cancels the running episodes, and waits for them to stop their commands and clean up.
+
+        Call this before `close`, because nothing else waits for a cancelled episode.
+        """
+        for task in self._episode_tasks:
             if not task.cancelling():
                 task.cancel()
-        while self._playing and (await asyncio.wait(self._playing, timeout=_PATIENCE))[0]:
-            pass
+        while self._episode_tasks:
+            finished, _ = await asyncio.wait(self._episode_tasks, timeout=_CLEANUP_SECONDS)
+            if not finished:
+                break
 
     async def close(self) -> None:
-        pass
+        """Releases what the episodes shared, such as a proxy or a child process."""
 
 
-def check_exchange(
+def check_template_shows_exchange(
     prompt_builder: PromptBuilder,
     tools: Sequence[Mapping[str, Any]],
     *,
     system: Messages = (),
     remedy: str = "",
 ) -> None:
-    """Refuses a template that cannot show a request, a reply, and a tool's result or else the user's next message."""
-    exchange = [
-        {"role": role, "content": "text"}
-        for role in ("user", "assistant", "tool" if tools else "user")
-    ]
+    """Raises `UserError` unless the chat template can show a short conversation.
+
+    That is a request, a reply, and a tool's result or, with no `tools`, the user's next message.
+    """
+    roles = ("user", "assistant", "tool" if tools else "user")
+    exchange = [{"role": role, "content": "text"} for role in roles]
     try:
         prompt_builder.prompt([*system, *exchange], tools)
     except UserError as error:

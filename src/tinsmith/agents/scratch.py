@@ -1,49 +1,64 @@
-"""Temporary folders that are gone once their attempt is, however it ends and whatever a model left in them."""
+"""Temporary folders and files for an attempt's child processes.
+
+A folder is gone once its attempt is, however that ends and whatever a model left in it.
+"""
 
 import asyncio
 import contextlib
+import os
 import shutil
 import subprocess
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 T = TypeVar("T")
 
 
 @contextlib.asynccontextmanager
 async def scratch_folder() -> AsyncIterator[Path]:
-    # The sandbox's user may open up the inner one to all, but not the outer.
-    outer = tempfile.mkdtemp(prefix="tinsmith-")
+    """Yields an empty folder, and removes it afterwards."""
+    # The sandbox's user may open up the inner folder to everyone, but not the outer one.
+    outer = Path(tempfile.mkdtemp(prefix="tinsmith-"))
     try:
-        (folder := Path(outer, "repo")).mkdir()
+        folder = outer / "repo"
+        folder.mkdir()
         yield folder
     finally:
-        await uninterrupted(remove_folder, Path(outer))
+        await run_uninterrupted(_remove_folder, outer)
 
 
-async def uninterrupted(function: Callable[..., T], *arguments: Any) -> T:
-    """Runs in a thread. A cancellation waits for it, so that no copy is still being made as its folder is removed."""
-    return await to_its_end(asyncio.get_running_loop().run_in_executor(None, function, *arguments))
+async def run_uninterrupted(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls the function in a thread, and holds back a cancellation until it has returned.
+
+    So no copy is still being made while its folder is removed.
+    """
+    future = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
+    return await await_uninterrupted(future)
 
 
-async def to_its_end(work: asyncio.Future[T]) -> T:
-    """A cancellation is held back until the work is done."""
+async def await_uninterrupted(future: asyncio.Future[T]) -> T:
+    """Awaits the future, and holds back a cancellation until it is done."""
     try:
-        return await asyncio.shield(work)
+        return await asyncio.shield(future)
     finally:
-        while not work.done():
+        while not future.done():
             with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([work])
+                await asyncio.wait([future])
 
 
-def remove_folder(folder: Path) -> None:
+def read_tail(file: IO[bytes]) -> str:
+    """Returns the end of what a child process wrote to a temporary file, for an error message."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(0, size - 300))
+    return file.read().decode(errors="replace").strip()
+
+
+def _remove_folder(folder: Path) -> None:
     try:
         shutil.rmtree(folder)
-    except (
-        OSError,
-        RecursionError,
-    ):  # a command has locked a folder, or nested them deeply. Neither follows a link
+    except (OSError, RecursionError):
+        # A command has locked a folder, or nested them deeply. Neither program follows a link.
         for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
             subprocess.run([*command, folder], capture_output=True, check=False)

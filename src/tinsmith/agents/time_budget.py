@@ -1,4 +1,7 @@
-"""An episode's budget of time in tools, which runs out before `rollout.timeout` does, so that the episode is graded."""
+"""An episode's budget of time in tools.
+
+It runs out before `rollout.timeout` does, so that the episode is still graded.
+"""
 
 import asyncio
 import contextlib
@@ -6,45 +9,46 @@ from collections.abc import AsyncIterator
 
 from tinsmith.rollout.attempt import Attempt
 
-_SHARE = 0.5  # of the attempt's time. The rest is kept for grading and clearing up
-_SHORTEST_SLEEP = (
-    0.05  # seconds, so that a clock which has stopped near the end is not polled without pause
-)
+_TOOLS_SHARE = 0.5  # of the attempt's time. The rest is kept for grading and cleaning up.
+# This keeps a clock that has stopped just before the deadline from being polled without pause.
+_MIN_SLEEP_SECONDS = 0.05
 
 
 class ToolTimeBudget:
-    """More `seconds` than the tools' share are added to the attempt's clock.
+    """A budget of `seconds`, or by default the tools' share of the time that the attempt has left.
 
-    The budget is spent by that clock, which stops in the sandbox's queue. So a busy machine cuts no episode short.
+    Seconds beyond that share are added to the attempt's clock. The budget is spent by that clock,
+    which stops in the sandbox's queue, so a busy machine cuts no episode short.
     """
 
     def __init__(self, attempt: Attempt, seconds: float | None) -> None:
         self._attempt = attempt
-        share = _SHARE * attempt.seconds_left()
-        self._left = seconds or share
-        attempt.extend(max(0, self._left - share))
+        share = _TOOLS_SHARE * attempt.seconds_left()
+        self._remaining = seconds or share
+        attempt.extend(max(0, self._remaining - share))
 
     @property
     def spent(self) -> bool:
-        return self._left <= 0
+        return self._remaining <= 0
 
     @contextlib.asynccontextmanager
     async def spending(self) -> AsyncIterator[None]:
-        """When the time is spent, the body is cancelled and nothing is raised."""
-        end = self._attempt.seconds_left() - self._left  # what the attempt's clock will show then
+        """Charges the body's time to the budget. At its end, the body is cancelled silently."""
+        # The attempt's clock counts down, and will show this when the budget is spent.
+        deadline = self._attempt.seconds_left() - self._remaining
         try:
-            async with asyncio.timeout(None) as limit:
-                watcher = asyncio.create_task(self._expire(limit, end))
+            async with asyncio.timeout(None) as timeout:
+                watcher = asyncio.create_task(self._expire_at(deadline, timeout))
                 try:
                     yield
                 finally:
                     watcher.cancel()
         except TimeoutError:
-            if not limit.expired():
+            if not timeout.expired():
                 raise
-        self._left = 0 if limit.expired() else self._attempt.seconds_left() - end
+        self._remaining = 0 if timeout.expired() else self._attempt.seconds_left() - deadline
 
-    async def _expire(self, limit: asyncio.Timeout, end: float) -> None:
-        while self._attempt.seconds_left() > end:
-            await asyncio.sleep(max(self._attempt.seconds_left() - end, _SHORTEST_SLEEP))
-        limit.reschedule(0)
+    async def _expire_at(self, deadline: float, timeout: asyncio.Timeout) -> None:
+        while self._attempt.seconds_left() > deadline:
+            await asyncio.sleep(max(self._attempt.seconds_left() - deadline, _MIN_SLEEP_SECONDS))
+        timeout.reschedule(0)

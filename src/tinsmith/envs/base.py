@@ -1,4 +1,8 @@
-"""What every environment offers a rollout: episodes that take the model's text and give observations and rewards."""
+"""The base classes of environments, and the helpers for rows and prompts that they share.
+
+An `Environment` lasts for a run, and opens one `Episode` for each attempt at a row. An episode
+takes the model's text, and gives observations and a reward.
+"""
 
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -13,7 +17,7 @@ from tinsmith.core.settings import Settings
 
 @dataclass(frozen=True)
 class Step:
-    """`observations` are the new messages only."""
+    """An environment's response to one reply. `observations` holds only the new messages."""
 
     observations: Messages = ()
     reward: float = 0.0
@@ -23,48 +27,54 @@ class Step:
 class Episode:
     """One attempt at one row. A subclass implements `act`, and may fill `metrics`."""
 
-    # `Environments.open` sets these.
-    wrong_reward: float | None = None  # only a built-in defines one
-    can_pass = True  # false if nothing grades it
+    # `EnvironmentRegistry.open` sets these two.
+    wrong_reward: float | None = None  # the reward of a wrong answer, which only a built-in knows
+    can_pass = True  # false if nothing grades the episode
 
     def __init__(self, prompt: Messages, *, max_turns: int = 1, stop: Sequence[str] = ()) -> None:
-        self.prompt = _messages(prompt, "the prompt")
+        self.prompt = _checked_messages(prompt, "the prompt")
         self.max_turns = max_turns
         self.stop = stop
-        self.turns = 0  # counts the turn in progress
+        self.turns = 0  # includes the turn in progress
         self.metrics: dict[str, Any] = {}
 
     async def act(self, action: str) -> Step:
+        """Responds to `action`, which is the text of the model's reply."""
         raise NotImplementedError
 
     async def step(self, action: str) -> Step:
-        """The step of the last turn is always done."""
+        """Takes one turn through `act`. The step of the last turn is always done.
+
+        Raises `BadResultError` if the result of `act` is malformed.
+        """
         self.turns += 1
         step = await self.act(action)
         if not isinstance(step, Step):
             raise BadResultError(f"act should return a Step, not {step!r:.80}")
-        reward = _finite(step.reward)
+        reward = _as_finite(step.reward)
         if reward is None:
             raise BadResultError(f"the reward should be a finite number, not {step.reward!r:.80}")
-        if _finite(step.done) not in (0, 1):
+        if _as_finite(step.done) not in (0, 1):
             raise BadResultError(f"done should be true or false, not {step.done!r:.80}")
         done = bool(step.done) or self.turns >= self.max_turns
-        return Step(_messages(step.observations, "the observations"), reward, done)
+        return Step(_checked_messages(step.observations, "the observations"), reward, done)
 
     async def close(self) -> dict[str, float]:
+        """Ends the episode, and returns its metrics."""
         return self.finite_metrics()
 
     def finite_metrics(self) -> dict[str, float]:
         """Returns the metrics that are finite numbers."""
-        return {
-            str(name): number
-            for name, value in self.metrics.items()
-            if (number := _finite(value)) is not None
-        }
+        metrics = {}
+        for name, value in self.metrics.items():
+            number = _as_finite(value)
+            if number is not None:
+                metrics[str(name)] = number
+        return metrics
 
 
 class SingleTurnEpisode(Episode):
-    """An episode of one reply."""
+    """An episode of one reply, which the function `grade` turns into a reward."""
 
     def __init__(self, prompt: Messages, grade: Callable[[str], Awaitable[float]]) -> None:
         super().__init__(prompt)
@@ -75,109 +85,136 @@ class SingleTurnEpisode(Episode):
 
 
 class Environment:
-    """What the episodes of one kind share. A run makes one, checks its rows, opens episodes, and closes it."""
+    """What the episodes of one kind share.
 
-    multi_turn = False  # whether `max_turns` means anything to it
-    wrong = 0.0  # a built-in's reward for a wrong answer
+    A run makes one, has it check its rows, opens episodes, and closes it.
+    """
+
+    multi_turn = False  # whether `max_turns` applies to it
+    wrong_reward = 0.0  # a built-in's reward for a wrong answer
 
     def __init__(self, config: Mapping[str, Any], table: str) -> None:
-        """`table` is where the config has `config`. A subclass with keys parses them in the place of this."""
+        """Refuses any key in `config`. A subclass that has keys parses them in place of this.
+
+        `table` names the config's table that holds `config`, for error messages.
+        """
         Settings.parse(config, table)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        """Raises `UserError` for all the rows that cannot be graded, by `origin`, and loads what episodes share."""
+        """Loads what episodes share, and raises one `UserError` for all the ungradable rows."""
 
     def columns(self, row: Row) -> tuple[str, ...] | None:
-        """Names the columns that it reads beside the prompt and the answer. None means that it may read any."""
+        """Returns the columns that are read beside the prompt and the answer, or None for any."""
         return None
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
-        """`row` is the episode's own copy. `max_turns` is None unless the config or the row sets it."""
+        """Starts an episode, which may keep and change `row`.
+
+        `max_turns` is None unless the config or the row sets it.
+        """
         raise NotImplementedError
 
     async def prompt(self, row: Row, max_turns: int | None) -> Messages:
-        """What an episode will begin with. A subclass whose `open` is slow, or has side effects, overrides this."""
-        return (await self.open(row, max_turns)).prompt
+        """Returns the messages that an episode will begin with.
+
+        A subclass overrides this if its `open` is slow or has side effects.
+        """
+        episode = await self.open(row, max_turns)
+        return episode.prompt
 
     def close(self) -> None:
-        pass
+        """Releases what the episodes shared, such as worker processes."""
 
 
 class InstructionSettings(Settings):
+    """The key of every built-in that tells the model the format of its answer."""
+
     instruction: str | None = None
-    """Added to every prompt, and `""` adds nothing. Unset, a prompt that does not state the answer's format is told
-    it."""
+    """Added to every prompt, and `""` adds nothing. Unset, a prompt that does not state the
+    answer's format is told it."""
 
 
 def ground_truth(row: Row) -> Any:
-    if (truth := row.answer) is None:
+    """Returns the row's answer, and raises `UserError` if it has none."""
+    truth = row.answer
+    if truth is None:
         raise row_error(
             row,
-            "it has no answer to grade against. "
-            "Give it an `answer` or a `reward_spec.ground_truth`, or name "
-            'another column with columns.answer = "...". To imitate replies instead, '
-            'give method = "sft"',
+            "it has no answer to grade against. Give it an `answer` or a "
+            '`reward_spec.ground_truth`, or name another column with columns.answer = "...". '
+            'To imitate replies instead, give method = "sft"',
         )
     return truth
 
 
 def row_error(row: Row, cause: str) -> UserError:
+    """Returns the error for a row that cannot be used, which begins with the row's origin."""
     return UserError(f"{row.origin or 'a row'}: {cause}")
 
 
 def add_instruction(
-    prompt: Messages, instruction: str | None, default: str, *signs: str
+    prompt: Messages, instruction: str | None, default: str, *markers: str
 ) -> Messages:
-    """Ends the last user message with `instruction`, or else with `default` if the prompt has none of the `signs`."""
-    if instruction is None and has_templated_prompt(prompt):
-        return prompt
+    """Returns the prompt with an instruction at the end of its last user message.
+
+    That is the config's `instruction`, if it is set. Otherwise it is `default`, unless the prompt
+    is already templated, or has one of the `markers` and so states the format itself.
+    """
     if instruction is None:
-        text = "\n".join(message_text(message) for message in prompt).casefold()
-        instruction = "" if any(sign.casefold() in text for sign in signs) else default
+        if has_templated_prompt(prompt):
+            return prompt
+        text = prompt_text(prompt).casefold()
+        has_marker = any(marker.casefold() in text for marker in markers)
+        instruction = "" if has_marker else default
     if not instruction:
         return prompt
-    for index, message in reversed(list(enumerate(prompt))):
-        if message["role"] == "user":
-            content, more = message["content"], f"\n\n{instruction}"
-            content = (
-                content + more
-                if isinstance(content, str)
-                else [*content, {"type": "text", "text": more}]
-            )
-            return [*prompt[:index], {**message, "content": content}, *prompt[index + 1 :]]
+    for index in reversed(range(len(prompt))):
+        if prompt[index]["role"] == "user":
+            message = _append_text(prompt[index], f"\n\n{instruction}")
+            return [*prompt[:index], message, *prompt[index + 1 :]]
     return [*prompt, {"role": "user", "content": instruction}]
 
 
 def message_text(message: Mapping[str, Any]) -> str:
+    """Returns the text of a message, whose content may be a string or a list of parts."""
     content = message.get("content") or ""
-    return (
-        content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
-    )
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text") or "" for part in content)
 
 
-def _finite(value: Any) -> float | None:
+def prompt_text(prompt: Messages) -> str:
+    """Returns the text of all the messages, with a newline between them."""
+    return "\n".join(map(message_text, prompt))
+
+
+def _append_text(message: Mapping[str, Any], text: str) -> dict[str, Any]:
+    content = message["content"]
+    if isinstance(content, str):
+        return {**message, "content": content + text}
+    return {**message, "content": [*content, {"type": "text", "text": text}]}
+
+
+def _as_finite(value: Any) -> float | None:
+    """Returns the value as a float, or None unless it is one finite number."""
     if isinstance(value, str | bytes) or not isinstance(value, SupportsFloat):
         return None
     try:
         number = float(value)
-    except (
-        TypeError,
-        ValueError,
-        OverflowError,
-        RuntimeError,
-    ):  # such as an array of several numbers
-        return None
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None  # An array of several numbers raises one of these.
     return number if math.isfinite(number) else None
 
 
-def _messages(given: Any, what: str) -> Messages:
-    if not isinstance(given, list | tuple) or not all(map(_is_message, given)):
+def _checked_messages(value: Any, description: str) -> Messages:
+    """Returns a copy of the messages, because the environment may go on changing its own."""
+    if not isinstance(value, list | tuple) or not all(map(_is_message, value)):
         expected = "a list of messages, each with a role and text content"
-        raise BadResultError(f"{what} should be {expected}, not {given!r:.120}")
-    return [dict(message) for message in given]  # the environment may go on changing its own
+        raise BadResultError(f"{description} should be {expected}, not {value!r:.120}")
+    return [dict(message) for message in value]
 
 
-def _is_message(given: Any) -> bool:
-    if not (isinstance(given, Mapping) and isinstance(given.get("role"), str)):
+def _is_message(value: Any) -> bool:
+    if not (isinstance(value, Mapping) and isinstance(value.get("role"), str)):
         return False
-    return isinstance(given.get("content"), str | list | tuple) or bool(given.get("tool_calls"))
+    return isinstance(value.get("content"), str | list | tuple) or bool(value.get("tool_calls"))

@@ -1,37 +1,53 @@
-"""Chooses the built-in for a row that names none, by the `data_source` names that verl grades."""
+"""Chooses the built-in environment for a row that names none, from verl's `data_source` names."""
 
 import re
 from collections.abc import Collection
 
 from tinsmith.core.rows import Row
 
-_NUMINA = ("aops_forum", "synthetic_math", "amc_aime", "synthetic_amc", "cn_k12", "olympiads")
-_MATH = (
-    "lighteval/MATH",
-    "DigitalLearningGmbH/MATH-lighteval",
-    "HuggingFaceH4/MATH-500",
-    "hiyouga/geometry3k",
-)
-_BUILT_INS = {
-    "openai/gsm8k": "gsm8k",
-    **dict.fromkeys(["math", *_MATH, *(f"numina_{name}" for name in _NUMINA)], "math"),
-    **dict.fromkeys(["math_dapo", "math_dapo_reasoning"], "aime"),
-    **dict.fromkeys(["codecontests", "apps", "codeforces", "taco"], "code"),
+_DATA_SOURCES_BY_BUILT_IN = {
+    "gsm8k": ("openai/gsm8k",),
+    "math": (
+        "math",
+        "lighteval/MATH",
+        "DigitalLearningGmbH/MATH-lighteval",
+        "HuggingFaceH4/MATH-500",
+        "hiyouga/geometry3k",
+        "numina_aops_forum",
+        "numina_synthetic_math",
+        "numina_amc_aime",
+        "numina_synthetic_amc",
+        "numina_cn_k12",
+        "numina_olympiads",
+    ),
+    "aime": ("math_dapo", "math_dapo_reasoning"),
+    "code": ("codecontests", "apps", "codeforces", "taco"),
+}
+_BUILT_IN_BY_DATA_SOURCE = {
+    data_source: built_in
+    for built_in, data_sources in _DATA_SOURCES_BY_BUILT_IN.items()
+    for data_source in data_sources
 }
 
 
 def built_in_for(row: Row, configured: Collection[str]) -> str:
-    """Returns the built-in's id. `configured` are the ids that have a table in the config."""
-    name = row.data_source
-    if name.startswith("searchR1_") and "search" in configured:  # it cannot run without a retriever
+    """Returns the id of the row's built-in. `configured` holds the ids that have a config table."""
+    data_source = row.data_source
+    # `search` cannot run without a retriever, so it needs its table.
+    if data_source.startswith("searchR1_") and "search" in configured:
         return "search"
-    chosen = "aime" if name.startswith("aime") else _BUILT_INS.get(name)
-    if chosen is None or _is_named_after_its_file(row):
+    if data_source.startswith("aime"):
+        built_in: str | None = "aime"
+    else:
+        built_in = _BUILT_IN_BY_DATA_SOURCE.get(data_source)
+    if built_in is None or _is_named_after_its_file(row):
         return "answer"
-    return "answer" if "answer" in configured and chosen not in configured else chosen
+    if "answer" in configured and built_in not in configured:
+        return "answer"
+    return built_in
 
 
 def _is_named_after_its_file(row: Row) -> bool:
-    """Says whether the `data_source` is only the default one. A file called apps.csv need not hold programs."""
+    """Returns whether the `data_source` is only the default. An apps.csv need not hold programs."""
     in_path = re.search(rf"(?:\A|/){re.escape(row.data_source)}(?:[./]|\Z)", row.file or row.origin)
     return "reward_model" not in row.extras and "/" not in row.data_source and in_path is not None

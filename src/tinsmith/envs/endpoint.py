@@ -1,11 +1,19 @@
-"""Posts JSON to a service that an environment depends on, with a time limit, back-off and a bound on concurrency."""
+"""Posts JSON to a service that an environment depends on, such as a retriever or a judge.
+
+Requests have a time limit, retries with back-off, and a limit on concurrency.
+"""
 
 import asyncio
+import ipaddress
+import json
 import random
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import httpx
+import tenacity
 from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
 from tinsmith.core.grader_errors import BadResultError, GraderError
@@ -16,12 +24,12 @@ _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum model length|too long", re.IGNORECASE
 )
 _FIRST_WAIT = 0.5  # seconds
-_LONGEST_WAIT = 60.0
+_LONGEST_WAIT = 60.0  # seconds
 
 
-def _http_url(given: str) -> str:
+def _check_http_url(text: str) -> str:
     try:
-        url = httpx.URL(given)
+        url = httpx.URL(text)
     except httpx.InvalidURL:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host:
@@ -30,93 +38,147 @@ def _http_url(given: str) -> str:
         raise ValueError(
             "should hold no user name or password, since the config is saved with the run"
         )
-    return given
+    return text
 
 
-Url = Annotated[str, AfterValidator(_http_url)]
+Url = Annotated[str, AfterValidator(_check_http_url)]
 
 
 class EndpointSettings(Settings):
+    """The limits on requests to a service."""
+
     timeout: PositiveFloat = 60.0
     """Seconds for one request."""
     max_retries: NonNegativeInt = 4
-    """After a time-out, a lost connection, or status 408, 429 or 5xx. The wait doubles from about half a second, or
-    follows `Retry-After`, up to 60 s."""
+    """After a time-out, a lost connection, or status 408, 429 or 5xx. The wait doubles from about
+    half a second, or follows `Retry-After`, up to 60 s."""
     max_concurrency: PositiveInt = 32
     """Requests at once."""
 
 
-class Endpoint:
-    """`name` stands for it in messages, which never hold the `key`."""
+@dataclass(frozen=True)
+class EndpointResponse:
+    """An HTTP response, whichever client received it."""
 
-    def __init__(
-        self, name: str, url: str | httpx.URL, settings: EndpointSettings, key: str = ""
-    ) -> None:
+    status: int
+    headers: Mapping[str, str]
+    text: str
+
+
+class RetryableError(Exception):
+    """A request failed in a way that may pass. The server asks for `retry_after` seconds."""
+
+    def __init__(self, cause: str, retry_after: float = 0) -> None:
+        super().__init__(cause)
+        self.retry_after = retry_after
+
+
+def unreachable(error: BaseException) -> RetryableError:
+    """Returns the error for a request that a network error ended."""
+    return RetryableError(f"cannot be reached: {type(error).__name__}: {error}")
+
+
+class Endpoint:
+    """A URL that takes and answers JSON.
+
+    Error messages begin with `name`, such as "the judge", and never hold `api_key`.
+    """
+
+    def __init__(self, name: str, url: str, settings: EndpointSettings, api_key: str = "") -> None:
         self._name = name
-        self._url = url
+        self._url = httpx.URL(url)
         self._settings = settings
-        self._key = key
+        self._api_key = api_key
         self._slots = asyncio.Semaphore(settings.max_concurrency)
-        self._tls = httpx.create_ssl_context()  # slow to make
+        self._client_options: dict[str, Any] = {
+            "verify": httpx.create_ssl_context(),  # It is slow to make, so requests share one.
+            "timeout": None,  # A client's limit is for each read, and ours for the whole request.
+            "follow_redirects": False,
+            "trust_env": not _is_loopback(self._url.host),  # HTTP_PROXY cannot reach this machine.
+        }
 
     async def post(self, body: dict[str, Any]) -> Any:
+        """Returns the service's answer, parsed.
+
+        Raises `BadResultError` if the request is refused as too long, so that a reply cannot escape
+        its grade by its length. Any other failure raises `GraderError`, after the retries.
+        """
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(RetryableError),
+            stop=tenacity.stop_after_attempt(self._settings.max_retries + 1),
+            wait=_seconds_before_retry,
+            reraise=True,
+        )
         with attempt_clock.external():
-            return await self._post_with_retries(body)
-
-    async def _post_with_retries(self, body: dict[str, Any]) -> Any:
-        timeout, tries = self._settings.timeout, self._settings.max_retries + 1
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        async with (
-            self._slots,
-            httpx.AsyncClient(verify=self._tls, timeout=None, headers=headers) as client,
-        ):
-            for attempt in range(tries):
-                wait = _FIRST_WAIT * 2**attempt * random.SystemRandom().uniform(0.5, 1.0)
+            async with self._slots:
                 try:
-                    async with asyncio.timeout(timeout):
-                        response = await client.post(self._url, json=body)
-                except TimeoutError:
-                    cause = f"gave no answer in {timeout:g} s"
-                except httpx.RequestError as error:
-                    cause = f"cannot be reached: {type(error).__name__}: {error}"
-                else:
-                    if response.is_success:
-                        return self._parse(response)
-                    cause = f"answered {response.status_code}: {response.text}"
-                    if _is_too_long(response):  # else a reply could escape its grade by being long
-                        raise self.failure(cause, BadResultError)
-                    if response.status_code not in (408, 429) and not response.is_server_error:
-                        break
-                    if (asked := response.headers.get("Retry-After", "")).isdecimal():
-                        wait = max(wait, float(asked))
-                if attempt + 1 < tries:
-                    await asyncio.sleep(min(wait, _LONGEST_WAIT))
-        raise self.failure(cause)
+                    return await retrying(self._post_once, body)
+                except RetryableError as error:
+                    raise self.error(str(error)) from None
 
-    def hidden(self, text: str) -> str:
-        """A server may repeat the key that it was sent, and with its slashes or quotes escaped."""
-        return (
-            re.sub(r"\\*".join(map(re.escape, self._key)), "<hidden>", text) if self._key else text
-        )
+    def redact(self, text: str) -> str:
+        """Hides the API key, which a server may repeat, perhaps with its characters escaped."""
+        if not self._api_key:
+            return text
+        pattern = r"\\*".join(map(re.escape, self._api_key))
+        return re.sub(pattern, "<hidden>", text)
 
-    def failure(self, cause: str, kind: type[GraderError] = GraderError) -> GraderError:
-        cause = self.hidden(cause)
-        return kind(
-            f"{self._name} {cause if len(cause) <= 300 else f'{cause[:200]} ... {cause[-100:]}'}"
-        )
+    def error(self, cause: str, error_class: type[GraderError] = GraderError) -> GraderError:
+        """Returns an error that names this endpoint, with the cause redacted and shortened."""
+        cause = self.redact(cause)
+        if len(cause) > 300:
+            cause = f"{cause[:200]} ... {cause[-100:]}"
+        return error_class(f"{self._name} {cause}")
 
-    def _parse(self, response: httpx.Response) -> Any:
+    async def _send(self, body: dict[str, Any]) -> EndpointResponse:
+        """Makes one HTTP request. Raises `RetryableError` if there is no response."""
         try:
-            return response.json()
-        except ValueError:
-            raise self.failure(f"did not answer in JSON: {response.text}") from None
+            async with httpx.AsyncClient(**self._client_options) as client:
+                response = await client.post(self._url, json=body)
+        except httpx.RequestError as error:
+            raise unreachable(error) from None
+        return EndpointResponse(response.status_code, response.headers, response.text)
+
+    async def _post_once(self, body: dict[str, Any]) -> Any:
+        timeout = self._settings.timeout
+        try:
+            async with asyncio.timeout(timeout):
+                response = await self._send(body)
+        except TimeoutError:
+            raise RetryableError(f"gave no answer in {timeout:g} s") from None
+        if httpx.codes.is_success(response.status):
+            try:
+                return json.loads(response.text.removeprefix("\ufeff"))
+            except ValueError:
+                raise self.error(f"did not answer in JSON: {response.text}") from None
+        cause = f"answered {response.status}: {response.text}"
+        if _is_too_long(response):
+            raise self.error(cause, BadResultError)
+        if response.status in (408, 429) or httpx.codes.is_server_error(response.status):
+            retry_after = response.headers.get("Retry-After", "")
+            raise RetryableError(cause, float(retry_after) if retry_after.isdecimal() else 0)
+        raise self.error(cause)
 
 
-def _is_too_long(response: httpx.Response) -> bool:
-    """Returns whether the server refuses the request for its length. Servers share no code for a full context."""
-    if response.status_code == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
+def _seconds_before_retry(state: tenacity.RetryCallState) -> float:
+    """Returns an exponential back-off with jitter, or the server's `Retry-After` if longer."""
+    error = state.outcome and state.outcome.exception()
+    assert isinstance(error, RetryableError)
+    # tenacity's own jitter would take numbers from the global generator, which a user may seed.
+    jitter = random.SystemRandom().uniform(0.5, 1.0)
+    backoff = _FIRST_WAIT * 2.0 ** (state.attempt_number - 1) * jitter
+    return min(max(backoff, error.retry_after), _LONGEST_WAIT)
+
+
+def _is_too_long(response: EndpointResponse) -> bool:
+    """Returns whether the request was refused for its length. Servers share no code for that."""
+    if response.status == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
         return True
-    return (
-        response.status_code == httpx.codes.BAD_REQUEST
-        and _TOO_LONG.search(response.text) is not None
-    )
+    return response.status == httpx.codes.BAD_REQUEST and bool(_TOO_LONG.search(response.text))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,4 +1,4 @@
-"""The contract of a place to run code that a model wrote."""
+"""The interface of a sandbox: its limits, the result of a command, and the two protocols."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,15 +9,12 @@ from pydantic import Field
 
 from tinsmith.core.settings import Settings
 
-BASH = (
-    "bash",
-    "-c",
-    'eval "$(cat)" 2>&1',
-)  # runs its input, which unlike an argument may be of any length
+# This command runs its standard input as a script. Unlike an argument, that may be of any length.
+BASH = ("bash", "-c", 'eval "$(cat)" 2>&1')
 
 
 class SandboxLimits(Settings):
-    """What one command may use, with all that it starts, and how many commands run at once."""
+    """What one command and all its child processes may use, and how many commands run at once."""
 
     memory_mb: int = Field(default=2048, gt=0)
     """For one process, and for the sum over a command's processes."""
@@ -33,7 +30,11 @@ class SandboxLimits(Settings):
 
 @dataclass(frozen=True)
 class Ran:
-    """`exit_code` is negative for a signal, and None if the command was stopped for the limit that it `exceeded`."""
+    """The result of a command that ran in a sandbox.
+
+    `exit_code` is negative if a signal ended the command. It is None if the sandbox stopped the
+    command, and `exceeded` then names the limit.
+    """
 
     exit_code: int | None
     stdout: str
@@ -41,13 +42,11 @@ class Ran:
     exceeded: Literal["time", "memory", "output", "disk"] | None = None
 
     def complaint(self) -> str:
-        """For a message about a command that should have worked."""
+        """Describes what went wrong, for a message about a command that should have worked."""
         if self.exceeded:
             return f"it passed the limit on {self.exceeded}"
-        return (
-            self.stderr.strip()[-300:]
-            or f"it printed {self.stdout[-80:]!r}, with exit code {self.exit_code}"
-        )
+        stderr_tail = self.stderr.strip()[-300:]
+        return stderr_tail or f"it printed {self.stdout[-80:]!r}, with exit code {self.exit_code}"
 
 
 class SandboxError(Exception):
@@ -55,21 +54,32 @@ class SandboxError(Exception):
 
 
 class Sandbox(Protocol):
+    """A place to run the commands that a model wrote."""
+
     async def run(
         self, command: Sequence[str], *, folder: Path | None = None, stdin: str = "", timeout: float
     ) -> Ran:
-        """Runs `command`, where `python` names a Python 3. Nothing that it starts outlives the call.
+        """Runs `command`, in which `python` names a Python 3. No process outlives the call.
 
-        `folder` is the working folder, and all that the command may see of the user's files. Without one it gets an
-        empty folder that is then thrown away. Whatever the command does gives a `Ran`; a fault of the sandbox raises.
+        `folder` is the working folder, and all that the command may see of the user's files.
+        Without one, the command gets an empty folder that is then thrown away.
+
+        Whatever the command does, the result is a `Ran`. Only a fault of the sandbox raises.
         """
 
 
 class Interpreter(Protocol):
-    """What a sandbox's `interpreter(folder)` gives, if it has that method: a Python that lasts between calls."""
+    """A Python process that keeps its variables between calls.
+
+    A sandbox offers one through its optional method `interpreter(folder)`.
+    """
 
     async def run(self, code: str, *, timeout: float) -> Ran:
-        """While the state lives on, there is neither an `exit_code` nor a limit `exceeded`. Else it starts anew."""
+        """Runs `code` in the interpreter's namespace.
+
+        While the variables live on, the result has neither `exit_code` nor `exceeded`. If it has
+        either, they are lost, and the next call starts a new process.
+        """
 
     async def close(self) -> None:
-        """Ends all that the code started."""
+        """Ends the interpreter and every process that its code started."""

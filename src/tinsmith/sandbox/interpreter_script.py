@@ -1,6 +1,7 @@
-"""A script for the sandbox: it runs each line of its input, a JSON string of code, in one lasting namespace.
+"""The script behind a sandbox's interpreter, which runs pieces of code in one lasting namespace.
 
-It stops itself after each, which tells the supervisor that all the output is there.
+Each line of its input is a JSON string of code. After each, the script stops itself with SIGSTOP,
+which tells the supervisor that all the output has been written.
 """
 
 import ast
@@ -15,38 +16,35 @@ import traceback
 import types
 
 
-def execute(code: str, name: str, namespace: dict[str, object]) -> None:
-    """Shows the value of a last expression."""
-    linecache.cache[name] = (
-        len(code),
-        None,
-        code.splitlines(keepends=True),
-        name,
-    )  # for tracebacks
-    importlib.invalidate_caches()  # another tool may have written a module
+def execute(code: str, filename: str, namespace: dict[str, object]) -> None:
+    """Runs the code, and prints the value of a last expression or else the traceback."""
+    # Tracebacks take their source lines from this cache.
+    linecache.cache[filename] = (len(code), None, code.splitlines(keepends=True), filename)
+    importlib.invalidate_caches()  # Another tool may have written a module.
     try:
-        body = compile(code, name, "exec", ast.PyCF_ONLY_AST).body  # type: ignore[attr-defined]
-        last = [body.pop()] if body and isinstance(body[-1], ast.Expr) else []
-        exec(compile(ast.Module(body, []), name, "exec"), namespace)
-        exec(compile(ast.Interactive(last), name, "single"), namespace)
+        body = compile(code, filename, "exec", ast.PyCF_ONLY_AST).body  # type: ignore[attr-defined]
+        last_expression = [body.pop()] if body and isinstance(body[-1], ast.Expr) else []
+        exec(compile(ast.Module(body, []), filename, "exec"), namespace)
+        exec(compile(ast.Interactive(last_expression), filename, "single"), namespace)
     except Exception as error:
-        traceback.print_exception(
-            type(error), error, error.__traceback__ and error.__traceback__.tb_next
-        )
+        frames_below_this = error.__traceback__ and error.__traceback__.tb_next
+        traceback.print_exception(type(error), error, frames_below_this)
 
 
 def main() -> None:
-    requests, pid = os.fdopen(os.dup(0)), os.getpid()
+    requests = os.fdopen(os.dup(0))
+    pid = os.getpid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    sys.path.insert(0, os.getcwd())  # only now, so that a json.py there is not ours
-    # As `__main__`, so that what the code defines can be pickled.
+    # The folder joins the path only now, so that a json.py in it cannot replace our imports.
+    sys.path.insert(0, os.getcwd())
+    # The code runs as `__main__`, so that what it defines can be pickled.
     sys.modules["__main__"] = module = types.ModuleType("__main__")
     for number, line in enumerate(requests, 1):
         execute(json.loads(line), f"<call {number}>", vars(module))
         for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):  # the code may have closed or replaced it
+            with contextlib.suppress(Exception):  # The code may have closed or replaced it.
                 stream.flush()
-        if os.getpid() != pid:  # it forked
+        if os.getpid() != pid:  # The code forked, and this is the child.
             os._exit(0)
         os.kill(pid, signal.SIGSTOP)
 

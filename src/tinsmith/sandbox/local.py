@@ -1,4 +1,4 @@
-"""Runs commands on this machine under the supervisor, a few at a time."""
+"""Runs commands on this machine, each under a supervisor process that enforces the limits."""
 
 import asyncio
 import contextlib
@@ -11,24 +11,33 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tinsmith.core.grader_errors import BadResultError
 from tinsmith.sandbox import interpreter_script, supervisor_script
 from tinsmith.sandbox.base import Interpreter, Ran, SandboxError, SandboxLimits
 from tinsmith.system import attempt_clock
 
-SUPERVISOR = supervisor_script.__file__
-GRACE = 60  # seconds for a supervisor to start or to stop, after which it counts as broken
+SUPERVISOR_PATH = supervisor_script.__file__
+GRACE_SECONDS = 60  # A supervisor that takes longer to start or to stop counts as broken.
 
 
-class Launch(NamedTuple):
-    """The command that starts a supervisor, and the working folder as that sees it."""
+class LaunchSpec(NamedTuple):
+    """How to start the supervisor of one command."""
 
-    launcher: Sequence[str]
-    folder: str
-    isolated: bool = False
-    user: int | None = None
+    command: Sequence[str]  # starts the supervisor
+    folder: str  # the working folder, as the supervisor sees it
+    isolated: bool = False  # whether the supervisor is the first process of a PID namespace
+    user_id: int | None = None  # the user that a supervisor started by root becomes
+
+
+class _Report(NamedTuple):
+    """What a supervisor sends back for one input."""
+
+    # An exit code, the limit that was exceeded, or None if the command waits for more input.
+    outcome: int | Literal["time", "memory", "output", "disk"] | None
+    stdout: bytes
+    stderr: bytes
 
 
 class SandboxBrokenError(SandboxError, BadResultError):
@@ -36,65 +45,67 @@ class SandboxBrokenError(SandboxError, BadResultError):
 
 
 class LocalSandbox:
-    """Keeps a command to its limits, but lets it do whatever the user can."""
+    """The "unsafe" sandbox: a command keeps to its limits, but may do whatever the user can.
+
+    A subclass adds isolation by overriding `_prepare_launch`.
+    """
 
     def __init__(self, limits: SandboxLimits) -> None:
         self.limits = limits
-        self._turns: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
+        self._slots_by_loop: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
 
     async def run(
         self, command: Sequence[str], *, folder: Path | None = None, stdin: str = "", timeout: float
     ) -> Ran:
+        """Runs a command, as `Sandbox.run` describes. Its time starts once it has a slot."""
         async with (
-            attempt_clock.slot(self._turn()),
-            self._supervised(command, folder, lasting=False) as supervisor,
+            attempt_clock.slot(self._slots()),
+            self._open_supervisor(command, folder, persistent=False) as supervisor,
         ):
-            return await supervisor.ask(stdin, timeout)
+            return await supervisor.run(stdin, timeout)
 
     def interpreter(self, folder: Path) -> Interpreter:
+        """Returns an interpreter, whose process starts with its first call."""
         command = ["python", "-u", "-P", "-c", inspect.getsource(interpreter_script)]
-        return _Interpreter(
-            functools.partial(self._supervised, command, folder, lasting=True), self._turn
-        )
+        open_supervisor = functools.partial(self._open_supervisor, command, folder, persistent=True)
+        return _LocalInterpreter(open_supervisor, self._slots)
 
     @contextlib.asynccontextmanager
-    async def _launch(self, folder: Path | None) -> AsyncIterator[Launch]:
+    async def _prepare_launch(self, folder: Path | None) -> AsyncIterator[LaunchSpec]:
+        command = [sys.executable, "-I", "-S", SUPERVISOR_PATH]
         with contextlib.nullcontext(folder) if folder else tempfile.TemporaryDirectory() as working:
-            yield Launch([sys.executable, "-I", "-S", SUPERVISOR], os.path.abspath(working))
+            yield LaunchSpec(command, os.path.abspath(working))
 
-    def _turn(self) -> asyncio.Semaphore:
-        """A command's time starts with its turn. A semaphore serves one event loop."""
-        if (loop := asyncio.get_running_loop()) not in self._turns:
-            cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-            self._turns = {old: turns for old, turns in self._turns.items() if not old.is_closed()}
-            self._turns[loop] = asyncio.Semaphore(self.limits.concurrency or cores)
-        return self._turns[loop]
+    def _slots(self) -> asyncio.Semaphore:
+        """Returns the semaphore that limits concurrent commands. Each event loop needs its own."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._slots_by_loop:
+            self._slots_by_loop = {
+                other: slots
+                for other, slots in self._slots_by_loop.items()
+                if not other.is_closed()
+            }
+            self._slots_by_loop[loop] = asyncio.Semaphore(self.limits.concurrency or _num_cores())
+        return self._slots_by_loop[loop]
 
     @contextlib.asynccontextmanager
-    async def _supervised(
-        self, command: Sequence[str], folder: Path | None, *, lasting: bool
+    async def _open_supervisor(
+        self, command: Sequence[str], folder: Path | None, *, persistent: bool
     ) -> AsyncIterator["_Supervisor"]:
-        async with self._launch(folder) as launch:
-            environment = {
-                "PATH": f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin",
-                "HOME": launch.folder,
-                "USER": "nobody",
-                "LANG": "C.UTF-8",
-                "PYTHONHASHSEED": "0",  # so that the order of a set does not decide a reward
-                "OMP_NUM_THREADS": "1",  # NumPy would start a thread a core, each counted as a process
-            }
-            command = [
-                sys.executable if command[0] == "python" else command[0],
-                *command[1:],
-            ]  # it may be `python3`
+        """Starts a supervisor and sends it its job. The command starts with the first input."""
+        # The system may call this Python `python3`, or may have another under the name `python`.
+        program = sys.executable if command[0] == "python" else command[0]
+        async with self._prepare_launch(folder) as launch:
             job = {
-                "command": command,
-                "environment": environment,
-                "lasting": lasting,
+                "command": [program, *command[1:]],
+                "environment": _command_environment(home=launch.folder),
+                "persistent": persistent,
+                "folder": launch.folder,
+                "isolated": launch.isolated,
+                "user_id": launch.user_id,
                 **self.limits.model_dump(),
             }
-            job |= {"folder": launch.folder, "isolated": launch.isolated, "user": launch.user}
-            supervisor = _Supervisor(await _start(launch.launcher))
+            supervisor = _Supervisor(await _start_supervisor(launch.command))
             try:
                 supervisor.send(job)
                 yield supervisor
@@ -102,31 +113,31 @@ class LocalSandbox:
                 await supervisor.stop()
 
 
-class _Interpreter:
-    """It is frozen between calls, and so needs a turn only during one."""
+class _LocalInterpreter:
+    """An interpreter that is frozen between calls, and so needs a slot only during one."""
 
     def __init__(
         self,
-        supervised: Callable[[], contextlib.AbstractAsyncContextManager["_Supervisor"]],
-        turn: Callable[[], asyncio.Semaphore],
+        open_supervisor: Callable[[], contextlib.AbstractAsyncContextManager["_Supervisor"]],
+        get_slots: Callable[[], asyncio.Semaphore],
     ) -> None:
-        self._supervised = supervised
-        self._turn = turn
+        self._open_supervisor = open_supervisor
+        self._get_slots = get_slots
         self._stack = contextlib.AsyncExitStack()
         self._supervisor: _Supervisor | None = None
 
     async def run(self, code: str, *, timeout: float) -> Ran:
-        async with attempt_clock.slot(self._turn()):
-            self._supervisor = self._supervisor or await self._stack.enter_async_context(
-                self._supervised()
-            )
-            ran = None
+        async with attempt_clock.slot(self._get_slots()):
+            if self._supervisor is None:
+                self._supervisor = await self._stack.enter_async_context(self._open_supervisor())
+            is_alive = False
             try:
-                ran = await self._supervisor.ask(json.dumps(code) + "\n", timeout)
+                result = await self._supervisor.run(json.dumps(code) + "\n", timeout)
+                is_alive = result.exit_code is None and not result.exceeded
             finally:
-                if ran is None or ran.exit_code is not None or ran.exceeded:
+                if not is_alive:
                     await self.close()
-            return ran
+            return result
 
     async def close(self) -> None:
         self._supervisor = None
@@ -134,86 +145,102 @@ class _Interpreter:
 
 
 class _Supervisor:
+    """The trainer's end of the pipes to one process of `supervisor_script`."""
+
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdin and process.stdout and process.stderr  # noqa: PT018
         self._process = process
-        self._requests, self._reports, self._complaints = (
-            process.stdin,
-            process.stdout,
-            process.stderr,
-        )
+        self._stdin = process.stdin
+        self._stdout = process.stdout
+        self._stderr = process.stderr
 
     def send(self, message: Any) -> None:
-        self._requests.write(supervisor_script.framed(message))
+        self._stdin.write(supervisor_script.encode_frame(message))
 
-    async def ask(self, stdin: str, timeout: float) -> Ran:
-        """If the command has ended, so has all that it started."""
-        patience = timeout * supervisor_script.PATIENCE + GRACE
+    async def run(self, stdin: str, timeout: float) -> Ran:
+        """Gives the command one input, and returns its result.
+
+        If the command has ended, so has every process that it started.
+        """
+        max_wait = timeout * supervisor_script.MAX_WALL_TIME_FACTOR + GRACE_SECONDS
         self.send((stdin.encode(errors="replace"), timeout))
         try:
-            async with asyncio.timeout(patience):
-                ending, *printed = await self._report()
+            async with asyncio.timeout(max_wait):
+                report = await self._read_report()
         except TimeoutError:
             self._process.kill()
-            complaints = b""
+            own_stderr = b""
             with contextlib.suppress(TimeoutError):
-                complaints = await asyncio.wait_for(
-                    self._complaints.read(supervisor_script.BLOCK), 1
-                )
-            raise _fault(f"the sandbox gave no answer in {patience:g} s", complaints) from None
-        stdout, stderr = (each.decode(errors="replace") for each in printed)
-        return (
-            Ran(ending, stdout, stderr)
-            if isinstance(ending, int)
-            else Ran(None, stdout, stderr, ending)
-        )
+                own_stderr = await asyncio.wait_for(self._stderr.read(4096), 1)
+            cause = f"the sandbox gave no answer in {max_wait:g} s"
+            raise _supervisor_error(cause, own_stderr) from None
+        stdout = report.stdout.decode(errors="replace")
+        stderr = report.stderr.decode(errors="replace")
+        if isinstance(report.outcome, int):
+            return Ran(report.outcome, stdout, stderr)
+        return Ran(None, stdout, stderr, exceeded=report.outcome)
 
-    async def _report(self) -> Any:
+    async def _read_report(self) -> _Report:
+        """Reads the next report. After the last one, it also waits for the supervisor's exit."""
         report = None
         with contextlib.suppress(asyncio.IncompleteReadError):
-            report = marshal.loads(
-                await self._reports.readexactly(int.from_bytes(await self._reports.readexactly(8)))
-            )
-        if report is None or report[0] is not None:
-            complaints = await self._complaints.read()
-            code = await self._process.wait()
-            if code or report is None:
-                text = (
-                    complaints.replace(supervisor_script.STARTED, b"")
-                    .decode(errors="replace")
-                    .strip()
-                )
-                raise _fault(text[-500:] or f"exit code {code}", complaints)
+            header = await self._stdout.readexactly(supervisor_script.HEADER_BYTES)
+            body = await self._stdout.readexactly(int.from_bytes(header))
+            report = _Report(*marshal.loads(body))
+        if report is not None and report.outcome is None:
+            return report
+        own_stderr = await self._stderr.read()
+        exit_code = await self._process.wait()
+        if exit_code or report is None:
+            message = own_stderr.replace(supervisor_script.STARTED, b"")
+            cause = message.decode(errors="replace").strip()[-500:]
+            raise _supervisor_error(cause or f"exit code {exit_code}", own_stderr)
         return report
 
     async def stop(self) -> None:
-        """Asked, and not killed, the supervisor ends only when all that the command started has."""
+        """Asks the supervisor to exit. Unlike a kill, that waits for the command's processes."""
         try:
             if self._process.returncode is None:
-                await asyncio.wait_for(self._process.communicate(b"stop"), GRACE)
+                await asyncio.wait_for(self._process.communicate(b"stop"), GRACE_SECONDS)
         except TimeoutError:
             self._process.kill()
         finally:
-            self._requests.close()
+            self._stdin.close()
 
 
-def _fault(cause: str, complaints: bytes) -> SandboxError:
-    """`complaints` is the supervisor's standard error."""
-    return (
-        SandboxBrokenError(cause)
-        if supervisor_script.STARTED in complaints
-        else SandboxError(cause)
-    )
+def _supervisor_error(cause: str, supervisor_stderr: bytes) -> SandboxError:
+    """Returns the error for a failed supervisor, by whether its command had started."""
+    if supervisor_script.STARTED in supervisor_stderr:
+        return SandboxBrokenError(cause)
+    return SandboxError(cause)
 
 
-async def _start(launcher: Sequence[str]) -> asyncio.subprocess.Process:
-    pipe = asyncio.subprocess.PIPE
-    # Some builds of Python start only with this variable. It stays with the supervisor.
+def _num_cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _command_environment(home: str) -> dict[str, str]:
+    """Returns all the environment variables that a command gets."""
+    return {
+        "PATH": f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin",
+        "HOME": home,
+        "USER": "nobody",
+        "LANG": "C.UTF-8",
+        "PYTHONHASHSEED": "0",  # The order of a set must not decide a reward.
+        "OMP_NUM_THREADS": "1",  # NumPy would start a thread a core, each counted as a process.
+    }
+
+
+async def _start_supervisor(command: Sequence[str]) -> asyncio.subprocess.Process:
+    # Some builds of Python start only with this variable. The command does not inherit it.
     environment = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+    pipe = asyncio.subprocess.PIPE
     try:
-        # In a session of its own, it has no terminal to type into, and Ctrl-C is for the trainer to handle.
+        # In a new session it has no terminal to type into, and Ctrl-C reaches only the trainer.
         return await asyncio.create_subprocess_exec(
-            *launcher, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, start_new_session=True
+            *command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, start_new_session=True
         )
     except OSError as error:
-        raise SandboxError(f"cannot start {launcher[0]}: {error}") from error
+        raise SandboxError(f"cannot start {command[0]}: {error}") from error

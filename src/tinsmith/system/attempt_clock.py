@@ -1,4 +1,8 @@
-"""Lets an environment tell its attempt's clock which waits are no doing of the model's."""
+"""Lets graders and sandboxes tell the running attempt's clock which waits the model did not cause.
+
+The clock enforces `rollout.timeout`, and `rollout.attempt.Attempt` implements it. The functions
+here do nothing outside an attempt, such as in the checks at the start of a run.
+"""
 
 import asyncio
 import contextlib
@@ -9,32 +13,38 @@ from typing import Protocol
 
 
 class Clock(Protocol):
-    """The clock of `rollout.timeout`."""
+    """An attempt's clock, as far as the functions of this module need it."""
 
     def paused(self) -> AbstractContextManager[None]: ...
 
     def external(self, after: float) -> AbstractContextManager[None]: ...
 
 
-# The clock of the attempt that is running. The checks at the start of a run have none.
+# The clock of the attempt that the current task belongs to, if any.
 current: contextvars.ContextVar[Clock | None] = contextvars.ContextVar("clock", default=None)
 
 
 def paused() -> AbstractContextManager[None]:
-    """Stops the clock, for a wait that has a limit of its own."""
+    """Stops the clock during a wait that has a time limit of its own."""
     clock = current.get()
     return clock.paused() if clock else contextlib.nullcontext()
 
 
 def external(after: float = 0) -> AbstractContextManager[None]:
-    """Marks a wait for a service. The clock runs, but what passes `after` seconds is not blamed on the reply."""
+    """Marks a wait for an outside service.
+
+    The clock keeps running, but the time beyond `after` seconds is not blamed on the reply.
+    """
     clock = current.get()
     return clock.external(after) if clock else contextlib.nullcontext()
 
 
 @contextlib.asynccontextmanager
 async def slot(slots: asyncio.Semaphore) -> AsyncIterator[None]:
-    """Holds one of the slots. The clock stops in the queue, so that slow replies cannot time out those behind them."""
+    """Holds one of the slots, and stops the clock while it queues for one.
+
+    Otherwise slow replies could time out the attempts that wait behind them.
+    """
     with paused():
         await slots.acquire()
     try:

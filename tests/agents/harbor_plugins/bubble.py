@@ -19,16 +19,18 @@ LOOP = 'while read -r n; do (bash /io/$n >/io/$n.out 2>/io/$n.err </dev/null; ec
 
 
 class Bubble(BaseEnvironment):
-    """`home` gets a folder for each sandbox that exists, which is also an argument of its
-    processes.
-    """
+    """Each live sandbox has a folder in `home`, and its processes have `home` as an argument."""
 
     def __init__(self, *args, home, bwrap, tmux, stubborn=False, stop_error=None, **kwargs):
         super().__init__(*args, **kwargs)
-        self.home, self.bwrap, self.tmux, self.stubborn = home, bwrap, Path(tmux), stubborn
+        self.home = home
+        self.bwrap = bwrap
+        self.tmux = Path(tmux)
+        self.stubborn = stubborn
         self.stop_error = stop_error
         self.root = self.process = None
-        self.numbers, self.waiting = itertools.count(), {}
+        self.numbers = itertools.count()
+        self.waiting = {}
 
     @staticmethod
     def type():
@@ -45,16 +47,14 @@ class Bubble(BaseEnvironment):
         shown = [*SYSTEM, "/etc/alternatives", "/etc/ld.so.cache", self.tmux.parent]
         shown += [self.tmux.parent.with_name(name) for name in ("lib", "share")]
         self.process = await asyncio.create_subprocess_exec(
-            *(
-                self.bwrap,
-                "--unshare-all",
-                "--die-with-parent",
-                "--cap-drop",
-                "ALL",
-                "--bind",
-                self.root,
-                "/",
-            ),
+            self.bwrap,
+            "--unshare-all",
+            "--die-with-parent",
+            "--cap-drop",
+            "ALL",
+            "--bind",
+            self.root,
+            "/",
             *(word for path in shown for word in ("--ro-bind-try", path, path)),
             *("--proc", "/proc", "--dev", "/dev", "--chdir", "/app", "bash", "-c", LOOP, self.home),
             env={"PATH": f"/usr/bin:/bin:{self.tmux.parent}", "HOME": "/tmp", "LANG": "C.UTF-8"},
@@ -82,7 +82,8 @@ class Bubble(BaseEnvironment):
             raise RuntimeError(self.stop_error)
 
     async def exec(self, command, cwd=None, env=None, timeout_sec=None, user=None):
-        number, variables = next(self.numbers), self._merge_env(env) or {}
+        number = next(self.numbers)
+        variables = self._merge_env(env) or {}
         exports = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
         script = self.root / "io" / str(number)
         script.write_text("\n".join([*exports, f"cd {shlex.quote(cwd or '/app')}", command]))

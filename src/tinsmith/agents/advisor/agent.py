@@ -1,4 +1,8 @@
-"""The advisor loop: the model advises a frozen solver, and is rewarded when the solver's programs get better."""
+"""The `advisor` agent: the model advises a frozen solver, and earns the gain in its score.
+
+The prompts and the metrics call each of the solver's programs an attempt. Here that is a
+`_Submission`, since an attempt is otherwise a whole rollout.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -9,9 +13,9 @@ from typing import Any
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from tinsmith.agents.advisor.binary_search import BinarySearch
-from tinsmith.agents.advisor.solver import Ask, Solver, SolverSettings
+from tinsmith.agents.advisor.solver import AskSolver, Solver, SolverSettings
 from tinsmith.agents.advisor.task import AdvisorTask, Score
-from tinsmith.agents.base import Agent, check_exchange
+from tinsmith.agents.base import Agent, check_template_shows_exchange
 from tinsmith.agents.tools.tool import (
     Tool,
     Toolbox,
@@ -19,15 +23,16 @@ from tinsmith.agents.tools.tool import (
     ToolError,
     call_metrics,
     calls_in,
-    shortened,
+    truncate_middle,
 )
 from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError, reject_unknown
 from tinsmith.core.grader_errors import BadResultError, GraderError
 from tinsmith.core.rows import Row, is_blank
 from tinsmith.envs.base import row_error
-from tinsmith.envs.builtin.code.environment import FORMAT, last_program
-from tinsmith.envs.chat_endpoint import Completion
+from tinsmith.envs.builtin.code.environment import FORMAT
+from tinsmith.envs.builtin.code.extraction import extract_program
+from tinsmith.envs.chat_endpoint import ChatReply
 from tinsmith.envs.parsing.reasoning import strip_reasoning
 from tinsmith.envs.registry import EnvironmentRegistry
 from tinsmith.rollout.prompt_builder import PromptBuilder
@@ -36,23 +41,27 @@ from tinsmith.rollout.trajectory import Trajectory
 from tinsmith.sandbox.factory import ConfiguredSandbox, SandboxSettings
 from tinsmith.system import plugins
 
-_BRIEF = {
+_SYSTEM_MESSAGE = {
     "role": "system",
     "content": "You advise a programmer, who writes a new attempt after each piece of advice. "
     "A higher score is better.",
 }
+_ADVICE_TOO_LONG = "The advice left the programmer no room to reply, so there is no new attempt."
 _TASKS = {"binary_search": BinarySearch}
-_LONGEST_NOTE = 500  # characters
-_LONGEST_SOURCE = 16_000
+_MAX_NOTE_CHARS = 500
+_MAX_SOURCE_CHARS = 16_000
 
 
 class AdvisorSettings(SandboxSettings):
+    """The `[agent]` table of the `advisor` agent."""
+
     task: plugins.Plugin
     """`binary_search`, or your own as `module:name`."""
     rounds: PositiveInt = 3
     """Pieces of advice in an episode. It ends sooner if the context fills."""
     turns_per_round: PositiveInt = 3
-    """The advisor's replies in one round. With 1 there is no tool, and any chat template will do."""
+    """The advisor's replies in one round. With 1 there is no tool, and any chat template will
+    do."""
     command_timeout: PositiveFloat = 10.0
     """Seconds for one command in the sandbox."""
     solver: SolverSettings = Field(default_factory=SolverSettings)
@@ -60,56 +69,63 @@ class AdvisorSettings(SandboxSettings):
 
 
 @dataclass(frozen=True)
-class _Attempt:
+class _Submission:
+    """One reply of the solver: its program, if it has one, and the score."""
+
     program: str | None
     score: Score
 
     @property
     def verdict(self) -> str:
-        note = shortened(self.score.note, _LONGEST_NOTE)
-        return f"scored {self.score.value:.4g}{f' ({note})' if note else ''}"
+        """The score and its note, as the end of a sentence."""
+        note = truncate_middle(self.score.note, _MAX_NOTE_CHARS)
+        verdict = f"scored {self.score.value:.4g}"
+        return f"{verdict} ({note})" if note else verdict
 
 
 @dataclass(eq=False)
-class _History(ToolContext):
-    attempts: list[_Attempt] = field(default_factory=list)
+class _AdvisorContext(ToolContext):
+    """An episode's submissions, of which the first was written without advice."""
+
+    submissions: list[_Submission] = field(default_factory=list)
 
     @property
-    def best(self) -> _Attempt:
-        """Of equals, the latest that has a program."""
+    def best(self) -> _Submission:
+        """The submission with the highest score. Of equals, it is the latest with a program."""
         return max(
-            reversed(self.attempts), key=lambda each: (each.score.value, each.program is not None)
+            reversed(self.submissions),
+            key=lambda submission: (submission.score.value, submission.program is not None),
         )
 
     @property
-    def news(self) -> str:
-        return f"Attempt {len(self.attempts) - 1} {self.attempts[-1].verdict}."
+    def latest_result(self) -> str:
+        return f"Attempt {len(self.submissions) - 1} {self.submissions[-1].verdict}."
 
 
-async def get_call_code(attempt: int, history: _History) -> str:
+# This function is the advisor's tool, so the model sees its name, `attempt` and its docstring.
+async def get_call_code(attempt: int, context: _AdvisorContext) -> str:
     """Gives the source of an attempt, by its number."""
-    if not 0 <= attempt < len(history.attempts):
-        raise ToolError(
-            f"there is no attempt {attempt}. "
-            f"The first is 0 and the last is {len(history.attempts) - 1}"
-        )
-    return history.attempts[attempt].program or "That attempt has no program."
+    last = len(context.submissions) - 1
+    if not 0 <= attempt <= last:
+        raise ToolError(f"there is no attempt {attempt}. The first is 0 and the last is {last}")
+    return context.submissions[attempt].program or "That attempt has no program."
 
 
-class Advisor(Agent):
+class AdvisorAgent(Agent):
+    """Plays rounds of advice, each of which earns what it adds to the solver's best score."""
+
     uses_environment = False
 
     def __init__(self, config: Mapping[str, Any], environments: EnvironmentRegistry) -> None:
         super().__init__(config, environments)
         self._settings = settings = AdvisorSettings.parse(config, "agent")
         self._sandbox = ConfiguredSandbox(settings, "agent")
-        self._task = _task_class(settings.task)(self._sandbox, settings.command_timeout)
+        self._task = _load_task_class(settings.task)(self._sandbox, settings.command_timeout)
         self._solver = Solver(settings.solver)
-        self._toolbox = Toolbox(
-            [Tool(get_call_code)] if settings.turns_per_round > 1 else [], _LONGEST_SOURCE
-        )
-        self._starts: dict[Row, _Attempt] = {}
-        self._starting: defaultdict[Row, asyncio.Lock] = defaultdict(asyncio.Lock)
+        tools = [Tool(get_call_code)] if settings.turns_per_round > 1 else []
+        self._toolbox = Toolbox(tools, _MAX_SOURCE_CHARS)
+        self._baselines: dict[Row, _Submission] = {}
+        self._baseline_locks: defaultdict[Row, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def check(self, rows: Sequence[Row]) -> None:
         problems = ErrorCollector()
@@ -120,169 +136,183 @@ class Advisor(Agent):
             await self._solver.check()
         problems.raise_if_any()
 
-    def _check_row(self, row: Row) -> None:
-        try:
-            self._task.problem(row)
-            _given_program(row)
-        except UserError as error:
-            raise row_error(row, str(error)) from error
-
     def columns(self, row: Row) -> tuple[str, ...] | None:
         return ("program", "n") if type(self._task) is BinarySearch else None
 
     def check_template(self, prompt_builder: PromptBuilder) -> None:
         if self._toolbox.schemas:
             remedy = "set agent.turns_per_round = 1 to do without get_call_code"
-            check_exchange(prompt_builder, self._toolbox.schemas, system=[_BRIEF], remedy=remedy)
+            check_template_shows_exchange(
+                prompt_builder, self._toolbox.schemas, system=[_SYSTEM_MESSAGE], remedy=remedy
+            )
 
     async def with_first_prompt(self, row: Row) -> Row:
-        """But for the score of attempt 0, which is not known yet."""
-        prompt = [_BRIEF, _turn(self._task.problem(row))]
+        """Returns the row with its first prompt, less the baseline's score, which is not known."""
+        prompt = [_SYSTEM_MESSAGE, _advice_request(self._task.problem(row))]
         return Row(prompt, {"tools": self._toolbox.schemas}, origin=row.origin)
 
     async def play(self, row: Row, policy: Recorder) -> Trajectory:
-        ask, problem = self._solver.asker(policy), self._task.problem(row)
-        start = await self._start(row, policy, ask)
-        history, out_of_context = _History(row, attempts=[start]), False
-        messages: list[Mapping[str, Any]] = [_BRIEF]
+        """Plays the rounds, or as many as fit in the context."""
+        ask_solver = self._solver.for_episode(policy)
+        problem = self._task.problem(row)
+        baseline = await self._baseline(row, policy, ask_solver)
+        context = _AdvisorContext(row, submissions=[baseline])
+        messages: list[Mapping[str, Any]] = [_SYSTEM_MESSAGE]
+        out_of_context = False
 
-        def so_far() -> Trajectory:
-            transcript = [*messages, _summary(history)]
+        def current_trajectory() -> Trajectory:
+            transcript = [*messages, _submissions_message(context)]
             return Trajectory(
-                policy.turns, transcript, _metrics(history), out_of_context, can_pass=False
+                policy.turns, transcript, _metrics(context), out_of_context, can_pass=False
             )
 
-        policy.trajectory_so_far = so_far
-        news = f"{problem}\n\n{history.news}"
-        for left in reversed(range(self._settings.rounds)):
-            messages.append(_turn(news))
+        policy.trajectory_so_far = current_trajectory
+        feedback = f"{problem}\n\n{context.latest_result}"
+        for rounds_left in reversed(range(self._settings.rounds)):
+            messages.append(_advice_request(feedback))
             try:
-                advice = await self._advise(policy, messages, history)
+                advice = await self._sample_advice(policy, messages, context)
             except OutOfContextError:
                 if not policy.turns:
                     raise
                 out_of_context = True
                 break
             if not advice:
-                news = "You gave no advice, so there is no new attempt."
+                feedback = "You gave no advice, so there is no new attempt."
                 continue
-            best = history.best
+            best = context.best
             try:
-                reply = await ask(_request(problem, best, advice))
+                reply = await ask_solver(_solver_request(problem, best, advice))
             except OutOfContextError:
-                news = (
-                    "The advice left the programmer no room to reply, so there is no new attempt."
-                )
+                feedback = _ADVICE_TOO_LONG
                 continue
-            if not left:
+            if rounds_left == 0:
                 await policy.attempt.enter_grading()
-            history.attempts.append(attempt := await self._written(reply, row))
-            policy.add_reward(max(0.0, float(attempt.score.value - best.score.value)))
-            news = history.news
-        return so_far()
+            submission = await self._score_reply(reply, row)
+            context.submissions.append(submission)
+            policy.add_reward(max(0.0, float(submission.score.value - best.score.value)))
+            feedback = context.latest_result
+        return current_trajectory()
 
-    async def _start(self, row: Row, policy: Recorder, ask: Ask) -> _Attempt:
-        """All of a row's episodes share one, so none is ahead by luck. If one fails to make it, the next one tries."""
-        with policy.attempt.paused():  # the clock of the episode that makes it is running
-            await self._starting[row].acquire()
+    def _check_row(self, row: Row) -> None:
         try:
-            if row not in self._starts:
-                self._starts[row] = await self._unadvised(row, ask)
-            return self._starts[row]
+            self._task.problem(row)
+            _starting_program(row)
+        except UserError as error:
+            raise row_error(row, str(error)) from error
+
+    async def _baseline(self, row: Row, policy: Recorder, ask_solver: AskSolver) -> _Submission:
+        """Returns the submission without advice, which all of the row's episodes share.
+
+        So no episode is ahead by luck. If one fails to make it, the next one tries.
+        """
+        lock = self._baseline_locks[row]
+        with policy.attempt.paused():  # Only the episode that makes it is charged for the time.
+            await lock.acquire()
+        try:
+            if row not in self._baselines:
+                self._baselines[row] = await self._create_baseline(row, ask_solver)
+            return self._baselines[row]
         finally:
-            self._starting[row].release()
+            lock.release()
 
-    async def _unadvised(self, row: Row, ask: Ask) -> _Attempt:
-        if (program := _given_program(row)) is not None:
-            return await self._scored(program, row)
-        reply = await ask(f"{self._task.problem(row)}\n\n{FORMAT}")
-        if not reply.text.strip():  # any advice would beat it, for the rest of the run
+    async def _create_baseline(self, row: Row, ask_solver: AskSolver) -> _Submission:
+        program = _starting_program(row)
+        if program is not None:
+            return await self._score_program(program, row)
+        reply = await ask_solver(f"{self._task.problem(row)}\n\n{FORMAT}")
+        if not reply.text.strip():  # Any advice would beat it, for the rest of the run.
             raise GraderError("the solver's reply for attempt 0 is empty")
-        return await self._written(reply, row)
+        return await self._score_reply(reply, row)
 
-    async def _advise(
-        self, policy: Recorder, messages: list[Mapping[str, Any]], history: _History
+    async def _sample_advice(
+        self, policy: Recorder, messages: list[Mapping[str, Any]], context: _AdvisorContext
     ) -> str:
-        """The first reply that calls no tool, without its thinking."""
+        """Returns the round's first reply that calls no tool, without its reasoning, or else "".
+
+        Every reply and tool result is appended to `messages`.
+        """
         for _ in range(self._settings.turns_per_round):
             reply = await policy(messages, self._toolbox.schemas)
             messages.append(reply.message)
             if not calls_in(reply.parts):
                 return strip_reasoning(reply.content).strip()
-            messages += await self._toolbox.answer(reply.parts, history)
+            messages += await self._toolbox.run_calls(reply.parts, context)
         return ""
 
-    async def _written(self, reply: Completion, row: Row) -> _Attempt:
-        if (program := last_program(reply.text)) is None:
-            return _Attempt(None, Score(0, "the reply has no complete code block"))
-        if reply.cut_short:  # so this may be only a draft
-            return _Attempt(None, Score(0, "the reply was cut short"))
-        return await self._scored(program, row)
+    async def _score_reply(self, reply: ChatReply, row: Row) -> _Submission:
+        program = extract_program(reply.text)
+        if program is None:
+            return _Submission(None, Score(0, "the reply has no complete code block"))
+        if reply.truncated:  # The program may then be only a draft.
+            return _Submission(None, Score(0, "the reply was cut short"))
+        return await self._score_program(program, row)
 
-    async def _scored(self, program: str, row: Row) -> _Attempt:
+    async def _score_program(self, program: str, row: Row) -> _Submission:
         score = await plugins.call(self._task.score, program, row)
         if not isinstance(score, Score):
             raise BadResultError(f"score should return a tinsmith.Score, not {score!r:.80}")
-        return _Attempt(program, score)
+        return _Submission(program, score)
 
 
-def _task_class(named: plugins.Plugin) -> type[AdvisorTask]:
-    if isinstance(named, str) and ":" not in named:
-        reject_unknown("agent.task", [named], _TASKS, 'Name your own as "module:name"')
-        return _TASKS[named]
-    found = plugins.load(named, "agent.task")
-    if not (
-        isinstance(found, type)
-        and issubclass(found, AdvisorTask)
-        and found.score is not AdvisorTask.score
+def _load_task_class(plugin: plugins.Plugin) -> type[AdvisorTask]:
+    if isinstance(plugin, str) and ":" not in plugin:
+        reject_unknown("agent.task", [plugin], _TASKS, 'Name your own as "module:name"')
+        return _TASKS[plugin]
+    loaded = plugins.load(plugin, "agent.task")
+    if (
+        isinstance(loaded, type)
+        and issubclass(loaded, AdvisorTask)
+        and loaded.score is not AdvisorTask.score
     ):
-        raise UserError(
-            f"agent.task: {plugins.name_of(named)} should be a subclass of tinsmith.AdvisorTask "
-            "with a method score"
-        )
-    return found
+        return loaded
+    raise UserError(
+        f"agent.task: {plugins.name_of(plugin)} should be a subclass of tinsmith.AdvisorTask "
+        "with a method score"
+    )
 
 
-def _given_program(row: Row) -> str | None:
-    if is_blank(program := row.extras.get("program")):
+def _starting_program(row: Row) -> str | None:
+    """Returns the row's `program` column, which then serves as the baseline."""
+    program = row.extras.get("program")
+    if is_blank(program):
         return None
     if not isinstance(program, str):
         raise UserError(f"its program should be text, not {program!r:.80}")
     return program
 
 
-def _turn(news: str) -> dict[str, str]:
-    return {"role": "user", "content": f"{news} Give short advice for the next attempt."}
+def _advice_request(feedback: str) -> dict[str, str]:
+    return {"role": "user", "content": f"{feedback} Give short advice for the next attempt."}
 
 
-def _request(problem: str, best: _Attempt, advice: str) -> str:
-    shown = (
-        f"The best program so far {best.verdict}:\n{_fenced(best.program)}\n\n"
-        if best.program
-        else ""
-    )
-    return f"{problem}\n\n{shown}Advice: {advice}\n\n{FORMAT}"
+def _solver_request(problem: str, best: _Submission, advice: str) -> str:
+    paragraphs = [problem]
+    if best.program:
+        paragraphs.append(f"The best program so far {best.verdict}:\n{_code_block(best.program)}")
+    paragraphs += [f"Advice: {advice}", FORMAT]
+    return "\n\n".join(paragraphs)
 
 
-def _summary(history: _History) -> dict[str, str]:
-    """For people who read the trajectory. No model sees it."""
-    each = (
-        f"Attempt {number} {one.verdict}.\n{_fenced(one.program)}"
-        for number, one in enumerate(history.attempts)
-    )
-    return {"role": "attempts", "content": "\n\n".join(each)}
+def _submissions_message(context: _AdvisorContext) -> dict[str, str]:
+    """Returns a message with every program, for readers of the trajectory. No model sees it."""
+    paragraphs = [
+        f"Attempt {number} {submission.verdict}.\n{_code_block(submission.program)}"
+        for number, submission in enumerate(context.submissions)
+    ]
+    return {"role": "attempts", "content": "\n\n".join(paragraphs)}
 
 
-def _fenced(program: str | None) -> str:
+def _code_block(program: str | None) -> str:
     return f"```python\n{program.rstrip()}\n```" if program else ""
 
 
-def _metrics(history: _History) -> dict[str, float]:
-    start, *advised = history.attempts
+def _metrics(context: _AdvisorContext) -> dict[str, float]:
+    baseline, *advised = context.submissions
     return {
-        "start_score": float(start.score.value),
-        "best_score": float(history.best.score.value),
+        "start_score": float(baseline.score.value),
+        "best_score": float(context.best.score.value),
         "attempts": len(advised),
-        "programs": sum(each.program is not None for each in advised),
-        **call_metrics(history),
+        "programs": sum(submission.program is not None for submission in advised),
+        **call_metrics(context),
     }

@@ -1,7 +1,8 @@
-"""A script that draws out a program's whole plan for a guessing game, inside the sandbox. It holds no secret.
+"""The script that records a program's whole plan for the guessing game, inside the sandbox.
 
-It plays the program again and again, taking each time another way through the answers that are still possible. For
-each range of numbers that can be left, it prints the guesses that the program then makes, up to one inside the range.
+It holds no secret. It plays the program again and again, each time along another path through the
+answers that are still possible. For each range of numbers that can be left, it prints the guesses
+that the program then makes, up to the first inside the range.
 """
 
 import json
@@ -13,38 +14,52 @@ from types import CodeType
 from typing import Any
 
 STARTED = "the program starts here\n"
-PATIENCE = 2  # a game may take this many queries for each number
+MAX_QUERIES_PER_NUMBER = 2  # A game may take this many queries for each number in its range.
 
 
-class Stop(BaseException):
-    """Ends a game. It passes through a program's `except Exception`."""
+class GameOver(BaseException):
+    """Stops a program that asks on after it has won, even through its `except Exception`."""
 
 
 class Game:
-    """It repeats the `past` guesses and answers, which leave `low` to `high`, and calls the next guess there right."""
+    """One run of the program, in which `ask` stands in for the keeper of the secret.
+
+    The game repeats the `past` guesses and answers, which leave the range from `low` to `high`.
+    It then calls the first guess in that range correct.
+    """
 
     def __init__(self, size: int, past: list[tuple[int, str]], low: int, high: int) -> None:
-        self.size, self.past, self.low, self.high = size, past, low, high
+        self.size = size
+        self.past = past
+        self.low = low
+        self.high = high
         self.asked: list[tuple[int, str]] = []
         self.won = False
 
     def ask(self, guess: int) -> str:
+        """Answers one of the program's guesses."""
         if self.won:
-            raise Stop
-        guess, turn = operator.index(guess), len(self.asked)
-        if turn >= PATIENCE * self.size:
-            sys.exit(f"it made {turn} queries and did not find {self.low}")
-        if turn < len(self.past):
-            earlier, answer = self.past[turn]
-            if guess != earlier:
+            raise GameOver
+        guess = operator.index(guess)
+        num_queries = len(self.asked)
+        if num_queries >= MAX_QUERIES_PER_NUMBER * self.size:
+            sys.exit(f"it made {num_queries} queries and did not find {self.low}")
+        if num_queries < len(self.past):
+            earlier_guess, answer = self.past[num_queries]
+            if guess != earlier_guess:
                 sys.exit("it makes other guesses when it is given the same answers again")
+        elif guess < self.low:
+            answer = "higher"
+        elif guess > self.high:
+            answer = "lower"
         else:
-            self.won = self.low <= guess <= self.high
-            answer = "correct" if self.won else "higher" if guess < self.low else "lower"
+            answer = "correct"
+            self.won = True
         self.asked.append((guess, answer))
         return answer
 
     def play(self, code: CodeType) -> None:
+        """Runs the program until it wins, and exits with the cause if it does not."""
         random.seed(0)
         scope: dict[str, Any] = {"__name__": "solution"}
         try:
@@ -60,16 +75,20 @@ class Game:
 
 
 def main() -> None:
+    """Plays every game of the request on standard input, and prints the plan."""
     request = json.load(sys.stdin)
     report = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.write(2, STARTED.encode())
-    code, size = compile(request["program"], "solution.py", "exec"), request["size"]
-    plan, games = {}, [Game(size, [], 1, size)]
+    code = compile(request["program"], "solution.py", "exec")
+    size = request["size"]
+    plan = {}
+    games = [Game(size, [], 1, size)]
     while games:
         game = games.pop()
         game.play(code)
         plan[f"{game.low}-{game.high}"] = [guess for guess, _ in game.asked[len(game.past) :]]
+        # Had the winning guess been wrong, the secret would be above or below it.
         *before, (last, _) = game.asked
         for answer, low, high in (("higher", last + 1, game.high), ("lower", game.low, last - 1)):
             if low <= high:

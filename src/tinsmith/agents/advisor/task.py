@@ -1,4 +1,4 @@
-"""What an advisor's solver is set to do: a problem for each row, and a way to score a program for it."""
+"""The base class of an advisor's tasks: a problem for each row, and a score for each program."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,10 @@ from tinsmith.sandbox.base import Sandbox
 
 @dataclass(frozen=True)
 class Score:
-    """Higher is better, and 0 is what no program at all gets. The advisor and the solver both see the `note`."""
+    """The score of a program. Higher is better, and a reply with no program gets 0.
+
+    The advisor and the solver both see the `note`.
+    """
 
     value: float
     note: str = ""
@@ -29,16 +32,25 @@ class Score:
 
 
 class AdvisorTask:
-    """A run makes one. `timeout` is the seconds that one command may take."""
+    """What the solver is set to do. A subclass implements `score`, and a run makes one instance.
+
+    `timeout` is the seconds that one command in the `sandbox` may take.
+    """
 
     def __init__(self, sandbox: Sandbox, timeout: float) -> None:
         self.sandbox = sandbox
         self.timeout = timeout
 
     def problem(self, row: Row) -> str:
-        """Raises `UserError` for a row that cannot be used. Every row is tried before the model loads."""
+        """Returns the text of the row's problem, or raises `UserError` if the row cannot be used.
+
+        Every row is tried before the model loads.
+        """
         return "\n\n".join(map(message_text, row.prompt))
 
     async def score(self, program: str, row: Row) -> Score:
-        """A wrong program gets a score too. An exception makes the episode a wrong one, but see `GraderError`."""
+        """Returns the program's score, also if the program is wrong.
+
+        A `GraderError` leaves the episode out of training. Any other exception makes it wrong.
+        """
         raise NotImplementedError

@@ -1,4 +1,7 @@
-"""Runs each rollout as a trial of the `harbor` package, whose agent talks to the recording proxy."""
+"""The `harbor` agent, which runs each rollout as a trial of the `harbor` package.
+
+Harbor's own agent talks to the model through the recording proxy.
+"""
 
 import math
 import sys
@@ -21,7 +24,9 @@ from tinsmith.rollout.trajectory import Trajectory
 _UNUSED_URL = "http://127.0.0.1:1/v1"  # for the trial that is checked and never run
 
 
-class Harbor(Agent):
+class HarborAgent(Agent):
+    """Has a child process run each trial, and takes the reward from the task's verifier."""
+
     uses_environment = False
 
     def __init__(self, config: Mapping[str, Any], environments: EnvironmentRegistry) -> None:
@@ -34,19 +39,20 @@ class Harbor(Agent):
         tasks = list(dict.fromkeys(check_each(rows, _task_path)))
         if tasks:
             config = self._settings.trial_config(tasks[0], _UNUSED_URL, "policy")
-            await self.process.ask({"do": "check", "config": config, "tasks": tasks})
+            await self.process.request({"action": "check", "config": config, "tasks": tasks})
 
     def columns(self, row: Row) -> tuple[str, ...]:
         return (TASK_COLUMN,)
 
     async def play(self, row: Row, policy: Recorder) -> Trajectory:
-        async def enter(stage: str, seconds: float) -> None:
-            await (
-                policy.attempt.enter_generation()
-                if stage == "generate"
-                else policy.attempt.enter_grading()
-            )
-            policy.attempt.extend(seconds)  # so that a trial within its task's limits is graded
+        """Runs one trial. Raises `BadResultError` for a failure that the model may have caused."""
+
+        async def enter_stage(stage: str, seconds: float) -> None:
+            if stage == "generate":
+                await policy.attempt.enter_generation()
+            else:
+                await policy.attempt.enter_grading()
+            policy.attempt.extend(seconds)  # A trial within its task's limits must be graded.
 
         with policy.attempt.paused():
             await self.process.start()
@@ -59,12 +65,12 @@ class Harbor(Agent):
                 "max_input_tokens": policy.max_context,
                 "max_output_tokens": policy.params.max_tokens,
             }
-            outcome = await self.process.ask(
-                {"do": "run", "config": config, "limits": limits}, enter
-            )
+            request = {"action": "run", "config": config, "limits": limits}
+            outcome = await self.process.request(request, enter_stage)
             if "failure" in outcome:
                 raise BadResultError(outcome["failure"])
-        rewards, key = outcome["rewards"], self._settings.reward_key
+        rewards = outcome["rewards"]
+        key = self._settings.reward_key
         if key not in rewards or not all(map(math.isfinite, rewards.values())):
             raise BadResultError(
                 f"the verifier gave {rewards}, but agent.reward_key asks for a finite {key!r}"

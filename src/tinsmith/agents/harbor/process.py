@@ -1,6 +1,7 @@
-"""Keeps the one child process in which all of a run's Harbor trials take place, and talks to it in lines of JSON.
+"""Keeps the one child process in which all of a run's Harbor trials take place.
 
-Harbor takes seconds to import, may need another Python, and shares image builds only between trials of one process.
+Harbor takes seconds to import, may need another Python, and shares image builds only between the
+trials of one process. `worker_script` describes the messages, which are lines of JSON.
 """
 
 import asyncio
@@ -9,29 +10,29 @@ import itertools
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from tinsmith.agents.harbor.settings import KEY_VARIABLE
+from tinsmith.agents.scratch import read_tail
 from tinsmith.core.errors import UserError
 from tinsmith.core.grader_errors import GraderError
 from tinsmith.system.addresses import no_proxy_for_loopback
+from tinsmith.system.processes import kill_tree, start_process
 
-_WORKER = Path(__file__).with_name("worker_script.py")
-_VARIABLES = {
+_WORKER_SCRIPT = Path(__file__).with_name("worker_script.py")
+_WORKER_VARIABLES = {
     "HARBOR_TELEMETRY": "0",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     KEY_VARIABLE: "the-proxy-needs-no-key",
 }
-_REMEDY = (
-    "Harbor needs Python 3.12 or later. There, run pip install 'tinsmith[harbor]'. "
-    "Or install harbor in an environment "
-    "of its own, and name that one's interpreter in agent.python_path"
+_INSTALL_REMEDY = (
+    "Harbor needs Python 3.12 or later. There, run pip install 'tinsmith[harbor]'. Or install "
+    "harbor in an environment of its own, and name that one's interpreter in agent.python_path"
 )
 
 
@@ -40,39 +41,51 @@ class HarborError(UserError, GraderError):
 
 
 class HarborProcess:
-    """`grace` is the seconds in which a cancelled trial must remove its sandbox. A child that dies is replaced."""
+    """Sends requests to a worker that runs on `python`, and replaces a worker that dies.
+
+    A cancelled trial has `grace` seconds to remove its sandbox, or its worker is shut down.
+    """
 
     def __init__(self, python: str, grace: float = 120.0) -> None:
-        self._python, self._grace = python, grace
-        self._children: list[_Child] = []
-        self._numbers = itertools.count(1)
+        self._python = python
+        self._grace = grace
+        self._workers: list[_HarborWorker] = []  # All but the last are shutting down.
+        self._request_ids = itertools.count(1)
 
-    async def start(self) -> "_Child":
-        if not self._children or self._children[-1].leaving:
-            self._children = [child for child in self._children if not child.life.done()]
-            self._children.append(_Child(self._python, self._grace))
-        child = self._children[-1]
-        await child.started.wait()
-        if child.cause:
-            raise HarborError(child.cause)
-        return child
+    async def start(self) -> "_HarborWorker":
+        """Returns a worker that is ready, and raises `HarborError` if none can start."""
+        if not self._workers or self._workers[-1].is_stopping:
+            self._workers = [worker for worker in self._workers if not worker.task.done()]
+            self._workers.append(_HarborWorker(self._python, self._grace))
+        worker = self._workers[-1]
+        await worker.started.wait()
+        if worker.exit_cause:
+            raise HarborError(worker.exit_cause)
+        return worker
 
-    async def ask(
+    async def request(
         self,
         request: Mapping[str, Any],
         on_stage: Callable[[str, float], Awaitable[None]] | None = None,
     ) -> Any:
-        """At each stage, the child waits for `on_stage`, which gets its name and the seconds that Harbor allows."""
-        child, number = await self.start(), next(self._numbers)
-        replies = child.replies[number] = asyncio.Queue()
+        """Returns the result of a request, or raises `HarborError`.
+
+        Before each stage of a trial, the worker waits for `on_stage`, which gets the stage's name
+        and the seconds that Harbor allows for it.
+        """
+        worker = await self.start()
+        request_id = next(self._request_ids)
+        replies = worker.replies[request_id] = asyncio.Queue()
         try:
-            child.send(number, request)
-            while "stage" in (reply := await replies.get()):
+            worker.send(request_id, request)
+            reply = await replies.get()
+            while "stage" in reply:
                 assert on_stage is not None, "only a trial has stages"
                 await on_stage(reply["stage"], reply["seconds"])
-                child.send(number, {"do": "go"})
+                worker.send(request_id, {"action": "continue"})
+                reply = await replies.get()
         except BaseException:
-            child.cancel(number)
+            worker.cancel(request_id)
             raise
         if "error" in reply:
             raise HarborError(reply["error"])
@@ -80,103 +93,115 @@ class HarborProcess:
 
     async def close(self) -> None:
         """Returns once the trials have removed their sandboxes, or have been killed."""
-        for child in self._children:
-            child.leave()
-        if self._children:
-            await asyncio.wait([child.life for child in self._children])
+        for worker in self._workers:
+            worker.stop()
+        if self._workers:
+            await asyncio.wait([worker.task for worker in self._workers])
 
 
-class _Child:
+class _HarborWorker:
+    """One process of `worker_script`. `task` starts it, reads its replies, and ends with it."""
+
     def __init__(self, python: str, grace: float) -> None:
-        self.replies: dict[
-            int, asyncio.Queue[dict[str, Any]]
-        ] = {}  # of each request that has not ended in the child
-        self.started = asyncio.Event()  # also set if it cannot start
-        self.leaving = False
-        self.cause = ""  # of its end
-        self._python, self._grace = python, grace
+        # A queue for each request that the process has not finished, by the request's id.
+        self.replies: dict[int, asyncio.Queue[dict[str, Any]]] = {}
+        self.started = asyncio.Event()  # It is also set if the process cannot start.
+        self.is_stopping = False
+        self.exit_cause = ""
+        self._python = python
+        self._grace = grace
         self._writer: asyncio.StreamWriter | None = None
         self._deadline: asyncio.Timeout | None = None
-        self.life = asyncio.create_task(self._live())
+        self.task = asyncio.create_task(self._supervise())
 
-    def send(self, number: int, message: Mapping[str, Any]) -> None:
-        if self._writer and not self.leaving:
-            self._writer.write(
-                json.dumps({"number": number, **message}, default=str).encode() + b"\n"
-            )
+    def send(self, request_id: int, message: Mapping[str, Any]) -> None:
+        if self._writer and not self.is_stopping:
+            line = json.dumps({"id": request_id, **message}, default=str)
+            self._writer.write(line.encode() + b"\n")
 
-    def cancel(self, number: int) -> None:
-        self.send(number, {"do": "cancel"})
-        asyncio.get_running_loop().call_later(self._grace, self._leave_if_stuck, number)
+    def cancel(self, request_id: int) -> None:
+        self.send(request_id, {"action": "cancel"})
+        asyncio.get_running_loop().call_later(self._grace, self._stop_if_stuck, request_id)
 
-    def _leave_if_stuck(self, number: int) -> None:
-        if number in self.replies:
-            self.leave()
+    def stop(self) -> None:
+        """Closes the process's input, and kills the process after the grace period.
 
-    def leave(self) -> None:
-        """The end of its input tells the child to cancel every trial, which is also what our own death tells it."""
-        if not self.leaving:
-            self.leaving = True
-            if self._writer and self._deadline:
-                with contextlib.suppress(OSError):
-                    self._writer.write_eof()
-                self._deadline.reschedule(asyncio.get_running_loop().time() + self._grace)
+        The end of its input has it cancel every trial, just as the trainer's death would.
+        """
+        if self.is_stopping:
+            return
+        self.is_stopping = True
+        if self._writer and self._deadline:
+            with contextlib.suppress(OSError):
+                self._writer.write_eof()
+            self._deadline.reschedule(asyncio.get_running_loop().time() + self._grace)
 
-    async def _live(self) -> None:
+    def _stop_if_stuck(self, request_id: int) -> None:
+        if request_id in self.replies:
+            self.stop()
+
+    async def _supervise(self) -> None:
+        """Runs the process to its end, and then fails the requests that are still open."""
         cause = "Harbor's process was stopped"
         try:
-            cause = await self._run()
+            cause = await self._run_process()
         except OSError as error:
-            cause = f"cannot run {self._python}: {error.strerror}. {_REMEDY}"
+            cause = f"cannot run {self._python}: {error.strerror}. {_INSTALL_REMEDY}"
         finally:
-            self.leaving, self.cause = True, cause
+            self.is_stopping = True
+            self.exit_cause = cause
             self.started.set()
             for replies in self.replies.values():
                 replies.put_nowait({"error": cause})
             self.replies.clear()
 
-    async def _run(self) -> str:
-        """Gives the cause of its end."""
+    async def _run_process(self) -> str:
+        """Starts the process, serves it until it ends, and returns the cause of its end."""
         with contextlib.ExitStack() as stack:
             scratch = tempfile.mkdtemp(prefix="tinsmith-harbor-")
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             output = stack.enter_context(tempfile.TemporaryFile())
-            ours, theirs = map(stack.enter_context, socket.socketpair())
-            process = subprocess.Popen(
-                # Without -P, our own harbor.py would hide the package.
-                [self._python, "-P", _WORKER, str(theirs.fileno()), scratch, str(self._grace)],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env={**os.environ, **_VARIABLES, **no_proxy_for_loopback()},
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the run to handle
-            )
+            connection, child_connection = map(stack.enter_context, socket.socketpair())
+            process = self._start_process(child_connection.fileno(), scratch, output)
             try:
-                theirs.close()
+                child_connection.close()
                 with contextlib.suppress(TimeoutError, ConnectionError):
-                    await self._listen(ours)
+                    await self._read_replies(connection)
             finally:
-                self.leaving = True
-                with contextlib.suppress(
-                    ProcessLookupError, PermissionError
-                ):  # macOS gives the second for a zombie
-                    os.killpg(process.pid, signal.SIGKILL)
+                self.is_stopping = True
+                kill_tree(process)
                 status = process.wait()
-            output.seek(max(0, output.seek(0, os.SEEK_END) - 300))
-            last = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+            last_line = read_tail(output).rpartition("\n")[2]
         if self.started.is_set():
-            return f"Harbor's process ended with status {status}. Its last output: {last or 'none'}"
-        return f"{self._python} cannot load Harbor ({last or f'status {status}'}). {_REMEDY}"
+            last_output = last_line or "none"
+            return f"Harbor's process ended with status {status}. Its last output: {last_output}"
+        cause = last_line or f"status {status}"
+        return f"{self._python} cannot load Harbor ({cause}). {_INSTALL_REMEDY}"
 
-    async def _listen(self, connection: socket.socket) -> None:
+    def _start_process(
+        self, socket_fd: int, scratch: str, output: IO[bytes]
+    ) -> subprocess.Popen[bytes]:
+        # This is no `process_group`, since the worker must outlive a killed trainer for long enough
+        # to remove its sandboxes. -P keeps the script's folder, and so our modules, off the path.
+        return start_process(
+            [self._python, "-P", str(_WORKER_SCRIPT), str(socket_fd), scratch, str(self._grace)],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env={**os.environ, **_WORKER_VARIABLES, **no_proxy_for_loopback()},
+            pass_fds=[socket_fd],
+        )
+
+    async def _read_replies(self, connection: socket.socket) -> None:
+        """Hands each reply to its request's queue, until the connection or the grace ends."""
         reader, self._writer = await asyncio.open_unix_connection(sock=connection, limit=1 << 24)
         with contextlib.closing(self._writer):
-            async with asyncio.timeout(0 if self.leaving else None) as self._deadline:
+            async with asyncio.timeout(0 if self.is_stopping else None) as self._deadline:
                 while (line := await reader.readline()).endswith(b"\n"):
-                    if not (reply := json.loads(line)):
+                    reply = json.loads(line)
+                    if not reply:
                         self.started.set()
                     elif "stage" in reply:
-                        self.replies[reply["number"]].put_nowait(reply)
+                        self.replies[reply["id"]].put_nowait(reply)
                     else:
-                        self.replies.pop(reply["number"]).put_nowait(reply)
+                        self.replies.pop(reply["id"]).put_nowait(reply)

@@ -1,4 +1,7 @@
-"""Runs mini-swe-agent's own loop in a thread, and its commands in the sandbox. Import it after `import_package`."""
+"""Runs mini-swe-agent's own loop in a thread, and its commands in the sandbox.
+
+Import this module only after `package.import_package`.
+"""
 
 import asyncio
 import concurrent.futures
@@ -6,7 +9,7 @@ import platform
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 import jinja2
@@ -19,17 +22,18 @@ from minisweagent.models.utils.actions_toolcall import BASH_TOOL
 from pydantic import ValidationError
 
 from tinsmith.agents.time_budget import ToolTimeBudget
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, invalid_fields
 from tinsmith.core.rows import Messages
 from tinsmith.sandbox.base import BASH, Ran
 from tinsmith.sandbox.factory import ConfiguredSandbox
 from tinsmith.system import plugins
 
-OUT_OF_CONTEXT, OUT_OF_TIME = "OutOfContext", "OutOfTime"
+# These two exit statuses are ours, beside the package's.
+OUT_OF_CONTEXT = "OutOfContext"
+OUT_OF_TIME = "OutOfTime"
 
-_FOR_EVER = (
-    30 * 24 * 3600
-)  # a request waits as long as the model is busy, and ends with its episode
+# A request waits for as long as the model is busy, and ends with its episode.
+_REQUEST_TIMEOUT_SECONDS = 30 * 24 * 3600
 
 litellm.suppress_debug_info = True
 # The default client would send its requests to whatever HTTP_PROXY names.
@@ -38,41 +42,48 @@ litellm.client_session = httpx.Client(
 )
 
 
-class _Relay(LocalEnvironment):
-    """Runs nothing itself. It hands each command to the episode's task, so none can run once that has ended."""
+class _CommandRequest(NamedTuple):
+    command: str
+    result: concurrent.futures.Future[Ran]
+
+
+class _RelayEnvironment(LocalEnvironment):
+    """The package's environment, which hands each command to the episode's task to run.
+
+    So no command can run once that task has ended, even if the package's thread goes on.
+    """
 
     def __init__(self, timeout: float, **config: Any) -> None:
         super().__init__(**config)
-        self.timeout = timeout  # the package's own is in whole seconds
+        self.timeout = timeout  # The package's own is in whole seconds.
         self._loop = asyncio.get_running_loop()
-        self.requests: asyncio.Queue[tuple[str, concurrent.futures.Future[Ran]] | None] = (
-            asyncio.Queue()
-        )
-        self.ended: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        # None in the queue says that the package's thread has ended.
+        self.requests: asyncio.Queue[_CommandRequest | None] = asyncio.Queue()
+        self.episode_ended: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
     def execute(
         self, action: dict[str, Any], cwd: str = "", *, timeout: int | None = None
     ) -> dict[str, Any]:
-        answer: concurrent.futures.Future[Ran] = concurrent.futures.Future()
-        self._loop.call_soon_threadsafe(self.requests.put_nowait, (str(action["command"]), answer))
+        """Blocks the package's thread until the command has run, or the episode has ended."""
+        request = _CommandRequest(str(action["command"]), concurrent.futures.Future())
+        self._loop.call_soon_threadsafe(self.requests.put_nowait, request)
         concurrent.futures.wait(
-            [answer, self.ended], return_when=concurrent.futures.FIRST_COMPLETED
+            [request.result, self.episode_ended], return_when=concurrent.futures.FIRST_COMPLETED
         )
-        if self.ended.done():
+        if self.episode_ended.done():
             raise RuntimeError("the episode is over")
-        ran = answer.result()
+        result = request.result.result()
+        stopped = f"The command was stopped: {result.complaint()}." if result.exceeded else ""
         output = {
-            "output": ran.stdout + ran.stderr,
-            "returncode": -1 if ran.exit_code is None else ran.exit_code,
-            "exception_info": f"The command was stopped: {ran.complaint()}."
-            if ran.exceeded
-            else "",
+            "output": result.stdout + result.stderr,
+            "returncode": -1 if result.exit_code is None else result.exit_code,
+            "exception_info": stopped,
         }
-        self._check_finished(output)
+        self._check_finished(output)  # The package's private method raises on a submission.
         return output
 
     def get_template_vars(self, **kwargs: Any) -> dict[str, Any]:
-        """Without the trainer's environment variables, which the base class would show to templates."""
+        """Returns the base class's variables, without the trainer's environment variables."""
         return {
             **self.config.model_dump(),
             "timeout": self.timeout,
@@ -81,87 +92,88 @@ class _Relay(LocalEnvironment):
         }
 
 
-class Session:
+class MiniSweSession:
     """One run of the package's `DefaultAgent`, against the model at `base_url`."""
 
     def __init__(self, config: Mapping[str, Any], base_url: str, model_name: str) -> None:
-        request = {
-            "api_base": base_url,
-            "api_key": "unused",
-            "max_retries": 0,
-            "timeout": _FOR_EVER,
-        }
-        ours = {
-            "model_kwargs": request,
+        model_config = {
+            **config["model"],
+            "model_kwargs": {
+                "api_base": base_url,
+                "api_key": "unused",
+                "max_retries": 0,
+                "timeout": _REQUEST_TIMEOUT_SECONDS,
+            },
             "cost_tracking": "ignore_errors",
             "litellm_model_registry": None,
+            "set_cache_control": None,
         }
-        model: Any = get_model(
-            f"openai/{model_name}", {**config["model"], **ours, "set_cache_control": None}
-        )
-        model.abort_exceptions = [
-            BaseException
-        ]  # no request is tried twice: what fails on loopback fails again
-        self._relay = _Relay(**config["environment"])
+        model: Any = get_model(f"openai/{model_name}", model_config)
+        # No request is tried twice, because what fails on loopback would fail again.
+        model.abort_exceptions = [BaseException]
+        self._relay = _RelayEnvironment(**config["environment"])
         self.agent = DefaultAgent(model, self._relay, **config["agent"])
-        self.commands = 0
+        self.num_commands = 0
 
     async def run(
-        self, task: str, sandbox: ConfiguredSandbox, folder: Path, time: ToolTimeBudget
+        self, task: str, sandbox: ConfiguredSandbox, folder: Path, time_budget: ToolTimeBudget
     ) -> str:
-        """Gives the package's exit status, such as "Submitted", or `OUT_OF_CONTEXT` or `OUT_OF_TIME`."""
+        """Runs the agent to its end, and returns its exit status.
+
+        That is the package's, such as "Submitted", or else `OUT_OF_CONTEXT` or `OUT_OF_TIME`.
+        """
         # Python would not notice an edit that keeps a file's size, within a second of compiling it.
         variables = {"PYTHONDONTWRITEBYTECODE": "1", **self._relay.config.env}
         shell = ["env", *(f"{name}={value}" for name, value in variables.items()), *BASH]
-        thread = asyncio.create_task(plugins.call(self.agent.run, task))
-        thread.add_done_callback(lambda _: self._relay.requests.put_nowait(None))
+        agent_task = asyncio.create_task(plugins.call(self.agent.run, task))
+        agent_task.add_done_callback(lambda _: self._relay.requests.put_nowait(None))
         try:
             while request := await self._relay.requests.get():
-                command, answer = request
-                self.commands += 1
-                async with time.spending():
-                    ran = await sandbox.run(
-                        shell, folder=folder, stdin=command, timeout=self._relay.timeout
+                self.num_commands += 1
+                async with time_budget.spending():
+                    result = await sandbox.run(
+                        shell, folder=folder, stdin=request.command, timeout=self._relay.timeout
                     )
-                if time.spent:
+                if time_budget.spent:
                     return OUT_OF_TIME
-                answer.set_result(ran)
-            return str(thread.result()["exit_status"])
+                request.result.set_result(result)
+            return str(agent_task.result()["exit_status"])
         except litellm.exceptions.ContextWindowExceededError:
             return OUT_OF_CONTEXT
         finally:
-            self._relay.ended.set_result(None)
-            thread.cancel()
+            self._relay.episode_ended.set_result(None)
+            agent_task.cancel()
 
 
 def first_request(config: Mapping[str, Any], task: str) -> tuple[Messages, list[dict[str, Any]]]:
-    """The messages and the tools that the package would begin with."""
-    agent = Session(config, "", "policy").agent
-    templates = {"system": agent.config.system_template, "user": agent.config.instance_template}
+    """Returns the messages and the tools that the package would begin with."""
+    agent = MiniSweSession(config, "", "policy").agent
     variables = agent.get_template_vars(task=task)
     messages = [
-        {"role": role, "content": _filled(template, variables)}
-        for role, template in templates.items()
+        {"role": "system", "content": _render(agent.config.system_template, variables)},
+        {"role": "user", "content": _render(agent.config.instance_template, variables)},
     ]
-    return messages, [] if isinstance(agent.model, LitellmTextbasedModel) else [BASH_TOOL]
+    tools = [] if isinstance(agent.model, LitellmTextbasedModel) else [BASH_TOOL]
+    return messages, tools
 
 
 def check_config(config: Mapping[str, Any]) -> None:
-    """Has the package build itself, and fills in each template, without a request or a command."""
+    """Builds the package's agent and renders each template, without a request or a command.
+
+    Raises `UserError` if any of that fails.
+    """
     try:
         first_request(config, "")
-        agent = Session(config, "", "policy").agent
-        model, output = agent.model.config, {"output": "", "returncode": 0, "exception_info": ""}
-        _filled(model.observation_template, agent.get_template_vars(task="", output=output))
+        agent = MiniSweSession(config, "", "policy").agent
+        model_config = agent.model.config
+        output = {"output": "", "returncode": 0, "exception_info": ""}
+        _render(model_config.observation_template, agent.get_template_vars(task="", output=output))
         mistake = {"error": "", "actions": [], "finish_reason": "stop", "has_tool_calls": False}
-        _filled(model.format_error_template, mistake)
-        if re.compile(getattr(model, "action_regex", "")).groups > 1:
+        _render(model_config.format_error_template, mistake)
+        if re.compile(getattr(model_config, "action_regex", "")).groups > 1:
             raise re.error("it should have one group, for the command")
     except ValidationError as failure:
-        first = failure.errors()[0]
-        raise UserError(
-            f"mini-swe-agent's config: {'.'.join(map(str, first['loc']))}: {first['msg']}"
-        ) from None
+        raise UserError(f"mini-swe-agent's config: {invalid_fields(failure)[0]}") from None
     except jinja2.TemplateError as error:
         raise UserError(
             f"mini-swe-agent's config: a template cannot be filled in: {error}"
@@ -170,7 +182,6 @@ def check_config(config: Mapping[str, Any]) -> None:
         raise UserError(f"mini-swe-agent's config: action_regex: {error}") from None
 
 
-def _filled(template: str, variables: Mapping[str, Any]) -> str:
-    return (
-        jinja2.Environment(undefined=jinja2.StrictUndefined).from_string(template).render(variables)
-    )
+def _render(template: str, variables: Mapping[str, Any]) -> str:
+    environment = jinja2.Environment(undefined=jinja2.StrictUndefined)
+    return environment.from_string(template).render(variables)

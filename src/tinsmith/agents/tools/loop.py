@@ -1,4 +1,7 @@
-"""One episode of the tool-using agent: turns and tool calls up to an answer or a limit, with summaries on the way."""
+"""One episode of the `tools` agent: replies and tool calls, up to an answer or a limit.
+
+When the context fills, the model may write a summary and go on from that.
+"""
 
 import asyncio
 import contextlib
@@ -15,7 +18,7 @@ from tinsmith.agents.tools.tool import (
     as_text,
     call_metrics,
     calls_in,
-    shortened,
+    truncate_middle,
 )
 from tinsmith.chat.detokenize import decode_tokens
 from tinsmith.chat.length_check import TooLongError, max_unchecked_bytes
@@ -25,31 +28,36 @@ from tinsmith.envs.base import Episode, add_instruction, message_text
 from tinsmith.envs.parsing.reasoning import strip_reasoning
 from tinsmith.rollout.recorder import OutOfContextError, Recorder, Reply
 
-_REQUEST = {
+_SUMMARY_REQUEST = {
     "role": "user",
     "content": "The context is nearly full. Call no tool. "
     "Write down what you have found and what is left to do.",
 }
-_RESUMPTION = "You have begun already. Go on from your notes:\n"
-_SHORTEST_OBSERVATION = 32  # characters
+_RESUME_PREFIX = "You have begun already. Go on from your notes:\n"
+_MIN_OBSERVATION_CHARS = 32
 
 
-class LoopSettings(Settings):
+class ToolLoopSettings(Settings):
+    """The limits on one episode of the `tools` agent."""
+
     max_turns: PositiveInt = 10
     """Replies in an episode, not counting summaries."""
     max_sampled_tokens: PositiveInt | None = None
-    """Tokens that the model may write in an episode, summaries included. `rollout.max_tokens` bounds one turn."""
+    """Tokens that the model may write in an episode, summaries included. `rollout.max_tokens`
+    bounds one turn."""
     max_tool_seconds: PositiveFloat | None = None
-    """Seconds that an episode may spend in tools, apart from the sandbox's queue. Unset, half of what set-up leaves
-    of `rollout.timeout`."""
+    """Seconds that an episode may spend in tools, apart from the sandbox's queue. Unset, half
+    of what set-up leaves of `rollout.timeout`."""
     summarize: bool = False
     """Writes a summary when the context fills, and goes on from it."""
 
 
 class ToolLoop:
+    """Runs one episode. `transcript` has every message, with those that summaries replaced."""
+
     def __init__(
         self,
-        settings: LoopSettings,
+        settings: ToolLoopSettings,
         toolbox: Toolbox,
         context: ToolContext,
         episode: Episode,
@@ -61,149 +69,162 @@ class ToolLoop:
         self._episode = episode
         self._policy = policy
         self._history: list[Mapping[str, Any]] = list(episode.prompt)  # what the model sees
-        self.transcript = list(self._history)  # and all that summaries have replaced
-        self._turn_tokens = policy.params.max_tokens or policy.max_context
+        self.transcript = list(self._history)
+        self.out_of_context = False
+        self._answered = False
+        self._max_turn_tokens = policy.params.max_tokens or policy.max_context
         self._tokens_left = settings.max_sampled_tokens or math.inf
-        self._time = ToolTimeBudget(policy.attempt, settings.max_tool_seconds)
-        self._notes = ""
-        self._summaries = self._summary_tokens = 0
-        self._answered = self.out_of_context = False
+        self._time_budget = ToolTimeBudget(policy.attempt, settings.max_tool_seconds)
+        self._summary = ""
+        self._num_summaries = 0
+        self._max_summary_tokens = 0  # It stays 0 if there are to be no summaries.
 
     @property
     def metrics(self) -> dict[str, float]:
-        summaries = {"summaries": float(self._summaries)} if self._settings.summarize else {}
-        return call_metrics(self._context) | summaries | {"hit_limit": float(not self._answered)}
+        metrics = call_metrics(self._context)
+        if self._settings.summarize:
+            metrics["summaries"] = float(self._num_summaries)
+        metrics["hit_limit"] = float(not self._answered)
+        return metrics
 
     async def run(self) -> None:
-        """At a limit, what the last reply says beside its reasoning and its calls is taken for the answer."""
+        """Takes turns until the environment is done, or a limit is reached.
+
+        At a limit, the answer is what the last reply says beside its reasoning and its calls.
+        """
         if self._settings.summarize:
-            # By what the prompt leaves, so that no summary fills the context enough to call for the next.
-            self._summary_tokens = min(self._turn_tokens, await self._room(self._resumed()) // 4)
-        ungraded = None
+            # The limit follows from what the prompt leaves free, so that no summary fills the
+            # context enough to call for the next.
+            free_tokens = await self._tokens_free_for_summary(self._resumed_history())
+            self._max_summary_tokens = min(self._max_turn_tokens, free_tokens // 4)
+        fallback_answer = None
         for turn in range(self._settings.max_turns):
-            if (reply := await self._next_reply(first=not turn)) is None:
+            reply = await self._next_reply(is_first=turn == 0)
+            if reply is None:
                 break
-            self._add([reply.message])
-            answer = await self._use_tools(reply) if calls_in(reply.parts) else reply.text
-            ungraded = reply.content if answer is None else None
+            self._append([reply.message])
+            answer = await self._run_tools(reply) if calls_in(reply.parts) else reply.text
+            fallback_answer = reply.content if answer is None else None
             if answer is not None and await self._submit(answer):
                 self._answered = True
                 break
         await self._policy.attempt.enter_grading()
-        if ungraded is not None:
-            await self._submit(ungraded)
+        if fallback_answer is not None:
+            await self._submit(fallback_answer)
 
-    async def _next_reply(self, *, first: bool) -> Reply | None:
-        """None at a limit."""
+    async def _next_reply(self, *, is_first: bool) -> Reply | None:
+        """Samples a reply, after a summary if one is due. Returns None at a limit."""
         try:
-            if (
-                self._summary_tokens > 0
-                and not first
-                and not self._spent()
-                and await self._is_full()
-            ):
+            may_summarize = self._max_summary_tokens > 0 and not is_first
+            if may_summarize and not self._is_budget_spent() and await self._is_context_full():
                 await self._summarize()
-            return None if self._spent() else await self._sample(self._history, self._turn_tokens)
+            if self._is_budget_spent():
+                return None
+            return await self._sample(self._history, self._max_turn_tokens)
         except OutOfContextError:
-            if first:
+            if is_first:
                 raise
             self.out_of_context = True
             return None
 
-    def _spent(self) -> bool:
-        return self._tokens_left <= 0 or self._time.spent
+    def _is_budget_spent(self) -> bool:
+        return self._tokens_left <= 0 or self._time_budget.spent
 
-    async def _sample(self, messages: Messages, most: int) -> Reply:
+    async def _sample(self, messages: Messages, max_tokens: int) -> Reply:
         policy = self._policy
         prompt = await policy.prompt(messages, self._toolbox.schemas)
-        reply = await policy.sample(
-            prompt, policy.next_seed(), max_tokens=int(min(most, self._tokens_left))
-        )
+        max_tokens = int(min(max_tokens, self._tokens_left))
+        reply = await policy.sample(prompt, policy.next_seed(), max_tokens=max_tokens)
         policy.record(reply)
         self._tokens_left -= len(reply.turn.tokens)
         return reply
 
-    async def _use_tools(self, reply: Reply) -> str | None:
-        """Gives the answer, if a tool has set one."""
-        async with self._time.spending():
+    async def _run_tools(self, reply: Reply) -> str | None:
+        """Runs the reply's calls, and returns the answer if a tool has set one."""
+        async with self._time_budget.spending():
+            # The calls go one at a time, so that the results before a time-out are kept.
             for call in calls_in(reply.parts):
-                self._add(await self._toolbox.answer([call], self._context))
-        answer, self._context.answer = self._context.answer, None
+                self._append(await self._toolbox.run_calls([call], self._context))
+        answer = self._context.answer
+        self._context.answer = None
         return None if answer is None else as_text(answer)
 
     async def _submit(self, answer: str) -> bool:
-        """Says whether that was the end. An environment of several turns may reply instead."""
+        """Gives the environment the answer, and returns whether that ended the episode."""
         if self._episode.turns + 1 >= self._episode.max_turns:
             await self._policy.attempt.enter_grading()
         step = await self._episode.step(answer)
         self._policy.add_reward(step.reward)
-        self._add(step.observations)
+        self._append(step.observations)
         return step.done
 
-    def _add(self, messages: Messages) -> None:
+    def _append(self, messages: Messages) -> None:
         self._history += messages
         self.transcript += messages
 
-    def _resumed(self) -> list[Mapping[str, Any]]:
-        return list(add_instruction(self._episode.prompt, _RESUMPTION + self._notes, ""))
+    def _resumed_history(self) -> list[Mapping[str, Any]]:
+        """Returns the episode's prompt with the latest summary at its end."""
+        return list(add_instruction(self._episode.prompt, _RESUME_PREFIX + self._summary, ""))
 
-    async def _room(self, history: Messages) -> int:
-        """The tokens that a summary of it could have."""
-        context = self._policy.max_context
+    async def _tokens_free_for_summary(self, history: Messages) -> int:
+        """Returns how many tokens of the context a summary of this history could have."""
+        max_context = self._policy.max_context
         try:
             prompt = await asyncio.to_thread(
                 self._policy.prompt_builder.prompt,
-                [*history, _REQUEST],
+                [*history, _SUMMARY_REQUEST],
                 self._toolbox.schemas,
-                max_tokens=context,
+                max_tokens=max_context,
             )
         except TooLongError:
             return 0
-        return context - len(prompt.tokens)
+        return max_context - len(prompt.tokens)
 
-    async def _is_full(self) -> bool:
-        """Whether one more turn could leave a summary too little room."""
-        return await self._room(self._history) < 2 * self._summary_tokens
+    async def _is_context_full(self) -> bool:
+        """Returns whether one more turn could leave too few tokens for a summary."""
+        return await self._tokens_free_for_summary(self._history) < 2 * self._max_summary_tokens
 
     async def _summarize(self) -> None:
-        """The newest observations may have overfilled the context, and are cut until the summary has its room."""
-        seen = 1 + max(
-            index for index, message in enumerate(self._history) if message["role"] == "assistant"
-        )
-        old, new = self._history[:seen], self._history[seen:]
-        history, most = (
-            self._history,
-            max((len(each["content"]) for each in new if each["role"] == "tool"), default=0),
-        )
-        while (most := most * 3 // 4) >= _SHORTEST_OBSERVATION and await self._room(
-            history
-        ) < self._summary_tokens:
-            cut = (
-                {**each, "content": shortened(each["content"], most)}
-                if each["role"] == "tool"
-                else each
-                for each in new
-            )
-            history = [*old, *cut]
-        notes = ""
+        """Has the model write a summary, and replaces the history by the prompt and that."""
+        history = await self._history_that_fits_summary()
+        summary = ""
         with contextlib.suppress(OutOfContextError):
-            reply = await self._sample([*history, _REQUEST], self._summary_tokens)
-            self.transcript += [_REQUEST, reply.message]
-            notes = "" if calls_in(reply.parts) else reply.content.strip()
-        self._notes = notes or await asyncio.to_thread(self._tail)
-        self._summaries += 1
-        self._history = self._resumed()
+            reply = await self._sample([*history, _SUMMARY_REQUEST], self._max_summary_tokens)
+            self.transcript += [_SUMMARY_REQUEST, reply.message]
+            summary = "" if calls_in(reply.parts) else reply.content.strip()
+        self._summary = summary or await asyncio.to_thread(self._fallback_summary)
+        self._num_summaries += 1
+        self._history = self._resumed_history()
         self.transcript += self._history
 
-    def _tail(self) -> str:
-        """Stands in for a summary: the end of the last notes and of what has followed, without the thinking."""
-        recent = self._history[len(self._episode.prompt) :]
-        texts = (
-            strip_reasoning(message_text(each))
-            if each["role"] == "assistant"
-            else message_text(each)
-            for each in recent
-        )
+    async def _history_that_fits_summary(self) -> Messages:
+        """Returns the history, with the newest tool results cut until a summary fits after it."""
+        history = self._history
+        last_reply = max(i for i, message in enumerate(history) if message["role"] == "assistant")
+        seen = history[: last_reply + 1]
+        unseen = history[last_reply + 1 :]
+        lengths = [len(message["content"]) for message in unseen if message["role"] == "tool"]
+        max_chars = max(lengths, default=0) * 3 // 4
+        while max_chars >= _MIN_OBSERVATION_CHARS:
+            if await self._tokens_free_for_summary(history) >= self._max_summary_tokens:
+                break
+            history = [*seen, *(_truncate_tool_result(message, max_chars) for message in unseen)]
+            max_chars = max_chars * 3 // 4
+        return history
+
+    def _fallback_summary(self) -> str:
+        """Returns the end of the last summary and of what has followed, without the reasoning."""
+        texts = [self._summary]
+        for message in self._history[len(self._episode.prompt) :]:
+            text = message_text(message)
+            texts.append(strip_reasoning(text) if message["role"] == "assistant" else text)
         tokenizer = self._policy.prompt_builder.tokenizer
-        ending = "\n".join([self._notes, *texts])[-max_unchecked_bytes(self._summary_tokens) :]
-        return decode_tokens(tokenizer, tokenizer.encode(ending)[-self._summary_tokens :]).strip()
+        ending = "\n".join(texts)[-max_unchecked_bytes(self._max_summary_tokens) :]
+        tokens = tokenizer.encode(ending)[-self._max_summary_tokens :]
+        return decode_tokens(tokenizer, tokens).strip()
+
+
+def _truncate_tool_result(message: Mapping[str, Any], max_chars: int) -> Mapping[str, Any]:
+    if message["role"] != "tool":
+        return message
+    return {**message, "content": truncate_middle(message["content"], max_chars)}

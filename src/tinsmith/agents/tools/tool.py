@@ -1,4 +1,4 @@
-"""Makes tools of typed functions, and answers the calls in a reply."""
+"""Makes tools of typed functions, and runs the tool calls in a reply."""
 
 import inspect
 import json
@@ -22,140 +22,137 @@ from tinsmith.core.rows import Row
 from tinsmith.sandbox.base import SandboxError
 from tinsmith.system import plugins
 
-_SECTION = re.compile(
-    r"^(?:(?:Args|Arguments|Returns|Raises):[ "
-    r"\t]*$|:(?:param|returns?|raises)\b)",
-    re.MULTILINE,
+# The line that ends a docstring's summary, in Google's style or in Sphinx's.
+_DOCSTRING_SECTION = re.compile(
+    r"^(?:(?:Args|Arguments|Returns|Raises):[ \t]*$|:(?:param|returns?|raises)\b)", re.MULTILINE
 )
-_FAULTS = (GraderError, SandboxError)
+# Fields have this prefix and an alias, since pydantic keeps names such as `schema` for itself.
+_FIELD_PREFIX = "field_"
+_SCHEMA_KEYS = ("type", "properties", "required", "$defs")  # The model is shown only these.
 
 
 @dataclass(eq=False)
 class ToolContext:
-    """One episode. A tool gets it through a parameter of this type, which the model does not see."""
+    """The state of one episode, which a tool gets through a parameter of this type.
+
+    The model does not see that parameter.
+    """
 
     row: Row
-    state: dict[str, Any] = field(
-        default_factory=dict
-    )  # for tools to keep what they like between calls
-    answer: Any = None  # a tool that sets it ends the episode
+    state: dict[str, Any] = field(default_factory=dict)  # what tools keep between calls
+    answer: Any = None  # A tool that sets this ends the episode.
     _counts: Counter[str] = field(default_factory=Counter, init=False, repr=False)
 
 
 def call_metrics(context: ToolContext) -> dict[str, float]:
+    """Returns how many tool calls the episode has made, and how many of them failed."""
     return {name: float(context._counts[name]) for name in ("tool_calls", "tool_errors")}
 
 
 class ToolError(Exception):
-    """The model is shown the message and no more."""
+    """A failed call, of which the model is shown the message without the error's type."""
 
 
 class Tool:
-    """The function may be sync or async. `where` is the key that names it in the config."""
+    """A sync or async function, with the JSON schema that its signature and docstring give.
 
-    def __init__(self, function: Callable[..., Any], where: str = "agent.tools") -> None:
+    `config_key` is the key that names the function in the config, for error messages.
+    """
+
+    def __init__(self, function: Callable[..., Any], config_key: str = "agent.tools") -> None:
         self._function = function
-        named = getattr(function, "func", function)  # a partial
-        self.name: str = getattr(named, "__name__", type(named).__name__)
-        docstring = inspect.getdoc(named) or ""
-        self._hidden: list[str] = []
+        unwrapped = getattr(function, "func", function)  # A partial has no name or docstring.
+        self.name: str = getattr(unwrapped, "__name__", type(unwrapped).__name__)
+        docstring = inspect.getdoc(unwrapped) or ""
+        self._context_parameters: list[str] = []
         try:
             if not self.name.isidentifier():
                 raise TypeError("it has no name. Write it with def")
-            self._arguments = self._model(docstring)
-            parameters = self._arguments.model_json_schema(schema_generator=_Untitled)
+            self._arguments_model = self._create_arguments_model(docstring)
+            parameters = self._arguments_model.model_json_schema(schema_generator=_UntitledSchema)
         except (TypeError, ValueError, NameError, pydantic.PydanticUserError) as error:
             cause = str(error).partition("\n")[0]
             raise UserError(
-                f"{where}: {plugins.name_of(function)} cannot be a tool: {cause}"
+                f"{config_key}: {plugins.name_of(function)} cannot be a tool: {cause}"
             ) from error
-        summary = _SECTION.split(docstring)[0].strip()
-        shown = {
-            key: parameters[key]
-            for key in ("type", "properties", "required", "$defs")
-            if key in parameters
+        definition: dict[str, Any] = {"name": self.name}
+        summary = _DOCSTRING_SECTION.split(docstring)[0].strip()
+        if summary:
+            definition["description"] = summary
+        definition["parameters"] = {
+            key: parameters[key] for key in _SCHEMA_KEYS if key in parameters
         }
-        described = {
-            "name": self.name,
-            **({"description": summary} if summary else {}),
-            "parameters": shown,
-        }
-        self.schema: Mapping[str, Any] = {"type": "function", "function": described}
+        self.schema: Mapping[str, Any] = {"type": "function", "function": definition}
 
-    def _model(self, docstring: str) -> type[pydantic.BaseModel]:
+    async def __call__(self, arguments: Mapping[str, Any], context: ToolContext) -> str:
+        """Returns the function's result as text. Raises `ToolError` if the arguments do not fit."""
+        try:
+            validated = self._arguments_model.model_validate(arguments)
+        except pydantic.ValidationError as failure:
+            # The model reads this, so it keeps pydantic's own words.
+            problems = []
+            for error in failure.errors():
+                location = ".".join(map(str, error["loc"]))
+                problems.append(f"{location}: {error['msg']}")
+            raise ToolError(
+                f"the arguments do not fit {self.name}, so it was not run. {'; '.join(problems)}"
+            ) from None
+        kwargs = {name.removeprefix(_FIELD_PREFIX): value for name, value in validated}
+        kwargs |= dict.fromkeys(self._context_parameters, context)
+        return as_text(await plugins.call(self._function, **kwargs))
+
+    def _create_arguments_model(self, docstring: str) -> type[pydantic.BaseModel]:
+        """Returns a model of the parameters that a call fills, and notes the context's."""
+        bound_by_partial = getattr(self._function, "keywords", ())
         fields: dict[str, Any] = {}
         for name, parameter in inspect.signature(self._function, eval_str=True).parameters.items():
             hint = parameter.annotation
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise TypeError(f"its parameter {name} cannot be given by name")
-            if name in getattr(self._function, "keywords", ()):
+            if name in bound_by_partial:
                 continue
             if hint is parameter.empty:
                 raise TypeError(f"its parameter {name} has no type")
-            if _is_context(hint):
-                self._hidden.append(name)
+            if _is_context_type(hint):
+                self._context_parameters.append(name)
                 continue
-            # Under an alias, since pydantic keeps names such as `schema` and `copy` for itself.
-            about: dict[str, Any] = (
-                {"description": text} if (text := _about(name, docstring)) else {}
-            )
+            options: dict[str, Any] = {"alias": name}
+            description = _parameter_description(name, docstring)
+            if description:
+                options["description"] = description
             default = ... if parameter.default is parameter.empty else parameter.default
-            fields[f"field_{name}"] = (
-                Annotated[hint, pydantic.Field(alias=name, **about)],
-                default,
-            )
+            fields[_FIELD_PREFIX + name] = (Annotated[hint, pydantic.Field(**options)], default)
         config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
         return pydantic.create_model(self.name, __config__=config, **fields)
 
-    async def __call__(self, arguments: Mapping[str, Any], context: ToolContext) -> str:
-        try:
-            checked = self._arguments.model_validate(arguments)
-        except pydantic.ValidationError as failure:
-            problems = "; ".join(
-                f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in failure.errors()
-            )
-            raise ToolError(
-                f"the arguments do not fit {self.name}, so it was not run. {problems}"
-            ) from None
-        given = {name.removeprefix("field_"): value for name, value in checked}
-        return as_text(
-            await plugins.call(self._function, **given, **dict.fromkeys(self._hidden, context))
-        )
 
-
-def as_text(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    plain = to_jsonable_python(
-        value, fallback=lambda each: each.tolist() if hasattr(each, "tolist") else str(each)
-    )
-    return json.dumps(plain, ensure_ascii=False)
-
-
-def _is_context(hint: Any) -> bool:
-    if (origin := typing.get_origin(hint)) in (Annotated, typing.Union, types.UnionType):
-        return any(map(_is_context, typing.get_args(hint)))
-    return origin is None and isinstance(hint, type) and issubclass(hint, ToolContext)
-
-
-class _Untitled(GenerateJsonSchema):
-    """A title repeats the name, and would cost tokens in every prompt."""
+class _UntitledSchema(GenerateJsonSchema):
+    """Leaves out fields' titles, which repeat their names and would cost tokens in every prompt."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
-def _about(name: str, docstring: str) -> str:
-    """What an `Args:` section or a `:param` line says of a parameter, with the lines indented under it."""
-    if not (section := _SECTION.search(docstring)):
+def _is_context_type(hint: Any) -> bool:
+    origin = typing.get_origin(hint)
+    if origin in (Annotated, typing.Union, types.UnionType):
+        return any(map(_is_context_type, typing.get_args(hint)))
+    return origin is None and isinstance(hint, type) and issubclass(hint, ToolContext)
+
+
+def _parameter_description(name: str, docstring: str) -> str:
+    """Returns what an `Args:` entry or a `:param` line says, with the lines indented under it."""
+    section = _DOCSTRING_SECTION.search(docstring)
+    if not section:
         return ""
-    entry = rf"^( *)(?::param (?:\S+ )?{name}|{name}(?: \(.*?\))?):(.*(?:\n\1 +\S.*)*)"
-    found = re.search(entry, docstring[section.start() :], re.MULTILINE)
-    return " ".join(found[2].split()) if found else ""
+    heading = rf"(?::param (?:\S+ )?{name}|{name}(?: \(.*?\))?):"
+    pattern = rf"^( *){heading}(.*(?:\n\1 +\S.*)*)"
+    entry = re.search(pattern, docstring[section.start() :], re.MULTILINE)
+    return " ".join(entry[2].split()) if entry else ""
 
 
 class Toolbox:
-    """Episodes may share one. An observation has at most about `max_output` characters."""
+    """Tools that episodes may share. A result is cut to about `max_output` characters."""
 
     def __init__(self, tools: Iterable[Tool], max_output: int = 4000) -> None:
         self._tools: dict[str, Tool] = {}
@@ -165,11 +162,13 @@ class Toolbox:
         self.schemas = [tool.schema for tool in self._tools.values()]
         self._max_output = max_output
 
-    async def answer(self, parts: Sequence[Part], context: ToolContext) -> list[dict[str, Any]]:
-        """A message for each call, broken or not, run in order up to the one that ends the episode.
+    async def run_calls(self, parts: Sequence[Part], context: ToolContext) -> list[dict[str, Any]]:
+        """Runs a reply's calls in order, up to one that ends the episode.
 
-        They follow the reply's own `message`, which has the calls as the model spelled them, and so keeps their ids.
-        A `GraderError` or a `SandboxError` is no doing of the model's, and passes through.
+        Returns a `tool` message for each call, broken or not. They have no ids, because they follow
+        the reply's own message, which has the calls as the model spelled them.
+
+        A `GraderError` or a `SandboxError` is not the model's doing, and passes through.
         """
         messages = []
         for call in calls_in(parts):
@@ -177,23 +176,19 @@ class Toolbox:
                 break
             context._counts["tool_calls"] += 1
             try:
-                text = await self._run(call, context)
-            except _FAULTS:
+                text = await self._run_call(call, context)
+            except (GraderError, SandboxError):
                 raise
             except Exception as error:
                 context._counts["tool_errors"] += 1
-                text = (
-                    f"Error: {error}"
-                    if isinstance(error, ToolError)
-                    else f"Error: {type(error).__name__}: {error}"
-                )
-            text = (
-                shortened(text, self._max_output).encode(errors="replace").decode()
-            )  # no tokenizer takes a surrogate
+                error_type = "" if isinstance(error, ToolError) else f"{type(error).__name__}: "
+                text = f"Error: {error_type}{error}"
+            text = truncate_middle(text, self._max_output)
+            text = text.encode(errors="replace").decode()  # No tokenizer takes a surrogate.
             messages.append({"role": "tool", "content": text})
         return messages
 
-    async def _run(self, call: ToolCall | BrokenCall, context: ToolContext) -> str:
+    async def _run_call(self, call: ToolCall | BrokenCall, context: ToolContext) -> str:
         if isinstance(call, BrokenCall) and call.kind == "cut_short":
             raise ToolError(
                 f"{call.problem}, so nothing was run. Write a shorter call, or less before it."
@@ -208,12 +203,25 @@ class Toolbox:
 
 
 def calls_in(parts: Sequence[Part]) -> list[ToolCall | BrokenCall]:
+    """Returns the tool calls among a reply's parts, with those that did not parse."""
     return [part for part in parts if isinstance(part, ToolCall | BrokenCall)]
 
 
-def shortened(text: str, most: int) -> str:
-    """Keeps both ends, since an error is usually last."""
-    if len(text) <= most:
+def as_text(value: Any) -> str:
+    """Returns a tool's result or answer as text: a string as it is, None as "", and else JSON."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    jsonable = to_jsonable_python(
+        value, fallback=lambda item: item.tolist() if hasattr(item, "tolist") else str(item)
+    )
+    return json.dumps(jsonable, ensure_ascii=False)
+
+
+def truncate_middle(text: str, max_chars: int) -> str:
+    """Cuts a long text in the middle. Both ends stay, since an error is usually last."""
+    if len(text) <= max_chars:
         return text
-    head, tail = text[: most - most // 2], text[len(text) - most // 2 :]
-    return f"{head}\n[{len(text) - most} characters are left out]\n{tail}"
+    tail_chars = max_chars // 2
+    head = text[: max_chars - tail_chars]
+    tail = text[len(text) - tail_chars :]
+    return f"{head}\n[{len(text) - max_chars} characters are left out]\n{tail}"

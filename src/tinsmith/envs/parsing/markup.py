@@ -1,23 +1,28 @@
-"""x"""
+"""Finds what a reply puts between XML-style tags or in Markdown code blocks."""
 
 import re
 import textwrap
 
+_CODE_BLOCK = re.compile(r"```([\w+]*)[ \t\r]*\n(.*?)```", re.DOTALL)
+
 
 def last_tag_content(text: str, tag: str) -> str | None:
-    """What the last `<tag>...</tag>` holds. A mention of the tag that comes before it opens nothing."""
-    _, opened, inside = text.rpartition(f"</{tag}>")[0].rpartition(f"<{tag}>")
-    return inside.partition(f"</{tag}>")[0].strip() if opened else None
-
-
-def last_code_block(text: str, *languages: str) -> str | None:
-    """The last code block in one of the `languages`, or else the last of any."""
-    blocks = code_blocks(text, *languages)
-    return blocks[-1] if blocks else None
+    """Returns what the last `<tag>...</tag>` holds. An earlier mention of the tag opens nothing."""
+    before_closer = text.rpartition(f"</{tag}>")[0]
+    _, opener, content = before_closer.rpartition(f"<{tag}>")
+    if not opener:
+        return None
+    return content.partition(f"</{tag}>")[0].strip()
 
 
 def code_blocks(text: str, *languages: str) -> list[str]:
-    """Returns the code blocks in the `languages`, or else all of them."""
-    blocks = re.findall(r"```([\w+]*)[ \t\r]*\n(.*?)```", text, re.DOTALL)
-    blocks = [block for block in blocks if block[0].lower() in languages] or blocks
-    return [textwrap.dedent(code) for _, code in blocks]
+    """Returns the code of the blocks in the `languages` or, if there are none, of all blocks."""
+    blocks = _CODE_BLOCK.findall(text)
+    matching = [(language, code) for language, code in blocks if language.lower() in languages]
+    return [textwrap.dedent(code) for _, code in matching or blocks]
+
+
+def last_code_block(text: str, *languages: str) -> str | None:
+    """Returns the last code block in one of the `languages`, or else the last in any."""
+    blocks = code_blocks(text, *languages)
+    return blocks[-1] if blocks else None

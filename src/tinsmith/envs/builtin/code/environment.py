@@ -1,4 +1,4 @@
-"""Programming problems: the program in the reply runs in a sandbox, and must pass every test."""
+"""The `code` environment: the program in a reply runs in a sandbox, and must pass every test."""
 
 import inspect
 import json
@@ -15,27 +15,31 @@ from tinsmith.envs.base import (
     InstructionSettings,
     Step,
     add_instruction,
-    message_text,
+    prompt_text,
 )
 from tinsmith.envs.builtin.code import runner_script
-from tinsmith.envs.builtin.code.cases import Printed, Returned
-from tinsmith.envs.builtin.code.extraction import Wanted, find_program
-from tinsmith.envs.builtin.code.rows import columns_read, stub_of, tests_of, unnamed_call
-from tinsmith.envs.parsing.answer_format import format_of
+from tinsmith.envs.builtin.code.cases import FunctionCase, StdioCase
+from tinsmith.envs.builtin.code.extraction import ProgramSpec, extract_program
+from tinsmith.envs.builtin.code.rows import columns_read, example_call, function_stub, read_cases
+from tinsmith.envs.parsing.answer_format import requested_format
 from tinsmith.sandbox.base import SandboxError
 from tinsmith.sandbox.factory import ConfiguredSandbox, SandboxSettings
 from tinsmith.system import plugins
 
 FORMAT = "Write your solution in Python, in one ```python code block."
-_COMMAND = ("python", "-c", inspect.getsource(runner_script))
+_RUNNER_COMMAND = ("python", "-c", inspect.getsource(runner_script))
 
 
 class CodeSettings(InstructionSettings, SandboxSettings):
+    """The config table of `code` or `lcb`."""
+
     timeout: PositiveFloat = 6
     """Seconds for one test, with Python's start. All of a row's asserts are one test."""
 
 
-class Code(Environment):
+class CodeEnvironment(Environment):
+    """Gives 1 if the reply's program passes every test of the row, else 0."""
+
     def __init__(self, config: Mapping[str, Any], table: str) -> None:
         self._settings = CodeSettings.parse(config, table)
         self._sandbox = ConfiguredSandbox(self._settings, table)
@@ -46,70 +50,70 @@ class Code(Environment):
             await self._sandbox.check()
         for row in rows:
             with problems.collect():
-                await plugins.call(tests_of, row)  # one row's tests can be many megabytes
+                # One row's tests can be many megabytes, so a thread reads them.
+                await plugins.call(read_cases, row)
         problems.raise_if_any()
 
     def columns(self, row: Row) -> tuple[str, ...]:
         return columns_read(row)
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
-        return _Attempt(row, self._settings, self._sandbox)
+        return _CodeEpisode(row, self._settings, self._sandbox)
 
 
-class _Attempt(Episode):
+class _CodeEpisode(Episode):
     def __init__(self, row: Row, settings: CodeSettings, sandbox: ConfiguredSandbox) -> None:
-        super().__init__(
-            add_instruction(row.prompt, settings.instruction, _default_instruction(row))
-        )
-        self._row, self._timeout, self._sandbox = row, settings.timeout, sandbox
+        prompt = add_instruction(row.prompt, settings.instruction, _default_instruction(row))
+        super().__init__(prompt)
+        self._row = row
+        self._timeout = settings.timeout
+        self._sandbox = sandbox
 
     async def act(self, action: str) -> Step:
-        tests = await plugins.call(tests_of, self._row)
-        program = await plugins.call(find_program, action, self._wanted(tests[0]))
+        cases = await plugins.call(read_cases, self._row)
+        program = await plugins.call(extract_program, action, self._program_spec(cases[0]))
         self.metrics.update(has_code=program is not None, crashed=False, over_limit=False)
         if program is None:
             return Step()
-        for test in tests:
-            if not await self._passes(program, test):
+        for case in cases:
+            if not await self._passes(program, case):
                 return Step()
         return Step(reward=1.0)
 
-    def _wanted(self, test: Printed | Returned) -> Wanted:
-        asked = format_of(self.prompt)
-        names = test.names if isinstance(test, Returned) else ()
-        return Wanted(
-            names, isinstance(test, Printed), stub_of(self._row), asked.tags, asked.bare_code
+    def _program_spec(self, case: StdioCase | FunctionCase) -> ProgramSpec:
+        requested = requested_format(self.prompt)
+        return ProgramSpec(
+            names=case.names if isinstance(case, FunctionCase) else (),
+            is_script=isinstance(case, StdioCase),
+            stub=function_stub(self._row),
+            tags=requested.tags,
+            is_bare=requested.bare_code,
         )
 
-    async def _passes(self, program: str, test: Printed | Returned) -> bool:
-        request = json.dumps({"program": program, **test.request()})
-        ran = await self._sandbox.run(_COMMAND, stdin=request, timeout=self._timeout)
-        if runner_script.STARTED not in ran.stderr:
+    async def _passes(self, program: str, case: StdioCase | FunctionCase) -> bool:
+        request = json.dumps({"program": program, **case.request()})
+        result = await self._sandbox.run(_RUNNER_COMMAND, stdin=request, timeout=self._timeout)
+        if runner_script.STARTED not in result.stderr:
             raise SandboxError(
-                f"Python stopped before it came to the model's program: {ran.complaint()}"
+                f"Python stopped before it came to the model's program: {result.complaint()}"
             )
-        self.metrics.update(crashed=bool(ran.exit_code), over_limit=ran.exit_code is None)
-        return ran.exit_code == 0 and await plugins.call(test.passed, ran.stdout)
-
-
-def last_program(reply: str) -> str | None:
-    return find_program(reply, Wanted())
+        self.metrics.update(crashed=bool(result.exit_code), over_limit=result.exit_code is None)
+        return result.exit_code == 0 and await plugins.call(case.passed, result.stdout)
 
 
 def _default_instruction(row: Row) -> str:
-    call = unnamed_call(row)
-    sentences = [f"The tests call your function like this: {call}"] if call else []
-    if not _states_a_format(row.prompt):
+    sentences = []
+    call = example_call(row)
+    if call:
+        sentences.append(f"The tests call your function like this: {call}")
+    if not _states_code_format(row.prompt):
         sentences.append(FORMAT)
     return "\n".join(sentences)
 
 
-def _states_a_format(prompt: Messages) -> bool:
-    text = "\n".join(map(message_text, prompt)).casefold()
-    asked = format_of(prompt)
-    return (
-        "```" in text
-        or "code block" in text
-        or any(tag.closer for tag in asked.tags)
-        or asked.bare_code
-    )
+def _states_code_format(prompt: Messages) -> bool:
+    text = prompt_text(prompt).casefold()
+    if "```" in text or "code block" in text:
+        return True
+    requested = requested_format(prompt)
+    return requested.bare_code or any(tag.closer for tag in requested.tags)

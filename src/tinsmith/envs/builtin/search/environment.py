@@ -1,4 +1,4 @@
-"""Questions that the model answers after it has looked things up, in a local corpus or through a retrieval server."""
+"""The `search` environment, in which the model looks things up before it answers."""
 
 import re
 import string
@@ -8,26 +8,31 @@ from typing import Any
 from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.base import Environment, Episode, InstructionSettings, Step, add_instruction
-from tinsmith.envs.builtin.answer import STRAIGHT, answers, check_answers
+from tinsmith.envs.builtin.answer import ASCII_PUNCTUATION, accepted_answers, check_answers
 from tinsmith.envs.builtin.search.retriever import Retriever, RetrieverSettings
-from tinsmith.envs.parsing.answer_format import AnswerFormat, format_of
+from tinsmith.envs.parsing.answer_format import AnswerFormat, requested_format
 from tinsmith.envs.parsing.final_answer import Tag, final_answer
 from tinsmith.envs.parsing.markup import last_tag_content
 from tinsmith.envs.parsing.reasoning import strip_reasoning
 
-_SEARCH = "To look something up, write <search>your query</search>, and the results will follow."
-_FORMAT = (
-    f"{_SEARCH} When you know the answer, write it in a few words as <answer>your answer</answer>."
+_DEFAULT_MAX_TURNS = 4
+_HOW_TO_SEARCH = (
+    "To look something up, write <search>your query</search>, and the results will follow."
 )
-# All but what gives a number its value, as in -5, 3.5 and 1/2.
+_HOW_TO_ANSWER = (
+    "When you know the answer, write it in a few words as <answer>your answer</answer>."
+)
+# All punctuation but that which gives a number its value, as in -5, 3.5 and 1/2.
 _PUNCTUATION = re.compile(rf"(?!(?<=\d)[-./:]\d|(?<![\w.])[-.]\d)[{re.escape(string.punctuation)}]")
 
 
 class SearchSettings(InstructionSettings, RetrieverSettings):
-    pass
+    """The `[environment.config.search]` table."""
 
 
-class Search(Environment):
+class SearchEnvironment(Environment):
+    """Answers each `<search>` with passages, and gives 1 for an exact match of the answer."""
+
     multi_turn = True
 
     def __init__(self, config: Mapping[str, Any], table: str) -> None:
@@ -46,58 +51,64 @@ class Search(Environment):
         return ()
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
-        default = _instruction_for(format_of(row.prompt))
+        default = _default_instruction(requested_format(row.prompt))
         prompt = add_instruction(row.prompt, self._settings.instruction, default, "<search>")
-        return _Enquiry(prompt, max_turns or 4, answers(row), self._retriever)
+        truths = accepted_answers(row)
+        return _SearchEpisode(prompt, max_turns or _DEFAULT_MAX_TURNS, truths, self._retriever)
 
 
-class _Enquiry(Episode):
+class _SearchEpisode(Episode):
     def __init__(
         self, prompt: Messages, max_turns: int, truths: list[str], retriever: Retriever
     ) -> None:
         super().__init__(prompt, max_turns=max_turns, stop=("</search>", "</answer>"))
-        self._truths = {_normalised(truth) for truth in truths}
+        self._truths = {_normalize(truth) for truth in truths}
         self._retriever = retriever
-        self._format = format_of(prompt)
+        self._format = requested_format(prompt)
         self.metrics.update(searches=0, answered=False)
 
     async def act(self, action: str) -> Step:
-        answer = self._answer_in(action)
+        """Grades an answer, or runs a search, or else repeats the instruction."""
+        answer = self._extract_answer(action)
         if answer is not None:
             self.metrics["answered"] = True
-            return Step(reward=float(_normalised(answer) in self._truths))
+            return Step(reward=float(_normalize(answer) in self._truths))
         if self.turns == self.max_turns:
             return Step()
-        content = _instruction_for(self._format)
-        if query := last_tag_content(action, "search"):
+        query = last_tag_content(action, "search")
+        if query:
             self.metrics["searches"] += 1
-            content = f"<information>\n{await self._retriever.find(query)}\n</information>"
+            content = f"<information>\n{await self._retriever.search(query)}\n</information>"
+        else:
+            content = _default_instruction(self._format)
         return Step([{"role": "user", "content": content}], done=False)
 
-    def _answer_in(self, action: str) -> str | None:
+    def _extract_answer(self, action: str) -> str | None:
         text = strip_reasoning(action)
         answer = last_tag_content(text, "answer")
         if answer is not None:
             return final_answer(answer) or answer
-        if last_tag_content(action, "search") or not _is_own(self._format):
+        if last_tag_content(action, "search") or not _is_own_format(self._format):
             return None
         answer = final_answer(text, self._format.tags)
-        return text if answer is None and self._format.bare and text.strip() else answer
+        if answer is None and self._format.bare and text.strip():
+            return text
+        return answer
 
 
-def _is_own(asked: AnswerFormat) -> bool:
-    """Says whether the prompt asks for the answer elsewhere than in `<answer>`."""
-    return asked.is_stated and Tag("<answer>", "</answer>") not in asked.tags
+def _is_own_format(requested: AnswerFormat) -> bool:
+    """Returns whether the prompt asks for the answer elsewhere than in `<answer>`."""
+    return requested.is_stated and Tag("<answer>", "</answer>") not in requested.tags
 
 
-def _instruction_for(asked: AnswerFormat) -> str:
-    return _SEARCH if _is_own(asked) else _FORMAT
+def _default_instruction(requested: AnswerFormat) -> str:
+    if _is_own_format(requested):
+        return _HOW_TO_SEARCH
+    return f"{_HOW_TO_SEARCH} {_HOW_TO_ANSWER}"
 
 
-def _normalised(text: str) -> str:
-    """The usual exact match of question answering, except that an answer such as "A" is not reduced to nothing."""
-    words = _PUNCTUATION.sub("", text.lower().translate(STRAIGHT)).split()
-    return (
-        " ".join([word for word in words if word not in ("a", "an", "the")] or words)
-        or text.strip()
-    )
+def _normalize(text: str) -> str:
+    """Normalizes for question answering's usual exact match, but never reduces "A" to nothing."""
+    words = _PUNCTUATION.sub("", text.lower().translate(ASCII_PUNCTUATION)).split()
+    without_articles = [word for word in words if word not in ("a", "an", "the")]
+    return " ".join(without_articles or words) or text.strip()
