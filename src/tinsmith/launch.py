@@ -28,7 +28,6 @@ from tinsmith.engine.ids import session_of
 from tinsmith.engine.local_service import LocalService, check_checkpoint
 from tinsmith.engine.model_queue import OffloadPool
 from tinsmith.engine.sampler_weights import SamplerWeightsCache
-from tinsmith.engine.sessions import Sessions
 from tinsmith.store.checkpoints.copying import duplicate
 from tinsmith.store.checkpoints.pointer import SCHEME
 from tinsmith.store.journal.logs import JournalFolder
@@ -131,6 +130,7 @@ def serve(
     from tinsmith.server import serve
     from tinsmith.server.auth.access import Access
     from tinsmith.server.auth.signing import Signer
+    from tinsmith.server.state import ServerState, build_state
 
     names = [canonical_name(model.base_model) for model in models]
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -149,20 +149,18 @@ def serve(
         else serve.public_url(options.public_url, keyed=keys.required)
     )
 
-    async def listen(sessions: Sessions) -> None:
+    async def listen(state: ServerState) -> None:
         timeout = None if options.cleanup_interval is None else options.session_timeout
         housekeeping = []
 
         def begin(url: str) -> None:
-            work = sessions.keep_house(
+            work = state.session_manager.run_housekeeping(
                 options.cleanup_interval or _SWEEP_SECONDS, timeout, options.session_retention
             )
             housekeeping.append(asyncio.create_task(work))
-            ready(
-                public_url or url, [engine.info.name for engine in sessions.engines], keys.required
-            )
+            ready(public_url or url, [engine.info.name for engine in state.engines], keys.required)
 
-        await serve.serve(sessions, access, socket, begin)
+        await serve.serve(state, socket, begin)
 
     with contextlib.ExitStack() as stack:
         socket = stack.enter_context(bind(address, options.port))
@@ -188,8 +186,9 @@ def serve(
         disk_bytes = max(
             min(_SAMPLER_WEIGHTS_DISK_BYTES, spare_disk), _SAMPLER_WEIGHTS_MEMORY_BYTES
         )
-        snapshots = SamplerWeightsCache(store.scratch, _SAMPLER_WEIGHTS_MEMORY_BYTES, disk_bytes)
-        asyncio.run(listen(Sessions(engines, store, snapshots, journal, options.snapshot_interval)))
+        weights = SamplerWeightsCache(store.scratch, _SAMPLER_WEIGHTS_MEMORY_BYTES, disk_bytes)
+        state = build_state(engines, store, weights, journal, access, options.snapshot_interval)
+        asyncio.run(listen(state))
 
 
 def models(config: "Config", *, evaluating: bool = False) -> ModelOpener:

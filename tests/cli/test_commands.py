@@ -6,6 +6,7 @@ A line here may be added to, but never changed or removed.
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import typer.main
@@ -17,7 +18,6 @@ from tinsmith.cli.app import app
 from tinsmith.core.limits import Limits
 from tinsmith.dashboard.runs import RunIndex
 from tinsmith.server.app import create_app
-from tinsmith.server.auth.access import Access
 
 MODEL_FLAGS = {"--base-model", "--device", "--dtype", "--backend-config"}
 SKYRL_FLAGS = {
@@ -122,10 +122,7 @@ def test_public_names_flags_and_settings():
 
 
 def test_public_routes():
-    class NoSessions:
-        engines = store = None
-
-    served = create_app(NoSessions(), None, Access(None, None))
+    served = create_app(mock.MagicMock())
     assert {path.removeprefix("/api/v1/") for path in served.openapi()["paths"]} == {
         "/metrics",
         *(

@@ -17,8 +17,9 @@ from tinsmith.core.sampling import PromptScores, SampleRequest, SampleResult, Sa
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.colocation import Colocation
 from tinsmith.engine.engine import Engine
-from tinsmith.engine.model_queue import OffloadPool, ready
+from tinsmith.engine.model_queue import OffloadPool
 from tinsmith.store.scratch import ScratchSpace
+from tinsmith.system.futures import resolved
 
 HANDOVER = 0.5  # so a turn is 10 s, and may be idle for 1 s
 
@@ -45,7 +46,7 @@ class Memory:
     def __init__(self):
         self.owner, self.users, self.handovers, self.faults = "sampler", 0, [], []
         self.used = {"trainer": 0.0, "sampler": 0.0}
-        self.turns = Colocation(self.hand_to)
+        self.colocation = Colocation(self.hand_to)
 
     async def hand_to(self, side):
         if self.users or self.owner in (side, None):
@@ -58,7 +59,7 @@ class Memory:
     async def work(self, side, seconds, after=0):
         """Returns when it began."""
         await asyncio.sleep(after)
-        async with self.turns.turn(side):
+        async with self.colocation.use_memory(side):
             began = asyncio.get_running_loop().time()
             assert self.owner == side
             self.users += 1
@@ -145,9 +146,9 @@ def test_a_failed_handover_leaves_nobody_waiting(caplog):
         raise OSError("no answer")
 
     async def main():
-        turns = Colocation(fail)
+        colocation = Colocation(fail)
         for side in ("trainer", "sampler"):
-            async with turns.turn(side):
+            async with colocation.use_memory(side):
                 assert f"could not be freed for the {side}" in caplog.text
 
     simulate(main())
@@ -227,7 +228,7 @@ def test_the_engine_has_the_sampler_sleep_for_just_the_calls_that_take_memory(tm
             ),
             (lambda: engine.optim_step("a", ADAM), "step"),
             (lambda: engine.restore_model("b", state), "restore"),
-            (lambda: engine.replace_model("a", ready(state)), "restore"),
+            (lambda: engine.replace_model("a", resolved(state)), "restore"),
             (unpark, "restore export"),
         ]:
             assert (await between_samples(call))[1] == turn(expected)

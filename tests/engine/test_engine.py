@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import os
 import threading
 
 import numpy as np
@@ -24,10 +25,11 @@ ADAM = AdamParams(1e-2, eps=1e-3)
 
 @pytest.fixture
 def engine():
+    """An engine in which a model id such as "ada/1" belongs to the user "ada"."""
     model = torch_helpers.base()
-    with contextlib.closing(
-        Engine(torch_helpers.backend(model, micro_batch_tokens=16), torch_helpers.sampler(model))
-    ) as engine:
+    backend = torch_helpers.backend(model, micro_batch_tokens=16)
+    engine = Engine(backend, torch_helpers.sampler(model), user_of=os.path.dirname)
+    with contextlib.closing(engine):
         yield engine
 
 
@@ -164,7 +166,7 @@ async def test_an_idle_model_waits_on_disk_and_carries_on_as_if_it_had_not(engin
         )
         await until_parked()
         await parking.remove_model("a")
-        parking._parking.scratch._threads.shutdown()
+        parking._offload_pool.scratch._threads.shutdown()
     assert list((tmp_path / "s").iterdir()) == []
 
 
@@ -172,19 +174,16 @@ async def test_an_idle_model_waits_on_disk_and_carries_on_as_if_it_had_not(engin
 async def test_a_user_with_one_model_finishes_before_any_of_the_many_models_that_another_started_first(
     engine,
 ):
-    engine.user_of, names, finished = (
-        lambda model_id: model_id[0],
-        [*(f"a{each}" for each in range(8)), "b"],
-        [],
-    )
+    names = [*(f"a/{number}" for number in range(8)), "b/0"]
+    finished = []
     for name in names:
         await engine.create_model(name, ModelSpec())
 
     async def train(name):
         await engine.forward_backward(
-            name, data(20 if name == "b" else 10), CROSS_ENTROPY, backward=True
+            name, data(20 if name == "b/0" else 10), CROSS_ENTROPY, backward=True
         )
         finished.append(name)
 
     await asyncio.gather(*map(train, names))
-    assert finished[0] == "b"
+    assert finished[0] == "b/0"

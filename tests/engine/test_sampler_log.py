@@ -12,9 +12,9 @@ def test_a_line_now_and_then_says_what_the_sampler_has_done_since_the_last(caplo
     caplog.set_level(logging.INFO, "tinsmith.engine")
     for count in (4, 1):
         torch_helpers.sample_all(sampler, (None, request(count=count)))
-        log.stepped()
+        log.log_if_due()
         now += 31
-        log.stepped()
+        log.log_if_due()
     first, second = caplog.messages
     assert (
         "tokens/s, prefix cache hit rate 75%, 0 preemptions, KV cache 4,096 tokens, peak memory"

@@ -30,7 +30,7 @@ def test_snapshots_move_to_disk_and_then_expire_in_order_of_last_use(tmp_path):
             snapshots.put(key, Weights(ModelSpec(), {"a": np.full(100, key, np.float32)}))
             held.append(weakref.ref(await snapshots.get(key)))
             await snapshots.get(0)
-            await snapshots._trimming
+            await snapshots._eviction_task
 
         await until_freed(held, but=2)
         assert [key for key in range(8) if key in snapshots] == [0, 4, 5, 6, 7]
@@ -38,7 +38,7 @@ def test_snapshots_move_to_disk_and_then_expire_in_order_of_last_use(tmp_path):
             assert ((await snapshots.get(key)).tensors["a"] == key).all()
         with pytest.raises(NotFoundError, match=r"expired.*save_weights_for_sampler"):
             await snapshots.get(1)
-        await snapshots._trimming
+        await snapshots._eviction_task
         snapshots._scratch._threads.shutdown()
 
     asyncio.run(run())
@@ -54,12 +54,12 @@ def test_a_lasting_snapshot_outlives_newer_ones_and_a_parked_one_leaves_memory_u
         )
         for key in range(5):
             snapshots.put(
-                key, Weights(ModelSpec(), {"a": np.full(100, key, np.float32)}), lasting=key == 0
+                key, Weights(ModelSpec(), {"a": np.full(100, key, np.float32)}), pinned=key == 0
             )
         unused, in_use = weakref.ref(await snapshots.get(0)), await snapshots.get(4)
-        snapshots.park(0)
-        snapshots.park(4)
-        await snapshots._trimming
+        snapshots.offload(0)
+        snapshots.offload(4)
+        await snapshots._eviction_task
         await until_freed([unused], but=0)
         assert [key for key in range(5) if key in snapshots] == [0, 3, 4]
         assert (await snapshots.get(4) is in_use, (await snapshots.get(0)).tensors["a"][0]) == (
@@ -67,8 +67,8 @@ def test_a_lasting_snapshot_outlives_newer_ones_and_a_parked_one_leaves_memory_u
             0,
         )
 
-        snapshots.let_expire(0)
-        await snapshots._trimming
+        snapshots.unpin(0)
+        await snapshots._eviction_task
         assert [key for key in range(5) if key in snapshots] == [0, 4]
 
     asyncio.run(run())
@@ -87,7 +87,7 @@ def test_a_users_snapshots_expire_only_for_that_users_own(tmp_path):
         snapshots.share("shared", "quiet")
         for key in range(10):
             snapshots.put(key, weights(), user="busy")
-            await snapshots._trimming
+            await snapshots._eviction_task
         assert [key for key in ("quiet", "shared", *range(10)) if key in snapshots] == [
             "quiet",
             "shared",
@@ -97,7 +97,7 @@ def test_a_users_snapshots_expire_only_for_that_users_own(tmp_path):
 
         for key in ("newer", "newest"):
             snapshots.put(key, weights(), user="quiet")
-        await snapshots._trimming
+        await snapshots._eviction_task
         assert [key for key in ("quiet", "shared", 8, 9) if key in snapshots] == [8, 9]
 
     asyncio.run(run())

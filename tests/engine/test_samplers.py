@@ -52,7 +52,7 @@ async def test_an_in_flight_sample_moves_to_newer_weights_as_it_runs_and_a_froze
     )
     for name in ("moving", "frozen"):
         samplers.publish(engine, "model", name, old, in_flight=name == "moving")
-    moving, frozen = (samplers.published(name, ["model"]) for name in ("moving", "frozen"))
+    moving, frozen = (samplers.find_published(name, ["model"]) for name in ("moving", "frozen"))
     running = asyncio.gather(
         samplers.sample(moving, request, lambda _: begun.set()),
         samplers.sample(frozen, request, None),
@@ -78,9 +78,9 @@ async def test_an_overwrite_during_a_read_leaves_each_sampler_its_own_weights(pa
     await store.records.add_run("run", "session", engine.info.name, old.spec, {})
     await store.save(path, engine.info.name, ModelState(old), SaveOptions())
     monkeypatch.setattr(files, "read_checkpoint", slow_read)
-    finding = asyncio.create_task(samplers.find(None, path))
+    finding = asyncio.create_task(samplers.open(None, path))
     await asyncio.to_thread(reading.wait, 60)
     await store.save(path, engine.info.name, ModelState(new), SaveOptions(overwrite=True))
     overwritten.set()
-    for sampler, weights in [(await finding, old), (await samplers.find(None, path), new)]:
+    for sampler, weights in [(await finding, old), (await samplers.open(None, path), new)]:
         assert_same_tensors((await samplers._policy(sampler)).tensors, weights.tensors, 0)

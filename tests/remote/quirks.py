@@ -31,7 +31,8 @@ def take_features_away(folder):
     from tinsmith.core.errors import UserError, reject_unknown
     from tinsmith.core.training import Datum, LossSpec
     from tinsmith.engine.engine import Engine
-    from tinsmith.engine.sessions import Sessions
+    from tinsmith.engine.session_manager import SessionManager
+    from tinsmith.engine.sessions import SessionRegistry
     from tinsmith.server.codecs import training
 
     def has(quirk):
@@ -86,13 +87,13 @@ def take_features_away(folder):
         )
         return old(engine, policy, whole if has("ignores_last_n") else request, watch)
 
-    @replaces(Sessions)
+    @replaces(SessionRegistry)
     def publish(old, sessions, model_id, number, *, in_flight):
         if in_flight and has("refuses_kind"):
             raise UserError("unknown field kind")
         return old(sessions, model_id, number, in_flight=in_flight and not has("ignores_kind"))
 
-    @replaces(Sessions)
+    @replaces(SessionManager)
     def open_sampler(old, sessions, session_id, number, base_model, path):
         if path and path.kind != "sampler_weights" and has("sampler_weights_only"):
             raise UserError("model_path must name sampler weights")

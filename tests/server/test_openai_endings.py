@@ -15,21 +15,27 @@ from tinsmith.server import serve
 from tinsmith.server.app import create_app
 from tinsmith.server.auth.access import Access
 from tinsmith.server.auth.signing import Signer
+from tinsmith.server.backlog import Backlogs
 from tinsmith.store.keys import KeyStore
 from tinsmith.system.addresses import bind
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls `completions`
 
 
-class Stalling:
+class StalledState:
+    """Stands in for a server's state, its samplers and its engine, all in one."""
+
     store = None
 
-    def __init__(self, model_folder):
+    def __init__(self, model_folder, data_folder):
+        self.access = Access(KeyStore(data_folder), Signer(b"secret"))
+        self.backlogs = Backlogs.for_limits(self.access.limits)
+        self.samplers = self
         self.tokenizer = load_tokenizer(str(model_folder))
         self.info = BaseModelInfo("tiny", "llama", 300, 512)
-        self.outcomes = asyncio.Queue()  # of the samples in progress
+        self.outcomes = asyncio.Queue()  # A future for each sample in progress.
 
-    async def sampler_for(self, base_model, path):
+    async def open(self, base_model, path):
         return SimpleNamespace(engine=self)
 
     async def sample(self, sampler, request, on_token=None):
@@ -42,8 +48,8 @@ class Stalling:
 @pytest.fixture
 def run(model_folder, tmp_path):
     async def serving(test):
-        sessions = Stalling(model_folder)
-        app = create_app(sessions, None, Access(KeyStore(tmp_path), Signer(b"secret")))
+        state = StalledState(model_folder, tmp_path)
+        app = create_app(state)
         server = uvicorn.Server(
             uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=0)
         )
@@ -57,7 +63,7 @@ def run(model_folder, tmp_path):
                 openai.AsyncOpenAI(base_url=url, api_key="tml-test") as client,
                 asyncio.timeout(60),
             ):
-                await test(client.completions.create, sessions.outcomes, server)
+                await test(client.completions.create, state.outcomes, server)
             server.should_exit = True
             await served
 

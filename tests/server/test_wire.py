@@ -12,9 +12,9 @@ from tests.server.sdk import PROBE, assert_same, probe, train
 from tinsmith.core.commands import Command, RequestKey
 from tinsmith.core.errors import NotFoundError
 from tinsmith.core.training import ForwardBackwardResult
-from tinsmith.engine.model_queue import ready
-from tinsmith.server import commands
-from tinsmith.server.futures import Futures
+from tinsmith.server.commands import CommandDispatcher
+from tinsmith.server.futures import FutureRegistry
+from tinsmith.system.futures import resolved
 
 
 def pass_body(model_id, seq_id, weights=None):
@@ -48,10 +48,9 @@ def test_a_pass_that_was_parsed_on_arrival_is_not_parsed_again_or_kept():
         return ForwardBackwardResult([], {})
 
     async def start(command):
-        await commands.start(
-            SimpleNamespace(engine_of=lambda _: SimpleNamespace(forward_backward=forward_backward)),
-            command,
-        )
+        engine = SimpleNamespace(forward_backward=forward_backward)
+        sessions = SimpleNamespace(use_model=lambda _: engine)
+        await CommandDispatcher(sessions, None).start(command)
 
     parsed = [pb.ForwardBackwardRequest.FromString(pass_body("a", 1))]
     asyncio.run(
@@ -89,13 +88,13 @@ def test_a_repeated_request_gets_the_first_reply_and_is_applied_once(http, new_t
 
 def test_a_repeat_is_not_applied_even_after_its_reply_is_forgotten():
     async def run():
-        futures, ticket = Futures(keep_read_seconds=0), RequestKey("model", 1)
-        futures.add(ticket, ready({"done": True}), "update")
-        assert await futures.wait(ticket.request_id, 60) == {"done": True}
+        futures, ticket = FutureRegistry(keep_fetched_seconds=0), RequestKey("model", 1)
+        futures.add(ticket, resolved({"done": True}), "update")
+        assert await futures.poll(ticket.request_id, 60) == {"done": True}
         await asyncio.sleep(0.01)
         assert [futures.is_new(RequestKey("model", number)) for number in (1, 2)] == [False, True]
         with pytest.raises(NotFoundError):
-            await futures.wait(ticket.request_id, 60)
+            await futures.poll(ticket.request_id, 60)
 
     asyncio.run(run())
 
@@ -191,7 +190,7 @@ def test_finishing_a_session_stops_its_samples(http, server):
 
 def test_a_silent_session_loses_only_the_samples_that_nobody_waits_for():
     async def run():
-        futures, works = Futures(), [asyncio.Future() for _ in range(4)]
+        futures, works = FutureRegistry(), [asyncio.Future() for _ in range(4)]
         scopes = [
             ("s:sample:0", "sample"),
             ("s:sample:1", "sample"),
@@ -200,7 +199,7 @@ def test_a_silent_session_loses_only_the_samples_that_nobody_waits_for():
         ]
         for (scope, kind), work in zip(scopes, works, strict=True):
             futures.add(RequestKey(scope, 1), work, kind)
-        poll = asyncio.create_task(futures.wait("s:sample:1:1", 60))
+        poll = asyncio.create_task(futures.poll("s:sample:1:1", 60))
         await asyncio.sleep(0.01)
         futures.drop_samples("s", even_if_polled=False)
         await asyncio.sleep(0.01)

@@ -1,4 +1,8 @@
-"""The contracts between the engine, the backends below it and the clients above it."""
+"""The interfaces that the engine needs from a backend: training, sampling and tokenizing.
+
+A *train state* is all that a backend holds for one model: its trainable weights, its optimizer's
+moments and its pending gradient. Many models share one copy of the base weights.
+"""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,33 +20,48 @@ from tinsmith.core.training import (
 )
 from tinsmith.core.weights import BaseLayers, BaseModelInfo, ModelSpec, ModelState, Policy
 
+# Training calls this, such as between two layers, to let the sampler take steps on its thread.
 Pause: TypeAlias = Callable[[], None]
 
 
 class Backend(Protocol):
-    """Holds the tenants' weights and trains them. It is synchronous, and its inputs have been validated."""
+    """Holds the train states of one base model's models, and trains them.
+
+    Its methods block, and are called from one thread unless they say otherwise. The engine has
+    already validated their inputs.
+    """
 
     @property
-    def info(self) -> BaseModelInfo: ...
+    def info(self) -> BaseModelInfo:
+        """The base model's name, vocabulary size and context length."""
 
     @property
-    def metadata(self) -> ModelMetadata: ...
+    def metadata(self) -> ModelMetadata:
+        """The names and shapes of what can be trained in the base model."""
 
     @property
-    def layers(self) -> BaseLayers: ...
+    def layers(self) -> BaseLayers:
+        """The base model's layers, as needed to import an adapter that was made elsewhere."""
 
     def image_tokens(self, image: bytes) -> Array:
-        """The ids that stand for an image. Raises `UserError` if it cannot be read. Any thread may call this."""
+        """Returns the token ids that stand for a PNG or JPEG file. Any thread may call this.
 
-    def create(self, model_id: str, spec: ModelSpec) -> None: ...
-
-    def restore(self, model_id: str, state: ModelState) -> None:
-        """Creates or replaces the tenant. Raises `UserError`, and changes nothing, unless the state fits exactly.
-
-        It checks for room before it reads the state, and then reads each tensor once, so those may still be on disk.
+        Raises `UserError` if the image cannot be read.
         """
 
-    def remove(self, model_id: str) -> None: ...
+    def create(self, model_id: str, spec: ModelSpec) -> None:
+        """Creates a newly initialized train state. Raises `MemoryBudgetError` if it won't fit."""
+
+    def restore(self, model_id: str, state: ModelState) -> None:
+        """Creates or replaces a model's train state from `state`.
+
+        Raises `UserError`, and changes nothing, unless the tensors match the model exactly. The
+        memory budget is checked before any tensor is read, and each is then read once, so they may
+        still be on disk.
+        """
+
+    def remove(self, model_id: str) -> None:
+        """Frees a model's train state, if the backend has one."""
 
     def forward_backward(
         self,
@@ -53,35 +72,45 @@ class Backend(Protocol):
         backward: bool,
         pause: Pause | None = None,
     ) -> Generator[None, None, ForwardBackwardResult]:
-        """Yields between micro-batches. The gradient joins the tenant's only when the generator returns.
+        """Computes the loss, and its gradient if `backward` is set, in micro-batches.
 
-        Within a micro-batch it calls `pause` wherever the sampler may take a step.
+        The generator yields between micro-batches, and within one it calls `pause` wherever the
+        sampler may take a step. The gradient is added to the model's pending gradient only when
+        the generator returns, so a call that fails or is abandoned leaves no trace.
         """
 
     def step(self, model_id: str, params: AdamParams) -> OptimStepResult:
-        """Applies the pending gradient if it is finite, and clears it either way."""
+        """Applies the pending gradient with AdamW if it is finite, and clears it either way."""
 
     def export(self, model_id: str, *, optimizer: bool) -> ModelState:
-        """A copy that later training leaves alone."""
+        """Returns a copy of the weights, and perhaps the optimizer, that training won't change."""
 
     def snapshot(self, model_id: str, *, copy: bool) -> ModelState:
-        """All that `restore` needs, the pending gradient too.
+        """Returns the whole train state for `restore`, including the pending gradient.
 
-        Unless it is a copy, it lasts until the tenant's next call. A copy that does not fit raises `MemoryBudgetError`.
+        Without `copy`, the result is valid only until the model's next call. With it, raises
+        `MemoryBudgetError` if there is no memory for the copy.
         """
 
     def footprint(self, spec: ModelSpec) -> int:
-        """The most bytes that such a tenant holds."""
+        """Returns the most bytes that the train state of a model with this spec takes."""
 
     def peak_memory(self) -> int | None:
-        """Returns the most bytes that this process has had on its device, if it can tell. Any thread may call this."""
+        """Returns the most bytes that this process has had on its device, or None if unknown.
+
+        Any thread may call this.
+        """
 
     def release_memory(self) -> None:
-        """Gives back the device's memory that it keeps for later passes, so that another process can have it."""
+        """Frees the device memory that is cached for later calls, for another process to use."""
 
 
 class Sampler(Protocol):
-    """Generates from any number of weight versions at once. It is synchronous, and its inputs have been validated."""
+    """Generates tokens from any number of weight versions at once, a batch at a time.
+
+    Its methods block, and are called from the backend's thread. The engine has already validated
+    their inputs.
+    """
 
     @property
     def capacity(self) -> int:
@@ -89,7 +118,11 @@ class Sampler(Protocol):
 
     @property
     def stats(self) -> SamplerStats:
-        """Its `steps` stand still while its requests only wait: for memory, or for other episodes to end."""
+        """The sampler's running totals.
+
+        `stats.steps` does not advance while all requests are waiting, whether for memory or for
+        other sequences to end. That is how the device loop knows not to spin.
+        """
 
     def add(
         self,
@@ -98,38 +131,49 @@ class Sampler(Protocol):
         request: SampleRequest,
         on_token: TokenCallback | None = None,
     ) -> None:
-        """Queues a request. `step` calls `on_token` with each token as it is drawn."""
+        """Queues a request. `step` calls `on_token` with each token as it is sampled."""
 
-    def cancel(self, request_id: int) -> None: ...
+    def cancel(self, request_id: int) -> None:
+        """Stops a request, and frees what it holds."""
 
     def step(self) -> Mapping[int, SampleResult | Exception]:
-        """Runs one batch, and returns the outcome of each request_id that it ended."""
+        """Runs one batch, and returns the result or error of each request that it ended, by id."""
 
     def wait_for_device(self) -> None:
-        """Waits for the work that training has queued on the sampler's device, which a step would run behind."""
+        """Waits for the kernels that training has queued on the sampler's device.
+
+        A step would run behind them, and their time would then be counted as the sampler's.
+        """
 
 
 @runtime_checkable
 class RemoteSampler(Protocol):
-    """A `Sampler` whose work is done elsewhere, so it takes no time from the device thread."""
+    """A sampler in other processes, such as vLLM, which takes no time from the device thread."""
 
     @property
     def capacity(self) -> int:
-        """As for a `Sampler`."""
+        """The most tokens that one sequence can hold, prompt included."""
 
     async def sample(
         self, policy: Policy, request: SampleRequest, on_token: TokenCallback | None = None
     ) -> SampleResult:
-        """Cancelling it stops the work. It never blocks the caller's event loop, and calls `on_token` there."""
+        """Runs a request to its end, and stops the work if it is cancelled.
+
+        It never blocks the caller's event loop, and calls `on_token` on that loop.
+        """
 
 
 class ColocatedSampler(Protocol):
-    """The processes behind a `RemoteSampler`, if they share the trainer's devices. They begin awake."""
+    """The processes of a `RemoteSampler` that shares the trainer's devices. They begin awake."""
 
     async def sleep(self) -> None:
-        """Frees their share of the memory. No sample is in progress, and none starts before `wake` has returned."""
+        """Frees the sampler's device memory.
 
-    async def wake(self) -> None: ...
+        No sample is in progress, and none starts before `wake` has returned.
+        """
+
+    async def wake(self) -> None:
+        """Takes the device memory back, after the trainer has released it."""
 
 
 @dataclass(frozen=True)
@@ -139,29 +183,35 @@ class AddedToken:
     text: str
     special: bool
     is_bos_or_eos: bool
-    strips_space: bool  # it swallows the white space on one side of it, or on both
+    strips_space: bool  # It swallows the white space on one side of it, or on both.
 
 
 class Encoder(Protocol):
+    """Turns text into token ids."""
+
     def encode(self, text: str) -> list[int]: ...
 
 
 class Tokenizer(Protocol):
-    """Any thread may call it."""
+    """A model's tokenizer and chat template. Any thread may call it."""
 
     @property
     def chat_template(self) -> str:
-        """The template's source, or "" if there is none."""
+        """The template's Jinja source, or "" if there is none."""
 
     @property
     def eos_token(self) -> int | None:
-        """The id that the tokenizer's own files name as EOS, which the model's configs do not always list."""
+        """The id that the tokenizer's files name as EOS. The model's configs may not list it."""
 
     @property
-    def added_tokens(self) -> Mapping[int, AddedToken]: ...
+    def added_tokens(self) -> Mapping[int, AddedToken]:
+        """The tokens that were added to the vocabulary, by id."""
 
     def with_renamed_tokens(self, names: Mapping[int, str]) -> Encoder:
-        """Returns an encoder that knows these added tokens only by new names. Their own are ordinary text to it."""
+        """Returns an encoder that knows these added tokens only by the new names.
+
+        It encodes their original spellings as ordinary text.
+        """
 
     def with_template(self, chat_template: str) -> "Tokenizer":
         """Returns a tokenizer that shares this one's vocabulary, and has another chat template."""
@@ -174,19 +224,29 @@ class Tokenizer(Protocol):
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
     ) -> str:
-        """The conversation under the chat template. `add_generation_prompt` adds the start of the assistant's turn."""
+        """Returns the conversation as the chat template writes it.
+
+        `add_generation_prompt` adds the start of the assistant's turn.
+        """
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        """`add_special_tokens` adds what the model expects around a text, such as BOS. A chat template has done that itself."""
+        """Returns the token ids of a text.
+
+        `add_special_tokens` adds what the model expects around a text, such as BOS. A rendered
+        chat already has those.
+        """
 
     def decode(self, tokens: Sequence[int], *, special: bool) -> str:
-        """The text of the tokens, with or without the special ones."""
+        """Returns the text of the tokens, which includes special tokens if `special` is set."""
 
     def vocabulary(self) -> Mapping[str, int]:
         """Returns the id of every token, by its piece as the tokenizer files spell it."""
 
     def token_bytes(self, token: int) -> bytes:
-        """What the token adds in the middle of a text: maybe part of a character, and nothing for an unknown id."""
+        """Returns the bytes that a token adds in the middle of a text.
+
+        They may be only part of a character. An unknown id gives no bytes.
+        """
 
     def is_added_token(self, token: int) -> bool:
-        """Whether it was added to the vocabulary, as the tokens are that mark turns, calls and images."""
+        """Returns whether a token was added to the vocabulary, as those for turns and tools are."""

@@ -1,4 +1,4 @@
-"""What goes into sampling and what comes out of it."""
+"""The inputs and results of sampling."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,20 +11,20 @@ from tinsmith.core.training import Array
 
 StopReason: TypeAlias = Literal["stop", "length"]
 
-SAMPLE_RNG_KEY, ALTERNATIVES_RNG_KEY = (
-    0,
-    1,
-)  # the first part of a stream's key, which keeps the two uses apart
+# The first part of a key for `SampleRequest.rng`, which keeps its two uses independent.
+SAMPLE_RNG_KEY = 0
+ALTERNATIVES_RNG_KEY = 1
+
 DIVERGED_MESSAGE = "these weights give NaN logits: training has diverged"
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """`max_tokens=None` runs to the end of the context, and `top_k=-1` keeps every token."""
+    """How to choose each token of a sample, and when to stop."""
 
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # None runs to the end of the context.
     temperature: float = 1.0
-    top_k: int = -1
+    top_k: int = -1  # -1 keeps every token.
     top_p: float = 1.0
     seed: int | None = None
     stop_strings: tuple[str, ...] = ()
@@ -34,61 +34,63 @@ class SamplingParams:
 
 @dataclass(frozen=True, eq=False)
 class PromptScoring:
-    """What to report about the prompt itself. The defaults ask for nothing."""
+    """Which log-probabilities of the prompt itself to return. The defaults ask for none."""
 
-    logprobs: bool = False
-    top_k: int = 0
-    last_n: int | None = None  # limits `logprobs` and `top_k` to the end of the prompt
-    targets: Array | None = None  # [length - 1, K] ids to score; -1 asks for nothing
-    num_alternatives: int = 0  # alternative tokens to draw at each position
+    logprobs: bool = False  # Of the prompt's own tokens.
+    top_k: int = 0  # Of the likeliest tokens at each position.
+    last_n: int | None = None  # Limits `logprobs` and `top_k` to the end of the prompt.
+    targets: Array | None = None  # [length - 1, K] ids to score, where -1 asks for nothing.
+    num_alternatives: int = 0  # Tokens to sample at each position, in place of the prompt's next.
 
 
 @dataclass(frozen=True, eq=False)
 class SampleRequest:
-    prompt: Array
+    """Asks for `num_samples` continuations of one prompt."""
+
+    prompt: Array  # [length] token ids
     params: SamplingParams
     num_samples: int = 1
-    top_logprobs: int = 0
+    top_logprobs: int = 0  # How many of the likeliest tokens to return with each sampled token.
     scoring: PromptScoring = PromptScoring()
     images: Sequence[Image] = ()
-    user: str = ""  # users get equal shares of the sampler, and never each other's cached prefixes
+    # Users get equal shares of the sampler, and never hit each other's cached prefixes.
+    user: str = ""
 
     def rng(self, *key: int) -> np.random.Generator:
-        """A random stream that depends on the seed and the key alone."""
+        """Returns a random generator that depends only on the request's seed and on `key`."""
         seed = self.params.seed
-        return np.random.default_rng(
-            np.random.SeedSequence(None if seed is None else seed % 2**64, spawn_key=key)
-        )
+        entropy = None if seed is None else seed % 2**64
+        return np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=key))
 
 
 @dataclass(frozen=True, eq=False)
 class ScoredTokens:
-    """Token ids and their log-probabilities, both [positions, k]. A position that was not scored holds NaN."""
+    """Several tokens for each position, with their log-probabilities."""
 
-    tokens: Array
-    logprobs: Array
+    tokens: Array  # [positions, k]
+    logprobs: Array  # [positions, k], and NaN at a position that was not scored.
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """Log-probabilities are the model's own, before temperature, top-k and top-p. A stop token is kept."""
+    """One sampled continuation, including the token that stopped it."""
 
-    tokens: Array
-    logprobs: Array
+    tokens: Array  # [length]
+    logprobs: Array  # [length], the model's own: before temperature, top-k and top-p.
     stop_reason: StopReason
-    versions: Array  # of the weights that made each token
+    versions: Array  # [length], the version of the weights that sampled each token.
     top: ScoredTokens | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class SampledToken:
-    """One token of a sample in progress. `top` holds [k] arrays, and only a sample's last token has a `stop_reason`."""
+    """One token of a sample that is in progress, as it is streamed."""
 
-    sample_index: int
+    sample_index: int  # Among the request's `num_samples`.
     token: int
     logprob: float
-    top: ScoredTokens | None
-    stop_reason: StopReason | None
+    top: ScoredTokens | None  # Its arrays are [k].
+    stop_reason: StopReason | None  # Only a sample's last token has one.
 
 
 TokenCallback: TypeAlias = Callable[[SampledToken], object]
@@ -96,59 +98,61 @@ TokenCallback: TypeAlias = Callable[[SampledToken], object]
 
 @dataclass(frozen=True, eq=False)
 class PromptScores:
-    """The answer to a `PromptScoring`. `logprobs` and `top` have a row for each prompt token; the others one fewer."""
+    """The answer to a `PromptScoring`. What was not asked for is None."""
 
-    logprobs: Array | None = None
-    top: ScoredTokens | None = None
-    targets: Array | None = None
-    alternatives: ScoredTokens | None = None
+    logprobs: Array | None = None  # [length]
+    top: ScoredTokens | None = None  # [length, top_k]
+    targets: Array | None = None  # [length - 1, K]
+    alternatives: ScoredTokens | None = None  # [length - 1, num_alternatives]
 
     @classmethod
     def unscored(cls, request: SampleRequest) -> "PromptScores":
-        """With room for what the request asks, and nothing scored yet."""
+        """Allocates the arrays that a request asks for, for a sampler to fill in."""
+        scoring = request.scoring
+        length = len(request.prompt)
+        logprobs = top = targets = alternatives = None
+        if scoring.logprobs:
+            logprobs = np.full(length, np.nan, np.float32)
+        if scoring.top_k:
+            top = _unscored_tokens(length, scoring.top_k)
+        if scoring.targets is not None:
+            targets = np.zeros(scoring.targets.shape, np.float32)
+        if scoring.num_alternatives:
+            alternatives = _unscored_tokens(length - 1, scoring.num_alternatives)
+        return cls(logprobs, top, targets, alternatives)
 
-        def unscored(positions: int, count: int) -> ScoredTokens:
-            return ScoredTokens(
-                np.zeros((positions, count), np.int64),
-                np.full((positions, count), np.nan, np.float32),
-            )
 
-        wanted, length = request.scoring, len(request.prompt)
-        return cls(
-            logprobs=np.full(length, np.nan, np.float32) if wanted.logprobs else None,
-            top=unscored(length, wanted.top_k) if wanted.top_k else None,
-            targets=None if wanted.targets is None else np.zeros(wanted.targets.shape, np.float32),
-            alternatives=unscored(length - 1, wanted.num_alternatives)
-            if wanted.num_alternatives
-            else None,
-        )
+def _unscored_tokens(positions: int, k: int) -> ScoredTokens:
+    tokens = np.zeros((positions, k), np.int64)
+    logprobs = np.full((positions, k), np.nan, np.float32)
+    return ScoredTokens(tokens, logprobs)
 
 
 @dataclass
 class SamplerStats:
-    """What a built-in sampler has done since it started. Any thread may read it."""
+    """The totals of a built-in sampler since it started. Any thread may read them."""
 
     steps: int = 0
-    seconds: float = 0.0  # that those steps took
+    seconds: float = 0.0  # The time that those steps took.
     generated_tokens: int = 0
-    prompt_tokens: int = 0  # with a prompt counted once for each of its samples
-    prefilled_tokens: int = (
-        0  # those of them that were computed, and not found in the cache or shared
-    )
+    prompt_tokens: int = 0  # A prompt is counted once for each of its samples.
+    prefilled_tokens: int = 0  # The prompt tokens that were computed: neither cached nor shared.
     preemptions: int = 0
-    recomputed_tokens: int = 0  # after preemption
-    cache_tokens: int = 0  # the KV cache's present size
+    recomputed_tokens: int = 0  # The tokens that were computed again after a preemption.
+    cache_tokens: int = 0  # The KV cache's present size.
 
     def since(self, earlier: "SamplerStats") -> "SamplerStats":
-        """Returns what it has done since an earlier copy was made. The cache's size stays as it is now."""
-        counts = {name: value - getattr(earlier, name) for name, value in vars(self).items()}
-        return SamplerStats(**counts | {"cache_tokens": self.cache_tokens})
+        """Returns the growth of each total since an earlier copy, and the cache's present size."""
+        growth = {name: value - getattr(earlier, name) for name, value in vars(self).items()}
+        growth["cache_tokens"] = self.cache_tokens
+        return SamplerStats(**growth)
 
     @property
     def prefix_hit_rate(self) -> float:
-        return (
-            max(1 - self.prefilled_tokens / self.prompt_tokens, 0.0) if self.prompt_tokens else 0.0
-        )
+        """The share of prompt tokens that did not have to be computed."""
+        if not self.prompt_tokens:
+            return 0.0
+        return max(1 - self.prefilled_tokens / self.prompt_tokens, 0.0)
 
     @property
     def tokens_per_second(self) -> float:
@@ -157,6 +161,8 @@ class SamplerStats:
 
 @dataclass(frozen=True, eq=False)
 class SampleResult:
+    """The answer to a `SampleRequest`."""
+
     samples: Sequence[Sample]
     prompt: PromptScores
-    cached_tokens: int
+    cached_tokens: int  # The prompt tokens that were found in the prefix cache.

@@ -1,4 +1,4 @@
-"""What goes into training and what comes out of it."""
+"""The inputs and results of `forward_backward` and `optim_step`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,16 +13,23 @@ Array: TypeAlias = npt.NDArray[Any]
 
 @dataclass(frozen=True, eq=False)
 class Datum:
-    """One sequence. Position i of every array in `inputs` describes the target that follows `tokens[i]`."""
+    """One training sequence, with the inputs of its loss.
 
-    tokens: Array
-    inputs: Mapping[str, Array]
+    Row i of every array in `inputs` describes the target that follows `tokens[i]`.
+    """
+
+    tokens: Array  # [length]
+    inputs: Mapping[str, Array]  # Each is [length], or [length, K] for K targets at a position.
     images: Sequence[Image] = ()
 
 
 @dataclass(frozen=True)
 class LossSpec:
-    """`formula` is a user's own loss, which `name` then only labels. It never crosses the wire."""
+    """Names a loss and its settings.
+
+    `formula` is a user's own loss function, which `name` then only labels. It is never sent to a
+    server.
+    """
 
     name: str
     config: Mapping[str, float | str] = field(default_factory=dict)
@@ -31,19 +38,18 @@ class LossSpec:
 
 @dataclass(frozen=True, eq=False)
 class ForwardBackwardResult:
-    """`logprobs[i]` has the shape of datum i's `target_tokens`. Metric names end in `:` and a reduction."""
+    """The outputs of one `forward_backward`, with an array for each datum."""
 
-    logprobs: Sequence[Array]
-    metrics: Mapping[str, float]
-    values: Sequence[Array] | None = None  # a value head's output at each position
-    computed_tokens: int = (
-        0  # the tokens that the model ran, with each shared prefix once; 0 if that is not known
-    )
+    logprobs: Sequence[Array]  # Each has the shape of its datum's `target_tokens`.
+    metrics: Mapping[str, float]  # Each name ends in a colon and a reduction, as in "loss:sum".
+    values: Sequence[Array] | None = None  # A value head's output at each position.
+    # The tokens that the model ran, counting each shared prefix once. It is 0 if that is unknown.
+    computed_tokens: int = 0
 
 
 @dataclass(frozen=True)
 class AdamParams:
-    """One AdamW step. A `grad_clip_norm` of zero turns clipping off."""
+    """The settings of one AdamW step. A `grad_clip_norm` of zero turns clipping off."""
 
     learning_rate: float = 1e-4
     beta1: float = 0.9
@@ -55,9 +61,9 @@ class AdamParams:
 
 @dataclass(frozen=True)
 class OptimStepResult:
-    """`grad_norm` is taken before clipping. Only a finite gradient is applied."""
+    """The outcome of one optimizer step, which is applied only if its gradient is finite."""
 
-    grad_norm: float
+    grad_norm: float  # Before clipping.
     had_gradient: bool
-    failed_passes: int = 0
-    has_norm: bool = True  # some servers report none, and `grad_norm` is then 0
+    failed_passes: int = 0  # The `forward_backward` calls that failed since the previous step.
+    has_norm: bool = True  # Some servers report no norm, and `grad_norm` is then 0.

@@ -1,15 +1,17 @@
-"""What an engine has done lately, for the dashboard: each model's curves, and tokens by the second.
+"""Records what an engine has done lately, for the dashboard: training curves and token rates.
 
-It is kept in memory, within bounds, and only the event loop touches it.
+The records are in memory and of bounded size. Only the event loop touches them.
 """
 
 import math
 import time
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import numpy as np
+from cachetools import FIFOCache
 
 from tinsmith.core.sampling import SampleResult
 from tinsmith.core.training import (
@@ -21,64 +23,90 @@ from tinsmith.core.training import (
     OptimStepResult,
 )
 
-MAX_CURVE_POINTS = 4096  # of a curve
-MAX_MODELS_PER_USER = 64  # of a user
-PERIOD_SECONDS, _PERIODS = 5, 180
-_RATE_PERIODS = 6  # a request counts when it ends, so a rate is a mean over several
+MAX_CURVE_POINTS = 4096
+MAX_MODELS_PER_USER = 64
 METRICS = ("loss", "grad_norm", "tokens_per_second", "tokens", "learning_rate", "time/step")
+
+PERIOD_SECONDS = 5  # Tokens are counted in periods of this length.
+_NUM_PERIODS = 180
+_PERIODS_PER_RATE = 6  # A request is counted when it ends, so a rate is a mean over several.
+
+TokenUse: TypeAlias = Literal["trained", "sampled"]
 
 
 @dataclass
-class _Pending:
-    """The passes since a model's last step."""
+class _StepTotals:
+    """Sums over a model's `forward_backward` calls since its last optimizer step."""
 
     loss: float = 0.0
-    weight: float = 0.0  # NaN if the loss has no mean
+    weight: float = 0.0  # The sum of the tokens' weights, or NaN if the loss has no mean.
     tokens: int = 0
+
+    @property
+    def reported_loss(self) -> float:
+        """The mean loss if it has a mean, or else the sum."""
+        if not self.tokens:
+            return math.nan
+        return self.loss / self.weight if self.weight > 0 else self.loss
 
 
 class Curve:
-    """When it is full, each two points become their mean. So it always covers the whole run."""
+    """One model's `METRICS` at each optimizer step.
+
+    When it is full, each pair of points is merged into their mean, so it always covers the whole
+    run.
+    """
 
     def __init__(self) -> None:
         self.steps = 0
-        self.stepped_at = math.nan
-        self.pending = _Pending()
-        self._stride = 1
-        self._sums = np.zeros(
-            (16, 2, len(METRICS))
-        )  # for each point, of its finite values and of their number
+        self.last_step_at = math.nan
+        self.pending = _StepTotals()
+        self._steps_per_point = 1
+        # [points, 2, metrics]: the sum of a point's finite values, and their number.
+        self._totals = np.zeros((16, 2, len(METRICS)))
 
     def add(self, values: Sequence[float]) -> None:
-        if self.steps == len(self._sums) * self._stride:
-            self._sums = np.concatenate([self._sums, np.zeros_like(self._sums)])
-            if len(self._sums) > MAX_CURVE_POINTS:
-                self._sums, self._stride = self._sums[::2] + self._sums[1::2], 2 * self._stride
-        finite = np.isfinite(values)
-        self._sums[self.steps // self._stride] += np.where(finite, values, 0), finite
+        """Adds one step, with a value for each of `METRICS`."""
+        if self.steps == len(self._totals) * self._steps_per_point:
+            self._double_capacity()
+        is_finite = np.isfinite(values)
+        point = self._totals[self.steps // self._steps_per_point]
+        point[0] += np.where(is_finite, values, 0)
+        point[1] += is_finite
         self.steps += 1
 
     def columns(self) -> dict[str, list[float]]:
-        count = math.ceil(self.steps / self._stride)
+        """Returns the points as a column for each metric, and a "step" column of where each ends."""
+        num_points = math.ceil(self.steps / self._steps_per_point)
         with np.errstate(invalid="ignore"):
-            means = self._sums[:count, 0] / self._sums[:count, 1]
-        steps = np.minimum(np.arange(1, count + 1) * self._stride, self.steps)
-        return {"step": steps.tolist(), **dict(zip(METRICS, means.T.tolist(), strict=True))}
+            means = self._totals[:num_points, 0] / self._totals[:num_points, 1]
+        point_ends = np.arange(1, num_points + 1) * self._steps_per_point
+        steps = np.minimum(point_ends, self.steps)
+        metric_columns = dict(zip(METRICS, means.T.tolist(), strict=True))
+        return {"step": steps.tolist(), **metric_columns}
+
+    def _double_capacity(self) -> None:
+        self._totals = np.concatenate([self._totals, np.zeros_like(self._totals)])
+        if len(self._totals) > MAX_CURVE_POINTS:
+            self._totals = self._totals[::2] + self._totals[1::2]
+            self._steps_per_point *= 2
 
 
 class Activity:
-    """`asked` counts the tokens of "passes" and "prompts" in requests, and `computed` those that the model ran."""
+    """One engine's curves and token counts."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.curves: defaultdict[str, OrderedDict[str, Curve]] = defaultdict(
-            OrderedDict
-        )  # by user and model
-        self.asked: Counter[str] = Counter()
-        self.computed: Counter[str] = Counter()
+        # By user, and then by model id. The model that was trained longest ago is evicted first.
+        # In an `LRUCache`, the dashboard's reads would count as use too.
+        self.curves: defaultdict[str, FIFOCache[str, Curve]] = defaultdict(
+            lambda: FIFOCache(MAX_MODELS_PER_USER)
+        )
+        # The tokens that requests held, and those that the model ran after sharing prefixes. The
+        # keys are "passes" for training and "prompts" for sampling.
+        self.requested_tokens: Counter[str] = Counter()
+        self.computed_tokens: Counter[str] = Counter()
         self._clock = clock
-        self._periods: defaultdict[str, Counter[int]] = defaultdict(
-            Counter
-        )  # the tokens of each use in each
+        self._tokens_by_period: defaultdict[TokenUse, Counter[int]] = defaultdict(Counter)
 
     def record_forward_backward(
         self,
@@ -89,64 +117,67 @@ class Activity:
         result: ForwardBackwardResult,
         backward: bool,
     ) -> None:
+        """Counts a call's tokens, and adds its loss to the model's next point if it trained."""
         tokens = sum(len(datum.tokens) for datum in data)
-        self.asked["passes"] += tokens
-        self.computed["passes"] += min(
-            result.computed_tokens or tokens, tokens
-        )  # padding saves nothing
-        if backward:
-            self._count("trained", tokens)
-            pending = self._curve(user, model_id).pending
-            pending.weight += (
-                _weight(data) if loss.name == "cross_entropy" and not loss.formula else math.nan
-            )
-            pending.loss += result.metrics["loss:sum"]
-            pending.tokens += tokens
+        self.requested_tokens["passes"] += tokens
+        # With padding the model runs more tokens than were asked for, which counts as no saving.
+        self.computed_tokens["passes"] += min(result.computed_tokens or tokens, tokens)
+        if not backward:
+            return
+        self._count_tokens("trained", tokens)
+        pending = self._curve_to_update(user, model_id).pending
+        pending.weight += _total_weight(data, loss)
+        pending.loss += result.metrics["loss:sum"]
+        pending.tokens += tokens
 
     def record_optim_step(
         self, user: str, model_id: str, params: AdamParams, result: OptimStepResult
     ) -> None:
-        now, curve = self._clock(), self._curve(user, model_id)
-        done, seconds = curve.pending, now - curve.stepped_at
-        loss = (
-            (done.loss / done.weight if done.weight > 0 else done.loss) if done.tokens else math.nan
-        )
-        rate = done.tokens / seconds if seconds > 0 else math.nan
-        curve.add([loss, result.grad_norm, rate, done.tokens, params.learning_rate, seconds])
-        curve.pending, curve.stepped_at = _Pending(), now
+        now = self._clock()
+        curve = self._curve_to_update(user, model_id)
+        loss = curve.pending.reported_loss
+        tokens = curve.pending.tokens
+        seconds = now - curve.last_step_at
+        rate = tokens / seconds if seconds > 0 else math.nan
+        curve.add([loss, result.grad_norm, rate, tokens, params.learning_rate, seconds])
+        curve.pending = _StepTotals()
+        curve.last_step_at = now
 
-    def sampled(self, prompt_tokens: int, result: SampleResult) -> None:
-        self._count("sampled", sum(len(sample.tokens) for sample in result.samples))
-        self.asked["prompts"] += prompt_tokens * len(result.samples)
-        self.computed["prompts"] += prompt_tokens - result.cached_tokens
+    def record_sample(self, prompt_tokens: int, result: SampleResult) -> None:
+        self._count_tokens("sampled", sum(len(sample.tokens) for sample in result.samples))
+        self.requested_tokens["prompts"] += prompt_tokens * len(result.samples)
+        self.computed_tokens["prompts"] += prompt_tokens - result.cached_tokens
 
-    def rates(self, use: str) -> Array:
-        """Tokens "trained" or "sampled" a second, at the end of each of the last periods. The last ends now."""
-        last, elapsed = divmod(self._clock(), PERIOD_SECONDS)
-        counts = [self._periods[use][int(last) - back] for back in reversed(range(_PERIODS))]
-        seconds = np.full(_PERIODS, float(_RATE_PERIODS * PERIOD_SECONDS))
-        seconds[-1] -= PERIOD_SECONDS - elapsed
-        rates: Array = np.convolve(counts, np.ones(_RATE_PERIODS))[:_PERIODS] / seconds
+    def rates(self, use: TokenUse) -> Array:
+        """Returns the tokens per second at the end of each recent period. The last ends now."""
+        current_period, elapsed = divmod(self._clock(), PERIOD_SECONDS)
+        first_period = int(current_period) - _NUM_PERIODS + 1
+        counts = [self._tokens_by_period[use][first_period + i] for i in range(_NUM_PERIODS)]
+        window_tokens = np.convolve(counts, np.ones(_PERIODS_PER_RATE))[:_NUM_PERIODS]
+        window_seconds = np.full(_NUM_PERIODS, float(_PERIODS_PER_RATE * PERIOD_SECONDS))
+        window_seconds[-1] -= PERIOD_SECONDS - elapsed
+        rates: Array = window_tokens / window_seconds
         return rates
 
-    def _curve(self, user: str, model_id: str) -> Curve:
-        """Makes room, if it must, by forgetting the user's model that has been idle longest."""
-        own = self.curves[user]
-        if model_id not in own:
-            own[model_id] = Curve()
-        own.move_to_end(model_id)
-        if len(own) > MAX_MODELS_PER_USER:
-            own.popitem(last=False)
-        return own[model_id]
+    def _curve_to_update(self, user: str, model_id: str) -> Curve:
+        curves = self.curves[user]
+        curve = curves.get(model_id) or Curve()
+        curves[model_id] = curve  # Setting it again moves it to the back of the eviction queue.
+        return curve
 
-    def _count(self, use: str, tokens: int) -> None:
-        periods = self._periods[use]
-        periods[int(self._clock() // PERIOD_SECONDS)] += tokens
-        if len(periods) > _PERIODS:
-            del periods[min(periods)]
+    def _count_tokens(self, use: TokenUse, tokens: int) -> None:
+        counts = self._tokens_by_period[use]
+        counts[int(self._clock() // PERIOD_SECONDS)] += tokens
+        if len(counts) > _NUM_PERIODS:
+            del counts[min(counts)]
 
 
-def _weight(data: Sequence[Datum]) -> float:
-    """Weights of both signs are advantages or a custom loss's slopes, and make no mean."""
-    flat = np.concatenate([datum.inputs["weights"].ravel() for datum in data])
-    return float(flat.sum(dtype=np.float64)) if (flat >= 0).all() else math.nan
+def _total_weight(data: Sequence[Datum], loss: LossSpec) -> float:
+    """Returns what to divide a summed loss by for its mean, or NaN if it has no mean.
+
+    Only cross-entropy has one. Negative weights are advantages or a custom loss's gradients.
+    """
+    if loss.name != "cross_entropy" or loss.formula:
+        return math.nan
+    weights = np.concatenate([datum.inputs["weights"].ravel() for datum in data])
+    return float(weights.sum(dtype=np.float64)) if (weights >= 0).all() else math.nan

@@ -1,4 +1,4 @@
-"""Moves weights between models and the store, and from one checkpoint to another."""
+"""Saves models as checkpoints in the store, loads them from there, and copies checkpoints."""
 
 import asyncio
 import contextlib
@@ -10,26 +10,30 @@ from pathlib import Path
 
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
-from tinsmith.core.errors import NotFoundError, UserError
+from tinsmith.core.errors import NotFoundError, UserError, translate_os_errors
 from tinsmith.core.weights import LAYER_GROUPS, ModelSpec, ModelState, Weights
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import model_id_of, session_of
-from tinsmith.engine.model_queue import spawn
 from tinsmith.engine.registry import EngineRegistry
 from tinsmith.store.checkpoints import copying
 from tinsmith.store.db.checkpoints import CheckpointRecord
 from tinsmith.store.store import Store
-from tinsmith.system.futures import Turns
+from tinsmith.system.futures import KeyedLock, spawn
 
 
 class CheckpointManager:
-    """A call on a model takes its place in the model's queue, and among the calls on its path, at once."""
+    """Moves state between the engines and the store.
+
+    When `save` or `load_into` is called, it takes its place both in its model's queue and among the
+    other calls on its path. So a load that follows a save finds the checkpoint, even if nobody
+    waited for the save.
+    """
 
     def __init__(self, engines: EngineRegistry, store: Store) -> None:
         self._engines = engines
         self._store = store
-        self._turn = Turns()
-        self._last_saves = weakref.WeakValueDictionary[str, asyncio.Task[CheckpointPath]]()
+        self._path_lock = KeyedLock()
+        self._last_save_by_model = weakref.WeakValueDictionary[str, asyncio.Task[CheckpointPath]]()
 
     def save(
         self,
@@ -38,46 +42,50 @@ class CheckpointManager:
         options: SaveOptions,
         chat: ChatFormat | None = None,
     ) -> Awaitable[CheckpointPath]:
-        """Done only when the checkpoint is on disk. A model trains on meanwhile, as far as its next save.
+        """Saves the model that `path` names. The result is ready once the files are on disk.
 
-        `chat` is recorded in the place of the model's own format.
+        The model trains on meanwhile, as far as its next save. If `chat` is given, it is recorded
+        in the place of the model's own chat format.
         """
+        model_id = path.run
+        if path.kind == "external_weights":
+            if options.recipients is not None:
+                copying.parse_recipients(options.recipients)  # A bad key fails before any work.
+            return spawn(self._store_folder(engine.write_weights(model_id), path, options))
+        # Each save holds a copy of the state until it is written. So that copies cannot pile up
+        # behind a slow disk, a model's next save waits for its previous one.
+        previous_save = self._last_save_by_model.get(model_id)
+        exporting = engine.export(model_id, optimizer=path.kind == "weights", after=previous_save)
+        saving = spawn(self._store_state(exporting, engine.info.name, path, options, chat))
+        self._last_save_by_model[model_id] = saving
+        return saving
 
-        async def write(exported: Awaitable[ModelState]) -> CheckpointPath:
-            async with self._turn(path):
-                state = await exported
-                await self._store.save(
-                    path,
-                    engine.info.name,
-                    state if chat is None else state.with_chat(chat),
-                    options,
-                )
-            return path
+    async def _store_state(
+        self,
+        exporting: Awaitable[ModelState],
+        base_model: str,
+        path: CheckpointPath,
+        options: SaveOptions,
+        chat: ChatFormat | None,
+    ) -> CheckpointPath:
+        async with self._path_lock(path):
+            state = await exporting
+            if chat is not None:
+                state = state.with_chat(chat)
+            await self._store.save(path, base_model, state, options)
+        return path
 
-        async def link(written: Awaitable[Path]) -> CheckpointPath:
-            async with self._turn(path):
-                try:
-                    folder = await written
-                except OSError as error:
-                    raise UserError(
-                        f"the server could not write {path}: {error.strerror or error}"
-                    ) from error
-                try:
-                    await self._store.save_folder(path, folder, options)
-                finally:
-                    self._store.scratch.delete(folder)
-            return path
-
-        if path.kind != "external_weights":
-            # Each holds a copy of the state until it is written, so they must not pile up behind a slow disk.
-            exported = engine.export(
-                path.run, optimizer=path.kind == "weights", after=self._last_saves.get(path.run)
-            )
-            saving = self._last_saves[path.run] = spawn(write(exported))
-            return saving
-        if options.recipients is not None:
-            copying.parse_recipients(options.recipients)
-        return spawn(link(engine.write_weights(path.run)))
+    async def _store_folder(
+        self, writing: Awaitable[Path], path: CheckpointPath, options: SaveOptions
+    ) -> CheckpointPath:
+        async with self._path_lock(path):
+            with translate_os_errors(f"the server could not write {path}"):
+                folder = await writing
+            try:
+                await self._store.save_folder(path, folder, options)
+            finally:
+                self._store.scratch.delete(folder)
+        return path
 
     async def load_new(
         self,
@@ -88,23 +96,25 @@ class CheckpointManager:
         optimizer: bool,
         critic: bool,
     ) -> Engine:
-        """Creates a model. Weights alone stay on disk until they are used, because the SDK downloads this way."""
+        """Creates a model from a checkpoint, and returns its engine.
+
+        Weights without an optimizer stay on disk until they are used, because the SDK downloads a
+        checkpoint by loading it into a model and exporting that.
+        """
         async with self._store.hold(path) as checkpoint:
-            engine = self._engines.for_checkpoint(
-                checkpoint, base_model, await self._store.base_fingerprint(checkpoint)
-            )
+            fingerprint = await self._store.base_fingerprint(checkpoint)
+            engine = self._engines.for_checkpoint(checkpoint, base_model, fingerprint)
             async with self._store.open(checkpoint, optimizer=optimizer) as opened:
                 outline = await opened.placeholder_weights()
                 engine.check_weights(outline)
-                spec = dataclasses.replace(
-                    outline.spec, value_head=outline.spec.value_head or critic
-                )
+                value_head = outline.spec.value_head or critic
+                spec = dataclasses.replace(outline.spec, value_head=value_head)
                 if optimizer or spec != outline.spec:
-                    _check_optimizer(checkpoint, spec, optimizer=optimizer)
+                    _check_optimizer_fits(checkpoint, spec, optimizer=optimizer)
                     async with opened.lazy_state() as state:
-                        await engine.restore_model(model_id, _for_model(state, spec))
+                        await engine.restore_model(model_id, _with_spec(state, spec))
                 else:
-                    await engine.adopt_model(model_id, spec, opened.link_weights)
+                    await engine.create_offloaded_model(model_id, spec, opened.link_weights)
         return engine
 
     def load_into(
@@ -113,43 +123,45 @@ class CheckpointManager:
         """Replaces a live model's weights and optimizer, and drops its pending gradient."""
         spec = engine.spec(model_id)
 
-        async def read() -> ModelState:
-            async with self._turn(path), self._store.hold(path) as checkpoint:
+        async def read_state() -> ModelState:
+            async with self._path_lock(path), self._store.hold(path) as checkpoint:
                 fingerprint = await self._store.base_fingerprint(checkpoint)
+                # This raises if the checkpoint belongs to another of the server's engines.
                 self._engines.for_checkpoint(checkpoint, engine.info.name, fingerprint)
                 engine.check_base(fingerprint)
-                for name in ("rank", *(LAYER_GROUPS if spec.is_lora else ())):
-                    if (saved := getattr(checkpoint.spec, name)) != getattr(spec, name):
-                        raise UserError(
-                            f"checkpoint {path} has {name}={saved}, "
-                            f"but this model has {name}={getattr(spec, name)}. "
-                            "Use create_training_client_from_state."
-                        )
-                _check_optimizer(checkpoint, spec, optimizer=optimizer)
-                return _for_model(await self._store.read(checkpoint, optimizer=optimizer), spec)
+                _check_same_layers(checkpoint, spec)
+                _check_optimizer_fits(checkpoint, spec, optimizer=optimizer)
+                state = await self._store.read(checkpoint, optimizer=optimizer)
+                return _with_spec(state, spec)
 
-        return engine.replace_model(model_id, spawn(read()))
+        return engine.replace_model(model_id, spawn(read_state()))
 
     async def copy(
-        self, source: CheckpointPath, project: str | None, ttl: int | None, key: str, owner: str
+        self,
+        source: CheckpointPath,
+        project: str | None,
+        ttl_seconds: int | None,
+        idempotency_key: str,
+        owner: str,
     ) -> CheckpointPath:
-        """A repeat with the same `key` finds the first copy."""
-        session_id = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{source}#{key}"))
+        """Copies a checkpoint to a new run. A retry with the same key finds the first copy."""
+        session_id = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{source}#{idempotency_key}"))
         path = dataclasses.replace(source, run=model_id_of(session_id, 0))
-        async with self._turn(path):
+        async with self._path_lock(path):
             with contextlib.suppress(NotFoundError):
-                return (await self._store.find(path)).path
+                first_copy = await self._store.find(path)
+                return first_copy.path
             async with (
-                self._store.hold(source) as found,
-                self._store.open(found, optimizer=True) as opened,
+                self._store.hold(source) as original,
+                self._store.open(original, optimizer=True) as opened,
             ):
-                options = SaveOptions(ttl_seconds=ttl, metadata=found.metadata)
-                await self.add_alone(
-                    path, opened.folder, found.base_model, found.spec, project, options, owner
+                options = SaveOptions(ttl_seconds=ttl_seconds, metadata=original.metadata)
+                await self.add_standalone(
+                    path, opened.folder, original.base_model, original.spec, project, options, owner
                 )
         return path
 
-    async def add_alone(
+    async def add_standalone(
         self,
         path: CheckpointPath,
         folder: Path,
@@ -159,20 +171,35 @@ class CheckpointManager:
         options: SaveOptions,
         owner: str,
     ) -> None:
-        """Adds a checkpoint that no model made, in a run and a finished session of its own."""
-        records, session_id = self._store.records, session_of(path.run)
+        """Stores a folder that no model made, under a run and a finished session of its own."""
+        records = self._store.records
+        session_id = session_of(path.run)
+        session_details = {"project_id": project} if project else {}
 
         async def add_run() -> None:
-            await records.open_session(
-                session_id, {"project_id": project} if project else {}, owner
-            )
+            await records.open_session(session_id, session_details, owner)
             await records.add_run(path.run, session_id, base_model, spec, {})
             await records.finish_session(session_id, "success", None)
 
         await self._store.save_folder(path, folder, options, add_run)
 
 
-def _check_optimizer(checkpoint: CheckpointRecord, spec: ModelSpec, *, optimizer: bool) -> None:
+def _check_same_layers(checkpoint: CheckpointRecord, spec: ModelSpec) -> None:
+    """Raises `UserError` unless a checkpoint has a live model's rank and adapts the same layers."""
+    field_names = ("rank", *LAYER_GROUPS) if spec.is_lora else ("rank",)
+    for name in field_names:
+        saved_value = getattr(checkpoint.spec, name)
+        model_value = getattr(spec, name)
+        if saved_value != model_value:
+            raise UserError(
+                f"checkpoint {checkpoint.path} has {name}={saved_value}, but this model has "
+                f"{name}={model_value}. Use create_training_client_from_state."
+            )
+
+
+def _check_optimizer_fits(
+    checkpoint: CheckpointRecord, spec: ModelSpec, *, optimizer: bool
+) -> None:
     if optimizer and spec.value_head and not checkpoint.spec.value_head:
         raise UserError(
             f"{checkpoint.path} has no value head, "
@@ -180,8 +207,7 @@ def _check_optimizer(checkpoint: CheckpointRecord, spec: ModelSpec, *, optimizer
         )
 
 
-def _for_model(state: ModelState, spec: ModelSpec) -> ModelState:
-    """A critic starts its own value head if the state has none."""
-    return ModelState(
-        Weights(spec, state.weights.tensors, chat=state.weights.chat), state.optimizer
-    )
+def _with_spec(state: ModelState, spec: ModelSpec) -> ModelState:
+    """Gives a state a model's spec. If that adds a value head, the backend initializes one."""
+    weights = Weights(spec, state.weights.tensors, chat=state.weights.chat)
+    return ModelState(weights, state.optimizer)

@@ -1,4 +1,4 @@
-"""The trainer and a sampler in another process take turns at one device's memory."""
+"""Time-slices one device's memory between the trainer and a sampler in another process."""
 
 import asyncio
 import contextlib
@@ -11,95 +11,116 @@ logger = logging.getLogger(__name__)
 
 Side: TypeAlias = Literal["trainer", "sampler"]
 
-_OTHER: dict[Side, Side] = {"trainer": "sampler", "sampler": "trainer"}
-_LEAST_COST, _MOST_COST = (
-    0.05,
-    5.0,
-)  # seconds; a handover that waited for a restart says nothing about the next
-_TURN_IN_COSTS = 10
+_OTHER_SIDE: dict[Side, Side] = {"trainer": "sampler", "sampler": "trainer"}
+# Bounds on the measured cost of switching there and back. A switch that had to wait for a restart
+# says nothing about the next.
+_MIN_SWITCH_SECONDS = 0.05
+_MAX_SWITCH_SECONDS = 5.0
+_SLICE_IN_SWITCHES = 10  # A time slice is this many times that cost.
 
 
 class Colocation:
-    """One side has the memory, and the sampler is first. Work that has begun is never interrupted.
+    """Lets one side at a time use the device's memory, starting with the sampler.
 
-    While the other side waits, a turn admits new work for ten times what a handover there and back costs, or for as
-    long as the last turn overran if that is more. It ends sooner once it has been idle for one such cost.
+    Work that has begun is never interrupted. While the other side waits, the owner may start new
+    work for one time slice: ten times what a switch there and back costs, or as long as the
+    previous owner overran its own slice if that is more. The slice ends early once the owner has
+    been idle for as long as one such switch.
     """
 
-    def __init__(self, hand_to: Callable[[Side], Awaitable[None]]) -> None:
-        self._hand_to = hand_to
+    def __init__(self, switch_to: Callable[[Side], Awaitable[None]]) -> None:
+        """`switch_to` frees the memory for the side that it is given."""
+        self._switch_to = switch_to
         self._owner: Side = "sampler"
-        self._working: set[asyncio.Event] = set()
+        # Each piece of work is an event, which is set when it may start.
+        self._running: set[asyncio.Event] = set()
         self._waiting: dict[Side, list[asyncio.Event]] = {"trainer": [], "sampler": []}
-        self._costs: dict[Side, float] = {"trainer": 0.0, "sampler": 0.0}
-        self._due = self._used_at = -math.inf
-        self._closed_at: float | None = None  # since when the owner's new work has had to wait
-        self._left = asyncio.Event()
-        self._referee: asyncio.Task[None] | None = None
+        self._last_switch_seconds: dict[Side, float] = {"trainer": 0.0, "sampler": 0.0}
+        self._slice_ends_at = -math.inf
+        self._last_used_at = -math.inf
+        self._draining_since: float | None = None  # While it is set, the owner's new work waits.
+        self._work_ended = asyncio.Event()
+        self._scheduler: asyncio.Task[None] | None = None
 
     @contextlib.asynccontextmanager
-    async def turn(self, side: Side) -> AsyncIterator[None]:
-        """The work inside must not wait for anything that has yet to get a turn."""
-        admitted = asyncio.Event()
-        self._waiting[side].append(admitted)
+    async def use_memory(self, side: Side) -> AsyncIterator[None]:
+        """Waits until `side` owns the memory, and keeps it there for the length of the block.
+
+        The block must not wait for other work that has yet to get the memory, or it deadlocks.
+        """
+        may_start = asyncio.Event()
+        self._waiting[side].append(may_start)
         if side != self._owner:
-            self._referee = self._referee or asyncio.create_task(self._take_turns())
-        elif self._closed_at is None:
-            self._admit()
+            self._scheduler = self._scheduler or asyncio.create_task(self._switch_while_contended())
+        elif self._draining_since is None:
+            self._start_waiting_work()
         try:
-            await admitted.wait()
+            await may_start.wait()
             yield
         finally:
-            if admitted.is_set():
-                self._working.remove(admitted)
-                self._used_at = _now()
+            if may_start.is_set():
+                self._running.remove(may_start)
+                self._last_used_at = _now()
             else:
-                self._waiting[side].remove(admitted)
-            self._left.set()
+                self._waiting[side].remove(may_start)
+            self._work_ended.set()
 
     @property
-    def _cost(self) -> float:
-        return min(max(sum(self._costs.values()), _LEAST_COST), _MOST_COST)
+    def _round_trip_seconds(self) -> float:
+        measured = sum(self._last_switch_seconds.values())
+        return min(max(measured, _MIN_SWITCH_SECONDS), _MAX_SWITCH_SECONDS)
 
-    def _admit(self) -> None:
-        self._closed_at = None
-        waiting, self._waiting[self._owner] = self._waiting[self._owner], []
-        self._working.update(waiting)
-        for admitted in waiting:
-            admitted.set()
+    def _start_waiting_work(self) -> None:
+        self._draining_since = None
+        waiting = self._waiting[self._owner]
+        self._waiting[self._owner] = []
+        self._running.update(waiting)
+        for may_start in waiting:
+            may_start.set()
 
-    async def _take_turns(self) -> None:
-        while self._waiting[_OTHER[self._owner]]:
-            ends = self._due if self._working else min(self._due, self._used_at + self._cost)
-            if self._closed_at is None and _now() < ends:
-                await self._until_one_leaves(ends)
-                continue
-            self._closed_at = _now() if self._closed_at is None else self._closed_at
-            await (
-                self._until_one_leaves(None)
-                if self._working
-                else self._hand_over(_now() - self._closed_at)
-            )
-        self._admit()  # those who waited for the other side may have given up
-        self._referee = None
+    async def _switch_while_contended(self) -> None:
+        while self._waiting[_OTHER_SIDE[self._owner]]:
+            if self._draining_since is None:
+                deadline = self._slice_deadline()
+                if _now() < deadline:
+                    await self._wait_for_work_to_end(deadline)
+                    continue
+                self._draining_since = _now()
+            if self._running:
+                await self._wait_for_work_to_end(None)
+            else:
+                await self._switch_sides(overrun_seconds=_now() - self._draining_since)
+        # The other side may have given up while the owner's new work was held back for it.
+        self._start_waiting_work()
+        self._scheduler = None
 
-    async def _until_one_leaves(self, deadline: float | None) -> None:
-        self._left.clear()
+    def _slice_deadline(self) -> float:
+        if self._running:
+            return self._slice_ends_at
+        return min(self._slice_ends_at, self._last_used_at + self._round_trip_seconds)
+
+    async def _wait_for_work_to_end(self, deadline: float | None) -> None:
+        """Waits until any one piece of work ends or gives up, or until the deadline."""
+        self._work_ended.clear()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
-                await self._left.wait()
+                await self._work_ended.wait()
 
-    async def _hand_over(self, overrun: float) -> None:
-        side, began = _OTHER[self._owner], _now()
+    async def _switch_sides(self, overrun_seconds: float) -> None:
+        side = _OTHER_SIDE[self._owner]
+        started_at = _now()
         try:
-            await self._hand_to(side)
-        except (
-            Exception
-        ):  # nobody may be left waiting, and work that then lacks memory reports that itself
+            await self._switch_to(side)
+        except Exception:
+            # Nobody may be left waiting. Work that then lacks memory reports that itself.
             logger.exception("The device's memory could not be freed for the %s.", side)
-        self._owner, self._costs[side], self._used_at = side, _now() - began, _now()
-        self._due = _now() + max(_TURN_IN_COSTS * self._cost, overrun)
-        self._admit()
+        now = _now()
+        self._owner = side
+        self._last_switch_seconds[side] = now - started_at
+        self._last_used_at = now
+        slice_seconds = max(_SLICE_IN_SWITCHES * self._round_trip_seconds, overrun_seconds)
+        self._slice_ends_at = now + slice_seconds
+        self._start_waiting_work()
 
 
 def _now() -> float:

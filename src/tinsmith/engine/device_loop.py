@@ -1,7 +1,11 @@
-"""The one thread that touches the model. It runs small units of work, and the choice between them is fairness."""
+"""The one thread that touches the model, and shares its time fairly among users and the sampler.
+
+Training work is a *job*: a generator that yields between small units, such as micro-batches.
+"""
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import queue
 import threading
@@ -19,190 +23,219 @@ from tinsmith.core.weights import Policy
 
 T = TypeVar("T")
 
-_STALLED_SECONDS = 0.02  # between looks at a sampler whose requests only wait
+_STALLED_POLL_SECONDS = 0.02  # How often to step a sampler whose requests are all waiting.
+
+
+@dataclass(frozen=True)
+class _Job:
+    generator: Generator[None, None, Any]
+    future: Future[Any]
+
+    def advance(self) -> bool:
+        """Runs one unit, and returns whether there are more."""
+        if self.future.cancelled():
+            self.generator.close()
+            return False
+        try:
+            next(self.generator)
+        except StopIteration as stop:
+            _resolve(self.future, stop.value)
+        except Exception as error:
+            _resolve(self.future, error)
+        else:
+            return True
+        return False
 
 
 class DeviceLoop:
-    """Users take turns a unit at a time, and each user's jobs take turns at those units.
+    """Runs jobs and sampler steps on one thread.
 
-    While the sampler has work too, it gets as much time as all of them.
+    Units are scheduled round-robin among users, and then round-robin among each user's jobs. While
+    the sampler has work too, it gets as much time as all of the jobs together.
     """
 
-    def __init__(self, sampler: Sampler | None, on_step: Callable[[], None] = lambda: None) -> None:
-        """`on_step` is called on the thread after each step of the sampler."""
-        self._on_step = on_step
-        self._sampler = cast(Sampler, sampler)  # only `sample` leads to its use
-        self._tickets = itertools.count()
+    def __init__(
+        self, sampler: Sampler | None, on_sampler_step: Callable[[], None] = lambda: None
+    ) -> None:
+        """Starts the thread, which calls `on_sampler_step` after each step of the sampler."""
+        self._on_sampler_step = on_sampler_step
+        self._sampler = cast(Sampler, sampler)  # It is used only after a call of `sample`.
+        self._request_ids = itertools.count()
+        # Other threads change the loop's state only by sending it functions to call.
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        # From here on, only the thread touches these.
-        self._jobs: dict[
-            str, deque[tuple[Generator[None, None, Any], Future[Any]]]
-        ] = {}  # by user, the next first
-        self._samples: dict[int, Future[SampleResult]] = {}
-        self._owed_to_sampler = 0.0
-        self._counted_until = time.monotonic()
-        self._running = True
-        self._thread = threading.Thread(target=self._serve, name="tinsmith-device", daemon=True)
+
+        # Only the device thread touches these.
+        self._jobs_by_user: dict[str, deque[_Job]] = {}  # The user to serve next is first.
+        self._sample_futures: dict[int, Future[SampleResult]] = {}  # By request id.
+        self._seconds_owed_to_sampler = 0.0
+        self._lap_started_at = time.monotonic()
+        self._is_running = True
+
+        self._thread = threading.Thread(target=self._run_loop, name="tinsmith-device", daemon=True)
         self._thread.start()
 
-    def run(self, job: Generator[None, None, T], user: str = "") -> asyncio.Future[T]:
-        """Runs a generator to its result. Other work may run wherever it yields."""
+    def run(self, generator: Generator[None, None, T], user: str = "") -> asyncio.Future[T]:
+        """Runs a generator to its return value. Other work may run wherever it yields."""
         future: Future[T] = Future()
-        self._inbox.put(lambda: self._jobs.setdefault(user, deque()).append((job, future)))
+        job = _Job(generator, future)
+        self._inbox.put(lambda: self._jobs_by_user.setdefault(user, deque()).append(job))
         return asyncio.wrap_future(future)
 
     def call(self, function: Callable[[], T], user: str = "") -> asyncio.Future[T]:
-        def job() -> Generator[None, None, T]:
+        """Runs a function as a job of one unit."""
+
+        def single_unit() -> Generator[None, None, T]:
             yield from ()
             return function()
 
-        return self.run(job(), user)
+        return self.run(single_unit(), user)
 
     def sample(
         self, policy: Policy, request: SampleRequest, on_token: TokenCallback | None
     ) -> asyncio.Future[SampleResult]:
-        """Cancelling the future stops the work. `on_token` is called on the event loop, always before the result."""
+        """Gives the sampler a request, which stops if the future is cancelled.
+
+        `on_token` is called on the caller's event loop, and always before the result arrives.
+        """
         future: Future[SampleResult] = Future()
-        ticket = next(self._tickets)
+        request_id = next(self._request_ids)
         loop = asyncio.get_running_loop()
-        relay = (lambda drawn: loop.call_soon_threadsafe(on_token, drawn)) if on_token else None
-        self._inbox.put(
-            lambda: self._add(
-                ticket, future, lambda: self._sampler.add(ticket, policy, request, relay)
-            )
-        )
-        future.add_done_callback(
-            lambda _: self._inbox.put(lambda: self._cancel(ticket))
-        )  # a no-op once it has ended
+        relay_token = functools.partial(loop.call_soon_threadsafe, on_token) if on_token else None
+
+        def add_request() -> None:
+            try:
+                self._sampler.add(request_id, policy, request, relay_token)
+            except Exception as error:
+                _resolve(future, error)
+            else:
+                self._sample_futures[request_id] = future
+
+        def cancel_if_unfinished() -> None:
+            if self._sample_futures.pop(request_id, None):
+                self._sampler.cancel(request_id)
+
+        self._inbox.put(add_request)
+        future.add_done_callback(lambda _: self._inbox.put(cancel_if_unfinished))
         return asyncio.wrap_future(future)
 
-    def close(self) -> None:
-        """Stops at the next yield or pause, and cancels the rest."""
-        self._inbox.put(lambda: setattr(self, "_running", False))
-        self._thread.join()
-        for future in [
-            *self._samples.values(),
-            *(future for jobs in self._jobs.values() for _, future in jobs),
-        ]:
-            future.cancel()
-
     def pause(self) -> None:
-        """Lets the sampler have its share. A job calls this wherever it cannot yield."""
-        if (
-            self._samples
-        ):  # or the time that a GPU takes for the job's queued work would be charged to the sampler
+        """Gives the sampler the time that it is owed. A job calls this wherever it cannot yield."""
+        if self._sample_futures:
+            # Otherwise the GPU's time for the job's queued kernels would be charged to the sampler.
             self._sampler.wait_for_device()
-        self._share_with_sampler()
-        if not self._running:
+        self._repay_sampler()
+        if not self._is_running:
             raise UserError("the server is stopping")
 
-    def _serve(self) -> None:
-        while self._running:
-            if self._jobs:
-                self._step_job()
+    def close(self) -> None:
+        """Stops the thread at the next yield or pause, and cancels all unfinished work."""
+        self._inbox.put(self._stop)
+        self._thread.join()
+        for future in self._sample_futures.values():
+            future.cancel()
+        for jobs in self._jobs_by_user.values():
+            for job in jobs:
+                job.future.cancel()
+
+    # The methods below run on the device thread.
+
+    def _stop(self) -> None:
+        self._is_running = False
+
+    def _run_loop(self) -> None:
+        while self._is_running:
+            if self._jobs_by_user:
+                self._advance_next_job()
             else:
                 self._sample_or_wait()
-                self._owed_to_sampler, self._counted_until = 0.0, time.monotonic()
-            self._share_with_sampler()
+                # Time in which no job wanted the device is owed to nobody.
+                self._seconds_owed_to_sampler = 0.0
+                self._lap_started_at = time.monotonic()
+            self._repay_sampler()
+
+    def _handle_message(self, timeout: float | None = None) -> None:
+        message = self._inbox.get(timeout=timeout)
+        message()
 
     def _sample_or_wait(self) -> None:
-        if not self._samples:
-            self._inbox.get()()
+        if not self._sample_futures:
+            self._handle_message()
         elif not self._step_sampler():
             with contextlib.suppress(queue.Empty):
-                self._inbox.get(timeout=_STALLED_SECONDS)()
+                self._handle_message(_STALLED_POLL_SECONDS)
 
-    def _share_with_sampler(self) -> None:
-        self._owed_to_sampler += self._lap()
-        while self._running:
+    def _repay_sampler(self) -> None:
+        """Empties the inbox, and steps the sampler for as long as jobs have had the device."""
+        self._seconds_owed_to_sampler += self._lap_seconds()
+        while self._is_running:
             if not self._inbox.empty():
-                self._inbox.get()()
-            elif self._samples and self._owed_to_sampler > 0:
-                advanced = self._step_sampler()
-                spent = self._lap()
-                self._owed_to_sampler = self._owed_to_sampler - spent if advanced else 0.0
+                self._handle_message()
+            elif self._sample_futures and self._seconds_owed_to_sampler > 0:
+                made_progress = self._step_sampler()
+                self._seconds_owed_to_sampler -= self._lap_seconds()
+                if not made_progress:
+                    self._seconds_owed_to_sampler = 0.0
             else:
                 break
-        if not self._samples:
-            self._owed_to_sampler = 0.0
+        if not self._sample_futures:
+            self._seconds_owed_to_sampler = 0.0
 
-    def _lap(self) -> float:
-        before, self._counted_until = self._counted_until, time.monotonic()
-        return self._counted_until - before
+    def _lap_seconds(self) -> float:
+        """Returns the time since the last lap, and starts the next."""
+        started_at = self._lap_started_at
+        self._lap_started_at = time.monotonic()
+        return self._lap_started_at - started_at
 
-    def _step_job(self) -> None:
-        user, jobs = next(iter(self._jobs.items()))
-        job, future = jobs.popleft()
-        if _advance(job, future):
-            jobs.append((job, future))
-        if self._jobs.pop(user):
-            self._jobs[user] = jobs
+    def _advance_next_job(self) -> None:
+        """Runs one unit of the next user's next job, and moves both to the back of their lines."""
+        user, jobs = next(iter(self._jobs_by_user.items()))
+        job = jobs.popleft()
+        if job.advance():
+            jobs.append(job)
+        del self._jobs_by_user[user]
+        if jobs:
+            self._jobs_by_user[user] = jobs
 
     def _step_sampler(self) -> bool:
-        """Returns False if its requests could only wait."""
-        steps = self._sampler.stats.steps
+        """Runs one step of the sampler. Returns False if its requests could only wait."""
+        steps_before = self._sampler.stats.steps
         try:
             outcomes = self._sampler.step()
-        except Exception as error:  # a fault that the sampler could not pin on a request; nobody may be left waiting
-            outcomes = dict.fromkeys(self._samples, error)
-            for ticket in outcomes:
-                with contextlib.suppress(Exception):
-                    self._sampler.cancel(ticket)
-        for ticket, outcome in outcomes.items():
-            if future := self._samples.pop(ticket, None):
-                _settle(future, outcome)
-        self._on_step()
-        return bool(outcomes) or self._sampler.stats.steps > steps
-
-    def _add(self, ticket: int, future: Future[SampleResult], add: Callable[[], None]) -> None:
-        try:
-            add()
         except Exception as error:
-            _settle(future, error)
-        else:
-            self._samples[ticket] = future
-
-    def _cancel(self, ticket: int) -> None:
-        if self._samples.pop(ticket, None):
-            self._sampler.cancel(ticket)
+            # The sampler could not blame one request, so all fail and nobody is left waiting.
+            outcomes = dict.fromkeys(self._sample_futures, error)
+            for request_id in outcomes:
+                with contextlib.suppress(Exception):
+                    self._sampler.cancel(request_id)
+        for request_id, outcome in outcomes.items():
+            future = self._sample_futures.pop(request_id, None)
+            if future:
+                _resolve(future, outcome)
+        self._on_sampler_step()
+        return bool(outcomes) or self._sampler.stats.steps > steps_before
 
 
 @dataclass(frozen=True)
-class Share:
-    """The device, as one user has it."""
+class UserDevice:
+    """Runs functions on the device loop, in one user's share of its time."""
 
-    device: DeviceLoop
+    loop: DeviceLoop
     user: str
-    memory: Callable[
-        [], contextlib.AbstractAsyncContextManager[None]
-    ]  # held by work that takes more of it
+    # Keeps the device's memory with the trainer, if a sampler is colocated with it.
+    use_memory: Callable[[], contextlib.AbstractAsyncContextManager[None]]
 
     def call(self, function: Callable[[], T]) -> asyncio.Future[T]:
-        return self.device.call(function, self.user)
+        return self.loop.call(function, self.user)
 
-    async def allocate(self, function: Callable[[], T]) -> T:
-        async with self.memory():
+    async def call_allocating(self, function: Callable[[], T]) -> T:
+        """Runs a function that allocates device memory."""
+        async with self.use_memory():
             return await self.call(function)
 
 
-def _advance(job: Generator[None, None, Any], future: Future[Any]) -> bool:
-    """Runs one unit, and says whether there are more."""
-    if future.cancelled():
-        job.close()
-        return False
-    try:
-        next(job)
-    except StopIteration as stop:
-        _settle(future, stop.value)
-    except Exception as error:
-        _settle(future, error)
-    else:
-        return True
-    return False
-
-
-def _settle(future: Future[Any], outcome: object) -> None:
-    with contextlib.suppress(InvalidStateError):  # it was cancelled meanwhile
+def _resolve(future: Future[Any], outcome: object) -> None:
+    """Gives a future its result or error, unless it has been cancelled meanwhile."""
+    with contextlib.suppress(InvalidStateError):
         if isinstance(outcome, Exception):
             future.set_exception(outcome)
         else:

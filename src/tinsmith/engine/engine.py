@@ -1,4 +1,4 @@
-"""One base model's engine: its models, their requests in order, and sampling."""
+"""One base model's engine: the asynchronous front of a backend and a sampler."""
 
 import asyncio
 import contextlib
@@ -32,54 +32,64 @@ from tinsmith.core.weights import (
 from tinsmith.engine import validation
 from tinsmith.engine.activity import Activity
 from tinsmith.engine.colocation import Colocation, Side
-from tinsmith.engine.device_loop import DeviceLoop, Share
+from tinsmith.engine.device_loop import DeviceLoop, UserDevice
 from tinsmith.engine.end_of_turn import initial_adapter
-from tinsmith.engine.model_queue import ModelQueue, OffloadPool, ended, spawn
+from tinsmith.engine.model_queue import ModelQueue, OffloadPool
 from tinsmith.engine.sampler_log import SamplerLog
 from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
 from tinsmith.formats.parameter_layout import ParameterLayout
 from tinsmith.losses.registry import resolve_loss
+from tinsmith.system.futures import spawn, wait_until_done
 
 logger = logging.getLogger(__name__)
 
 
 class Engine:
-    """A call takes its place in its model's queue at once, whether or not its result is awaited.
+    """Validates the calls on one base model, and runs each model's calls in order.
 
-    Bad input is reported without waiting for that place. Call everything from one event loop.
+    A call takes its place in its model's queue when it is made, whether or not its result is
+    awaited. That is why these methods return awaitables and are not coroutines. Bad input is
+    reported without waiting for that place. Call everything from one event loop.
     """
 
     def __init__(
         self,
         backend: Backend,
         sampler: Sampler | RemoteSampler,
-        parking: OffloadPool | None = None,
+        offload_pool: OffloadPool | None = None,
         tokenizer: Tokenizer | None = None,
         colocated: ColocatedSampler | None = None,
         chat: ChatFormat | None = None,
         user_of: Callable[[str], str] | None = None,
     ) -> None:
-        """`chat` is the format of the models that bring none of their own."""
+        """Starts the device thread.
+
+        `chat` is the format of the models that bring none of their own. `user_of` gives the user
+        who owns a model id, since users get equal shares of the device. By default there is one.
+        """
         self.tokenizer = tokenizer
-        self._chat = chat or ChatFormat()
         self.fingerprint = backend.info.fingerprint or fingerprint_of(backend.info.name)
         self.user_of = user_of or (lambda model_id: "")
-        self.tokens = dict.fromkeys(
-            ("trained", "scored", "prompt", "sampled"), 0
-        )  # of requests that have succeeded
+        # The tokens of all requests that have succeeded, by their use.
+        self.token_counts = {"trained": 0, "scored": 0, "prompt": 0, "sampled": 0}
         self.activity = Activity()
         self._backend = backend
         self._sampler = sampler
+        self._default_chat = chat or ChatFormat()
+        self._offload_pool = offload_pool
+        self._models: dict[str, ModelQueue] = {}
+        self._logged_notices: set[str] = set()
         if isinstance(sampler, RemoteSampler):
             self._device = DeviceLoop(None)
         else:
-            self._device = DeviceLoop(sampler, SamplerLog(backend, sampler).stepped)
-        self._colocation = (
-            Colocation(functools.partial(self._hand_to, colocated)) if colocated else None
-        )
-        self._parking = parking
-        self._models: dict[str, ModelQueue] = {}
-        self._notices: set[str] = set()
+            self._device = DeviceLoop(sampler, SamplerLog(backend, sampler).log_if_due)
+        self._colocation: Colocation | None = None
+        if colocated:
+            self._colocation = Colocation(functools.partial(self._switch_memory_to, colocated))
+
+    def close(self) -> None:
+        """Stops the device thread, and cancels unfinished work."""
+        self._device.close()
 
     @property
     def info(self) -> BaseModelInfo:
@@ -91,16 +101,14 @@ class Engine:
 
     @property
     def capacity(self) -> int:
-        """The most tokens that a prompt and its sample can have."""
+        """The most tokens that a prompt and its sample can have together."""
         return min(self.info.context_length, self._sampler.capacity)
 
     def sampler_stats(self) -> SamplerStats | None:
-        """Returns a copy of the built-in sampler's, or None for a sampler that runs elsewhere."""
-        return (
-            None
-            if isinstance(self._sampler, RemoteSampler)
-            else dataclasses.replace(self._sampler.stats)
-        )
+        """Returns a copy of the built-in sampler's totals, or None for a remote sampler."""
+        if isinstance(self._sampler, RemoteSampler):
+            return None
+        return dataclasses.replace(self._sampler.stats)
 
     def peak_memory(self) -> int | None:
         return self._backend.peak_memory()
@@ -108,27 +116,33 @@ class Engine:
     def __contains__(self, model_id: str) -> bool:
         return model_id in self._models
 
+    def spec(self, model_id: str) -> ModelSpec:
+        return self._model(model_id).spec
+
     def check_base(self, fingerprint: str | None) -> None:
-        """Raises `UserError` if weights that record this fingerprint were trained on another base model."""
+        """Raises `UserError` if the fingerprint is that of another base model."""
         if are_different_models(fingerprint, self.fingerprint):
             raise UserError(
-                "the checkpoint was trained on another base model: "
-                f"{self.info.name} has had its weights replaced "
-                "since. Serve a copy of the weights that it was trained on"
+                f"the checkpoint was trained on another base model: {self.info.name} has had its "
+                "weights replaced since. Serve a copy of the weights that it was trained on"
             )
 
     def check_weights(self, weights: Weights) -> None:
-        """Raises `UserError` unless they are of this base model, and fit it exactly. Any thread may call this."""
+        """Raises `UserError` unless the weights are for this base model, with the right tensors.
+
+        Any thread may call this.
+        """
         self.check_base(weights.base_fingerprint)
         ParameterLayout(weights.spec, self._backend.metadata).check(weights.tensors)
-
-    def spec(self, model_id: str) -> ModelSpec:
-        return self._model(model_id).spec
 
     def create_model(
         self, model_id: str, spec: ModelSpec, to_learn: ChatFormat | None = None
     ) -> Awaitable[None]:
-        """If the base model has never seen the end of turn that an adapter is `to_learn`, the head is adapted too."""
+        """Creates a newly initialized model.
+
+        `to_learn` is the chat format that it will be trained in. If the base model has never seen
+        that format's end of turn, an adapter also covers the output head: see `end_of_turn.py`.
+        """
 
         async def create(model: ModelQueue) -> None:
             weights = None
@@ -139,179 +153,220 @@ class Engine:
                     initial_adapter, self.info.name, metadata, spec, to_learn, eos
                 )
             if weights:
-                await model.create(lambda: model.restore(ModelState(weights)))
+                await model.create(lambda: model.restore_in_backend(ModelState(weights)))
             else:
                 await model.create(lambda: self._backend.create(model_id, spec))
 
-        return self._create(model_id, spec, create)
+        return self._add_model(model_id, spec, create)
 
     def restore_model(self, model_id: str, state: ModelState) -> Awaitable[None]:
-        return self._create(
-            model_id, state.weights.spec, lambda model: model.create(lambda: model.restore(state))
-        )
+        """Creates a model from a saved state."""
 
-    def adopt_model(
-        self, model_id: str, spec: ModelSpec, folder: Callable[[], Awaitable[Path]]
+        async def restore(model: ModelQueue) -> None:
+            await model.create(lambda: model.restore_in_backend(state))
+
+        return self._add_model(model_id, state.weights.spec, restore)
+
+    def create_offloaded_model(
+        self, model_id: str, spec: ModelSpec, make_folder: Callable[[], Awaitable[Path]]
     ) -> Awaitable[None]:
-        """Creates a model that is parked from the start. It takes over the folder, which is known to fit."""
+        """Creates a model whose state stays on disk until it is used.
 
-        async def adopt(model: ModelQueue) -> None:
-            model.start_parked(await folder())
+        The model takes over the scratch folder that `make_folder` returns. The caller has already
+        checked that its tensors fit the base model.
+        """
 
-        return self._create(model_id, spec, adopt)
+        async def create(model: ModelQueue) -> None:
+            model.create_offloaded(await make_folder())
+
+        return self._add_model(model_id, spec, create)
 
     def replace_model(self, model_id: str, state: Awaitable[ModelState]) -> Awaitable[None]:
-        """Gives a model another state of the same spec."""
+        """Gives a model another state with the same spec."""
         model = self._model(model_id)
 
-        async def work() -> None:
+        async def replace() -> None:
             await model.replace(await state)
             model.failed_passes = 0
 
-        return model.enqueue(work)
-
-    def in_turn(
-        self, model_id: str, work: Callable[[ModelQueue], Awaitable[None]]
-    ) -> Awaitable[None]:
-        """Runs `work` after the calls that have been made, and before any that are made later."""
-        model = self._model(model_id)
-        return model.enqueue(lambda: work(model))
+        return model.enqueue(replace)
 
     def offload_model(self, model_id: str) -> Awaitable[bool]:
-        """Its next call brings it back."""
+        """Moves a model's state to disk until its next call."""
         model = self._model(model_id)
-        return model.enqueue(model.park)
+        return model.enqueue(model.offload)
 
     def remove_model(self, model_id: str) -> Awaitable[None]:
-        """Takes effect after the calls that came before it."""
+        """Refuses any further calls on a model, and frees it after those that it has accepted."""
         model = self._model(model_id)
         del self._models[model_id]
         return model.enqueue(model.remove)
 
+    def enqueue(
+        self, model_id: str, work: Callable[[ModelQueue], Awaitable[None]]
+    ) -> Awaitable[None]:
+        """Runs `work` on a model after the calls made so far, and before any later one."""
+        model = self._model(model_id)
+        return model.enqueue(lambda: work(model))
+
     def forward_backward(
         self, model_id: str, data: Iterable[Datum], loss: LossSpec, *, backward: bool
     ) -> Awaitable[ForwardBackwardResult]:
-        model, user = self._model(model_id), self.user_of(model_id)
-        checked = spawn(asyncio.to_thread(self._checked_data, data, loss, model.spec))
+        """Computes the loss, and with `backward` adds its gradient to the model's pending one.
 
-        async def work() -> ForwardBackwardResult:
+        `data` is read and validated on a worker thread while the call waits in the queue.
+        """
+        model = self._model(model_id)
+        user = self.user_of(model_id)
+        validating = spawn(asyncio.to_thread(self._validate_data, data, loss, model.spec))
+
+        async def run() -> ForwardBackwardResult:
             try:
-                valid = await checked
-                async with model.resident(), self._turn("trainer"):
+                valid_data = await validating
+                async with model.resident(), self._use_memory("trainer"):
                     job = self._backend.forward_backward(
-                        model_id, valid, loss, backward=backward, pause=self._device.pause
+                        model_id, valid_data, loss, backward=backward, pause=self._device.pause
                     )
                     result = await self._device.run(job, user)
             except Exception:
-                model.failed_passes += backward
+                if backward:
+                    model.failed_passes += 1
                 raise
-            self.tokens["trained" if backward else "scored"] += sum(
-                len(datum.tokens) for datum in valid
+            num_tokens = sum(len(datum.tokens) for datum in valid_data)
+            self.token_counts["trained" if backward else "scored"] += num_tokens
+            self.activity.record_forward_backward(
+                user, model_id, valid_data, loss, result, backward
             )
-            self.activity.record_forward_backward(user, model_id, valid, loss, result, backward)
             return result
 
-        async def reply(queued: Awaitable[ForwardBackwardResult]) -> ForwardBackwardResult:
-            await asyncio.shield(checked)
+        async def fail_early_or_wait(
+            queued: Awaitable[ForwardBackwardResult],
+        ) -> ForwardBackwardResult:
+            await asyncio.shield(validating)
             return await queued
 
-        return spawn(reply(model.enqueue(work)))
+        return spawn(fail_early_or_wait(model.enqueue(run)))
 
     def optim_step(self, model_id: str, params: AdamParams) -> Awaitable[OptimStepResult]:
-        model, user = self._model(model_id), self.user_of(model_id)
+        """Applies a model's pending gradient."""
+        model = self._model(model_id)
+        user = self.user_of(model_id)
         validation.check_adam(params)
 
-        async def work() -> OptimStepResult:
-            async with model.resident(), self._turn("trainer"):
+        async def run() -> OptimStepResult:
+            async with model.resident(), self._use_memory("trainer"):
                 result = await self._device.call(lambda: self._backend.step(model_id, params), user)
             self.activity.record_optim_step(user, model_id, params, result)
-            failed, model.failed_passes = model.failed_passes, 0
-            return dataclasses.replace(result, failed_passes=failed)
+            result = dataclasses.replace(result, failed_passes=model.failed_passes)
+            model.failed_passes = 0
+            return result
 
-        return model.enqueue(work)
+        return model.enqueue(run)
 
     def export(
         self, model_id: str, *, optimizer: bool, after: asyncio.Future[Any] | None = None
     ) -> Awaitable[ModelState]:
-        """When its turn has come, it still waits for `after` to end."""
+        """Copies a model's state. At the head of the queue, it first waits for `after` to end."""
         model = self._model(model_id)
 
-        async def work() -> ModelState:
-            await ended(after)
+        async def run() -> ModelState:
+            await wait_until_done(after)
             return await model.export(optimizer=optimizer)
 
-        return model.enqueue(work)
+        return model.enqueue(run)
 
     def write_weights(self, model_id: str) -> Awaitable[Path]:
-        """A checkpoint folder in the parking's scratch space, for the caller to delete."""
+        """Writes a model's weights to a scratch folder, which the caller must delete."""
         model = self._model(model_id)
         return model.enqueue(model.write_weights)
 
     def publish(self, model_id: str) -> Awaitable[Weights]:
-        async def weights(exported: Awaitable[ModelState]) -> Weights:
-            return (await exported).weights
+        """Copies a model's weights, for sampling."""
 
-        return spawn(weights(self.export(model_id, optimizer=False)))
+        async def weights_of(exporting: Awaitable[ModelState]) -> Weights:
+            state = await exporting
+            return state.weights
+
+        return spawn(weights_of(self.export(model_id, optimizer=False)))
 
     def sample(
         self, policy: Policy, request: SampleRequest, on_token: TokenCallback | None = None
     ) -> Awaitable[SampleResult]:
-        def check() -> SampleRequest:
-            valid = validation.checked_sample(request, self._backend, self._sampler.capacity)
-            return _stopping_at_end_of_turn(valid, policy)
+        """Samples from a policy. Cancelling the result stops the work."""
+        if not request.images:
+            return self._start_sample(policy, self._validate_sample(policy, request), on_token)
 
-        async def remotely(sampler: RemoteSampler, valid: SampleRequest) -> SampleResult:
-            async with self._turn("sampler"):
-                return await sampler.sample(policy, valid, on_token)
+        async def validate_in_thread_and_sample() -> SampleResult:
+            # Validation decodes the images, which is too slow for the event loop.
+            valid_request = await asyncio.to_thread(self._validate_sample, policy, request)
+            return await self._start_sample(policy, valid_request, on_token)
 
-        def start(valid: SampleRequest) -> asyncio.Future[SampleResult]:
-            if isinstance(self._sampler, RemoteSampler):
-                future: asyncio.Future[SampleResult] = spawn(remotely(self._sampler, valid))
-            else:
-                future = self._device.sample(policy, valid, on_token)
-            future.add_done_callback(functools.partial(self._count_sampled, len(valid.prompt)))
-            return future
+        return spawn(validate_in_thread_and_sample())
 
-        async def after_decoding() -> SampleResult:
-            return await start(await asyncio.to_thread(check))
+    def _start_sample(
+        self, policy: Policy, request: SampleRequest, on_token: TokenCallback | None
+    ) -> asyncio.Future[SampleResult]:
+        async def sample_remotely(sampler: RemoteSampler) -> SampleResult:
+            async with self._use_memory("sampler"):
+                return await sampler.sample(policy, request, on_token)
 
-        return spawn(after_decoding()) if request.images else start(check())
+        future: asyncio.Future[SampleResult]
+        if isinstance(self._sampler, RemoteSampler):
+            future = spawn(sample_remotely(self._sampler))
+        else:
+            future = self._device.sample(policy, request, on_token)
+        future.add_done_callback(functools.partial(self._record_sample, len(request.prompt)))
+        return future
 
-    def close(self) -> None:
-        self._device.close()
+    def _record_sample(self, prompt_tokens: int, future: asyncio.Future[SampleResult]) -> None:
+        if future.cancelled() or future.exception():
+            return
+        result = future.result()
+        self.token_counts["prompt"] += prompt_tokens
+        self.token_counts["sampled"] += sum(len(sample.tokens) for sample in result.samples)
+        self.activity.record_sample(prompt_tokens, result)
 
-    def _create(
+    def _validate_sample(self, policy: Policy, request: SampleRequest) -> SampleRequest:
+        request = validation.checked_sample(request, self._backend, self._sampler.capacity)
+        return _with_end_of_turn_stop(request, policy)
+
+    def _validate_data(
+        self, data: Iterable[Datum], loss_spec: LossSpec, spec: ModelSpec
+    ) -> list[Datum]:
+        loss = resolve_loss(loss_spec)
+        if loss.notice and loss.notice not in self._logged_notices:
+            self._logged_notices.add(loss.notice)
+            logger.warning(loss.notice)
+        return validation.checked_data(data, loss, spec, self._backend)
+
+    def _add_model(
         self, model_id: str, spec: ModelSpec, create: Callable[[ModelQueue], Awaitable[None]]
     ) -> Awaitable[None]:
+        """Makes a model's queue, with `create` as its first call. If that fails, it is dropped."""
         validation.check_spec(spec)
         if model_id in self._models:
             raise UserError(f"model {model_id!r} already exists")
-        share = Share(
-            self._device, self.user_of(model_id), functools.partial(self._turn, "trainer")
+        use_memory = functools.partial(self._use_memory, "trainer")
+        device = UserDevice(self._device, self.user_of(model_id), use_memory)
+        model = ModelQueue(
+            model_id,
+            spec,
+            self._backend,
+            self.fingerprint,
+            self._default_chat,
+            device,
+            self._offload_pool,
         )
-        model = self._models[model_id] = ModelQueue(
-            model_id, spec, self._backend, self.fingerprint, self._chat, share, self._parking
-        )
+        self._models[model_id] = model
 
-        async def work() -> None:
+        async def create_or_drop() -> None:
             try:
                 await create(model)
             except Exception:
                 self._models.pop(model_id, None)
                 raise
 
-        return model.enqueue(work)
-
-    def _turn(self, side: Side) -> contextlib.AbstractAsyncContextManager[None]:
-        return self._colocation.turn(side) if self._colocation else contextlib.nullcontext()
-
-    async def _hand_to(self, colocated: ColocatedSampler, side: Side) -> None:
-        if side == "trainer":
-            return await colocated.sleep()
-        try:
-            await self._device.call(self._backend.release_memory)
-        finally:
-            await colocated.wake()
+        return model.enqueue(create_or_drop)
 
     def _model(self, model_id: str) -> ModelQueue:
         if model_id not in self._models:
@@ -321,27 +376,26 @@ class Engine:
             )
         return self._models[model_id]
 
-    def _count_sampled(self, prompt_tokens: int, done: asyncio.Future[SampleResult]) -> None:
-        if not (done.cancelled() or done.exception()):
-            self.tokens["prompt"] += prompt_tokens
-            self.tokens["sampled"] += sum(len(sample.tokens) for sample in done.result().samples)
-            self.activity.sampled(prompt_tokens, done.result())
+    def _use_memory(self, side: Side) -> contextlib.AbstractAsyncContextManager[None]:
+        """Keeps the device's memory with one side, if the sampler is colocated with the trainer."""
+        return self._colocation.use_memory(side) if self._colocation else contextlib.nullcontext()
 
-    def _checked_data(self, data: Iterable[Datum], asked: LossSpec, spec: ModelSpec) -> list[Datum]:
-        loss = resolve_loss(asked)
-        if loss.notice and loss.notice not in self._notices:
-            self._notices.add(loss.notice)
-            logger.warning(loss.notice)
-        return validation.checked_data(data, loss, spec, self._backend)
+    async def _switch_memory_to(self, colocated: ColocatedSampler, side: Side) -> None:
+        if side == "trainer":
+            await colocated.sleep()
+            return
+        try:
+            await self._device.call(self._backend.release_memory)
+        finally:
+            await colocated.wake()
 
 
-def _stopping_at_end_of_turn(request: SampleRequest, policy: Policy) -> SampleRequest:
-    """Makes the end of turn that the weights were trained with count as EOS."""
+def _with_end_of_turn_stop(request: SampleRequest, policy: Policy) -> SampleRequest:
+    """Makes the end-of-turn token that the weights were trained with count as EOS."""
     weights = policy.latest if isinstance(policy, InFlightWeights) else policy
     params = request.params
     if weights is None or weights.chat.end_of_turn is None or not params.stop_at_eos:
         return request
-    params = dataclasses.replace(
-        params, stop_tokens=(*params.stop_tokens, weights.chat.end_of_turn)
-    )
+    stop_tokens = (*params.stop_tokens, weights.chat.end_of_turn)
+    params = dataclasses.replace(params, stop_tokens=stop_tokens)
     return dataclasses.replace(request, params=params)

@@ -1,4 +1,7 @@
-"""How models and samplers are named after their session. The SDK works out a model's id for itself."""
+"""The ids of models and samplers, each of which begins with its session's id.
+
+The SDK works out a model's id for itself, so these formats cannot change.
+"""
 
 
 def model_id_of(session_id: str, number: int) -> str:
@@ -9,5 +12,6 @@ def sampler_id_of(session_id: str, number: int) -> str:
     return f"{session_id}:sample:{number}"
 
 
-def session_of(model_or_sampler_id: str) -> str:
-    return model_or_sampler_id.partition(":")[0]
+def session_of(any_id: str) -> str:
+    """Returns the id of the session that a model, a sampler or a request belongs to."""
+    return any_id.partition(":")[0]

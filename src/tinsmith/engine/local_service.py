@@ -1,4 +1,4 @@
-"""The trainer's `Service` on an engine in this process."""
+"""Implements the trainer's `Service` protocol on an engine in this process."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tinsmith.core.chat_format import ChatFormat
-from tinsmith.core.errors import UserError, error_prefix
+from tinsmith.core.errors import UserError, error_prefix, translate_os_errors
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import PromptScoring, Sample, SampleRequest, SamplingParams
@@ -47,65 +47,67 @@ from tinsmith.store.checkpoints.user_folder import (
 
 @dataclass(frozen=True, eq=False)
 class LocalSamplingClient:
-    """Its weights, and their place in the KV cache, last for as long as something refers to it."""
+    """A `SamplingClient` whose weights and cached prefixes last as long as it is referred to."""
 
     engine: Engine
     policy: Policy
 
     async def sample(self, prompt: Array, params: SamplingParams) -> Sample:
-        return (await self.engine.sample(self.policy, SampleRequest(prompt, params))).samples[0]
+        result = await self.engine.sample(self.policy, SampleRequest(prompt, params))
+        return result.samples[0]
 
     async def score(self, tokens: Array, last_n: int) -> Array:
-        scoring = PromptScoring(
-            logprobs=True, last_n=last_n
-        )  # the KV cache supplies what comes before those
-        result = await self.engine.sample(
-            self.policy, SampleRequest(tokens, SamplingParams(1), scoring=scoring)
-        )
+        # With `last_n`, the prefix cache can supply all that comes before those tokens.
+        scoring = PromptScoring(logprobs=True, last_n=last_n)
+        request = SampleRequest(tokens, SamplingParams(max_tokens=1), scoring=scoring)
+        result = await self.engine.sample(self.policy, request)
         assert result.prompt.logprobs is not None
         return result.prompt.logprobs[-last_n:]
 
 
 class LocalTrainingClient:
+    """A `TrainingClient` for one of the engine's models."""
+
     def __init__(self, engine: Engine, model_id: str, chat: ChatFormat) -> None:
-        self._engine = engine
-        self._chat = chat
-        self._id = model_id
         self.updates = 0
-        self._flight: InFlightWeights | None = None
+        self._engine = engine
+        self._model_id = model_id
+        self._chat = chat
+        self._in_flight_weights: InFlightWeights | None = None
 
     async def prepare(self, loss: LossSpec) -> None:
-        if resolve_loss(loss).reads == "values" and not self._engine.spec(self._id).value_head:
+        needs_value_head = resolve_loss(loss).reads == "values"
+        if needs_value_head and not self._engine.spec(self._model_id).value_head:
             raise UserError(f"the loss {loss.name} is a critic's, and this model has no value head")
 
     async def forward_backward(
         self, data: Sequence[Datum], loss: LossSpec, *, backward: bool
     ) -> ForwardBackwardResult:
-        return await self._engine.forward_backward(self._id, data, loss, backward=backward)
+        return await self._engine.forward_backward(self._model_id, data, loss, backward=backward)
 
     async def optim_step(self, params: AdamParams) -> OptimStepResult:
         self.updates += 1
-        return await self._engine.optim_step(self._id, params)
+        return await self._engine.optim_step(self._model_id, params)
 
     async def publish(self, *, in_flight: bool) -> LocalSamplingClient:
-        weights = await self._engine.publish(self._id)
+        weights = await self._engine.publish(self._model_id)
         if not in_flight:
             return LocalSamplingClient(self._engine, weights)
-        self._flight = self._flight or InFlightWeights(weights)
-        self._flight.latest = weights
-        return LocalSamplingClient(self._engine, self._flight)
+        # All in-flight clients share this object, so they all move to the new weights.
+        self._in_flight_weights = self._in_flight_weights or InFlightWeights(weights)
+        self._in_flight_weights.latest = weights
+        return LocalSamplingClient(self._engine, self._in_flight_weights)
 
     async def save(self, folder: Path) -> None:
-        state = await self._engine.export(self._id, optimizer=True)
-        try:
-            await asyncio.to_thread(
-                write_checkpoint, folder, self._engine.info.name, state.with_chat(self._chat)
-            )
-        except OSError as error:
-            raise UserError(f"cannot write to {folder}: {error.strerror or error}") from error
+        state = await self._engine.export(self._model_id, optimizer=True)
+        state = state.with_chat(self._chat)
+        with translate_os_errors(f"cannot write to {folder}"):
+            await asyncio.to_thread(write_checkpoint, folder, self._engine.info.name, state)
 
 
 class LocalService:
+    """A `Service` that calls an engine directly, with no HTTP, sessions or journal between."""
+
     def __init__(self, engine: Engine, chat: ChatFormat | None = None) -> None:
         if engine.tokenizer is None:
             raise UserError(f"training needs a tokenizer, and {engine.info.name} has none")
@@ -113,7 +115,7 @@ class LocalService:
         self.chat = chat or ChatFormat()
         self.info: BaseModelInfo = dataclasses.replace(engine.info, context_length=engine.capacity)
         self._engine = engine
-        self._stats = engine.sampler_stats()
+        self._last_sampler_stats = engine.sampler_stats()
 
     async def create_training_client(
         self,
@@ -123,43 +125,34 @@ class LocalService:
         optimizer: bool = False,
         to_learn: ChatFormat | None = None,
     ) -> LocalTrainingClient:
+        """Creates a model, either newly initialized or from a checkpoint folder."""
         model_id = uuid.uuid4().hex
-        chat = self.chat if to_learn is None else to_learn
         if checkpoint is None:
-            await self._engine.create_model(
-                model_id, plain_spec(spec), to_learn if may_adapt_head(spec) else None
-            )
-            return LocalTrainingClient(self._engine, model_id, chat)
-        with contextlib.ExitStack() as stack:
-            # The tensors go from the disk to the model one at a time.
-            state = await asyncio.to_thread(
-                stack.enter_context, self._open(checkpoint, optimizer=optimizer)
-            )
-            saved = state.weights.spec
-            spec.check_can_load(saved, optimizer=optimizer)
-            weights = Weights(
-                dataclasses.replace(saved, value_head=spec.value_head), state.weights.tensors
-            )
-            await self._engine.restore_model(model_id, ModelState(weights, state.optimizer))
+            head_chat = to_learn if may_adapt_head(spec) else None
+            await self._engine.create_model(model_id, plain_spec(spec), head_chat)
+        else:
+            await self._restore_model(model_id, spec, checkpoint, optimizer=optimizer)
+        chat = self.chat if to_learn is None else to_learn
         return LocalTrainingClient(self._engine, model_id, chat)
 
     async def create_sampling_client(self, checkpoint: str | None = None) -> LocalSamplingClient:
-        def read(checkpoint: str) -> Weights:
-            with self._open(checkpoint, optimizer=False) as state:
-                weights = dataclasses.replace(state.weights, tensors=dict(state.weights.tensors))
-                self._engine.check_weights(weights)
-                return weights
-
-        return LocalSamplingClient(
-            self._engine, None if checkpoint is None else await asyncio.to_thread(read, checkpoint)
-        )
+        """Returns a client of a checkpoint folder's weights, or else of the base model."""
+        if checkpoint is None:
+            return LocalSamplingClient(self._engine, None)
+        weights = await asyncio.to_thread(self._read_weights, checkpoint)
+        return LocalSamplingClient(self._engine, weights)
 
     def device_metrics(self) -> dict[str, float]:
-        peak = self._engine.peak_memory()
-        metrics = {} if peak is None else {"memory/peak_gb": peak / 1e9}
-        earlier, self._stats = self._stats, self._engine.sampler_stats()
-        if earlier and self._stats and self._stats.generated_tokens > earlier.generated_tokens:
-            stats = self._stats.since(earlier)
+        """Returns the peak memory, and the sampler's figures since the previous call."""
+        metrics: dict[str, float] = {}
+        peak_bytes = self._engine.peak_memory()
+        if peak_bytes is not None:
+            metrics["memory/peak_gb"] = peak_bytes / 1e9
+        previous = self._last_sampler_stats
+        current = self._engine.sampler_stats()
+        self._last_sampler_stats = current
+        if previous and current and current.generated_tokens > previous.generated_tokens:
+            stats = current.since(previous)
             metrics["sampler/tokens_per_second"] = stats.tokens_per_second
             metrics["sampler/preemptions"] = stats.preemptions
             if stats.prompt_tokens:
@@ -167,17 +160,36 @@ class LocalService:
         return metrics
 
     async def delete_external_state(self, folder: Path) -> None:
-        """The folder holds everything."""
+        """Does nothing, because a local checkpoint is wholly in its folder."""
 
     async def copy_external_state(self, checkpoint: str, folder: Path) -> None:
-        """The folder holds everything."""
+        """Does nothing, because a local checkpoint is wholly in its folder."""
+
+    async def _restore_model(
+        self, model_id: str, spec: ModelSpec, checkpoint: str, *, optimizer: bool
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            # The checkpoint stays open, so that its tensors go to the backend one at a time.
+            opening = self._open_checkpoint(checkpoint, optimizer=optimizer)
+            state = await asyncio.to_thread(stack.enter_context, opening)
+            spec.check_can_load(state.weights.spec, optimizer=optimizer)
+            new_spec = dataclasses.replace(state.weights.spec, value_head=spec.value_head)
+            weights = Weights(new_spec, state.weights.tensors)
+            await self._engine.restore_model(model_id, ModelState(weights, state.optimizer))
+
+    def _read_weights(self, checkpoint: str) -> Weights:
+        with self._open_checkpoint(checkpoint, optimizer=False) as state:
+            tensors_in_memory = dict(state.weights.tensors)
+            weights = dataclasses.replace(state.weights, tensors=tensors_in_memory)
+            self._engine.check_weights(weights)
+            return weights
 
     @contextlib.contextmanager
-    def _open(self, checkpoint: str, *, optimizer: bool) -> Iterator[ModelState]:
-        """Any `UserError` within the context comes to name the checkpoint."""
+    def _open_checkpoint(self, checkpoint: str, *, optimizer: bool) -> Iterator[ModelState]:
+        """Opens a folder lazily, and names it in any `UserError` that the block raises."""
+        engine = self._engine
         with error_prefix(f"checkpoint {checkpoint}"):
-            _refuse_remote(checkpoint)
-            engine = self._engine
+            _reject_remote_checkpoint(checkpoint)
             with open_folder(
                 Path(checkpoint),
                 engine.info.name,
@@ -192,38 +204,43 @@ def check_checkpoint(
     checkpoint: str,
     spec: ModelSpec | None,
     base_model: str,
-    outline: Callable[[], ModelMetadata] | None,
+    read_metadata: Callable[[], ModelMetadata] | None,
 ) -> None:
-    """Is a `UnloadedModel.check_checkpoint`. `outline` gives the base model's layers, where that needs no weights."""
+    """Raises `UserError` if a folder can be seen not to fit, without loading the base model.
+
+    `read_metadata` gives the base model's layers, if the backend can without loading its weights.
+    """
     with error_prefix(f"checkpoint {checkpoint}"):
-        _refuse_remote(checkpoint)
+        _reject_remote_checkpoint(checkpoint)
         folder = Path(checkpoint)
         fingerprint = fingerprint_of(base_model)
         check_folder_base(folder, base_model, fingerprint)
         if spec:
             check_folder_spec(folder, spec)
-        if outline and is_peft_adapter(folder):  # only its tensors tell which layers it adapts
-            metadata = outline()
-            with open_folder(
-                folder, base_model, fingerprint, _UnloadedLayers(metadata), optimizer=False
-            ) as state:
+        # Of an adapter that PEFT made, only the tensors tell which layers it adapts.
+        if read_metadata and is_peft_adapter(folder):
+            metadata = read_metadata()
+            layers = _UnloadedLayers(metadata)
+            with open_folder(folder, base_model, fingerprint, layers, optimizer=False) as state:
                 ParameterLayout(state.weights.spec, metadata).check(state.weights.tensors)
                 if spec:
                     spec.check_can_load(state.weights.spec, optimizer=False)
 
 
 class _UnloadedLayers:
+    """The `BaseLayers` of a base model whose weights have not been loaded."""
+
     def __init__(self, metadata: ModelMetadata) -> None:
         self.groups = {target.name: target.group for target in metadata.targets}
         self.text_names = metadata.text_names
 
     def head_matches(self, parameter: str, values: Array) -> bool:
-        """The values are compared once the model has loaded."""
+        """Assumes that the values match. They are compared once the model has loaded."""
         return True
 
 
-def _refuse_remote(checkpoint: str) -> None:
+def _reject_remote_checkpoint(checkpoint: str) -> None:
     path = server_path(checkpoint)
     if path:
-        where = "it is" if path == checkpoint else f"it stands for {path}, which is"
-        raise UserError(f'{where} on a Tinker server. Name that server with server="URL"')
+        subject = "it is" if path == checkpoint else f"it stands for {path}, which is"
+        raise UserError(f'{subject} on a Tinker server. Name that server with server="URL"')

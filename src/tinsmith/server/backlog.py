@@ -1,4 +1,14 @@
-"""Counts each user's queued work and unread replies, and holds back or refuses what would pass the limits."""
+"""Limits each user's queued work and unread replies, by count and by bytes.
+
+Each request has a `Reservation` in its user's backlog, which goes through three states:
+
+- *queued*, from before its body is read until its work is done;
+- *unread*, while its reply waits to be fetched;
+- *cached*, while the fetched reply is kept in case it was lost on its way.
+
+The first two count against the limits. Cached replies hold up no request: they have a budget of
+their own, past which the oldest are dropped.
+"""
 
 import asyncio
 import contextlib
@@ -9,168 +19,214 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from tinsmith.core.errors import HttpError
-from tinsmith.engine.model_queue import ended
+from tinsmith.core.limits import Limits
+from tinsmith.system.futures import wait_until_done
 
-_READING_SECONDS = 0.25  # a client that is polling reads a reply sooner than this
+_FETCH_SECONDS = 0.25  # A client that is polling fetches a reply sooner than this.
 
 
 @dataclass
-class Load:
-    """One user's part of a backlog. Sizes are in bytes."""
+class UserBacklog:
+    """One user's totals in a backlog."""
 
-    count: int = 0  # of the work that waits or runs
-    size: int = 0
-    unread_count: int = 0  # of the work that is done, while its reply has not been fetched
-    unread_size: int = 0
-    cached: dict["Place", Callable[[], None]] = field(
-        default_factory=dict
-    )  # how to drop each reply, the oldest first
-    cached_size: int = 0
+    queued_count: int = 0
+    queued_bytes: int = 0
+    unread_count: int = 0
+    unread_bytes: int = 0
+    # For each cached reply, the function that drops it. The oldest is first.
+    cached: dict["Reservation", Callable[[], None]] = field(default_factory=dict)
+    cached_bytes: int = 0
+    # A future for each request that has sent its headers and has not yet had its response.
     arriving: set[asyncio.Future[None]] = field(default_factory=set)
-    refused_at: float = (
-        -math.inf
-    )  # when a request was last held for all of the patience, and then refused
-    eased: asyncio.Event = field(default_factory=asyncio.Event)
+    last_rejected_at: float = -math.inf  # When a request last waited for space in vain.
+    space_freed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 @dataclass(frozen=True)
 class Backlog:
-    """One kind of work. A user who has none queued or unread is never refused, so any request can run in the end."""
+    """The limits on one kind of work, and each user's totals.
 
-    things: str
-    most: int
-    most_bytes: int
-    patience: float  # seconds that a request waits for room, with its body unread
-    retry_after: int
-    loads: defaultdict[str, Load] = field(default_factory=lambda: defaultdict(Load))
+    A user with nothing queued or unread is never rejected, so any request can run in the end.
+    """
 
-    async def enter(self, user: str, size: int) -> "Place":
-        place = Place(self, self.loads[user])
-        await place.grow(1, size)
-        return place
+    noun: str  # What is counted, for error messages.
+    max_count: int
+    max_bytes: int
+    max_wait_seconds: float  # How long a request waits for space, with its body unread.
+    retry_after: int  # In seconds, for the header of that name.
+    users: defaultdict[str, UserBacklog] = field(default_factory=lambda: defaultdict(UserBacklog))
 
-    def repeats_until(self, user: str) -> float:
-        """Returns the monotonic time by which the user's client will have repeated a request that was refused."""
-        return self.loads[user].refused_at + self.retry_after + 1
+    async def reserve(self, user: str, num_bytes: int) -> "Reservation":
+        """Reserves space for one request. Raises a 429 `HttpError` if none comes free in time."""
+        reservation = Reservation(self, self.users[user])
+        await reservation.wait_and_resize(1, num_bytes)
+        return reservation
+
+    def retries_expected_until(self, user: str) -> float:
+        """Returns the monotonic time by which a user's client will have retried any rejection."""
+        return self.users[user].last_rejected_at + self.retry_after + 1
 
     @contextlib.contextmanager
-    def arriving(self, user: str) -> Iterator[None]:
-        """Marks a request from its headers until its response."""
+    def track_arrival(self, user: str) -> Iterator[None]:
+        """Marks a request as arriving, from its headers until its response."""
         answered = asyncio.get_running_loop().create_future()
-        self.loads[user].arriving.add(answered)
+        self.users[user].arriving.add(answered)
         try:
             yield
         finally:
-            self.loads[user].arriving.remove(answered)
+            self.users[user].arriving.remove(answered)
             answered.set_result(None)
 
-    async def arrived(self, user: str) -> None:
-        """Waits until the user's requests that are arriving now have been accepted or refused."""
-        await ended(*self.loads[user].arriving)
+    async def wait_for_arrivals(self, user: str) -> None:
+        """Waits until the user's requests that are arriving now have been accepted or rejected."""
+        await wait_until_done(*self.users[user].arriving)
 
 
-class Place:
-    """One request's part of a backlog. It is queued from before its body is read, then unread, and then cached."""
+@dataclass(frozen=True)
+class Backlogs:
+    """A server's two backlogs."""
 
-    def __init__(self, backlog: Backlog, load: Load) -> None:
-        self._backlog = backlog
-        self._load = load
-        self._count = 0
-        self.size = 0
-        self._unread_count = 0
-        self._reply_size = 0
-        self.is_kept = False
+    training: Backlog
+    sampling: Backlog
 
-    def fits(self, count: int, size: int) -> bool:
-        others = self._load.count + self._load.unread_count - self._count
-        their_size = self._load.size + self._load.unread_size - self.size
-        return not (others or their_size) or (
-            (count <= self._count or not others or others + count <= self._backlog.most)
-            and (size <= self.size or their_size + size <= self._backlog.most_bytes)
+    @classmethod
+    def for_limits(cls, limits: Limits) -> "Backlogs":
+        """Returns backlogs in which a training request waits for space, and a sample does not.
+
+        The SDK retries a rejected sample without end, but a training call only for some minutes.
+        """
+        training = Backlog(
+            "training requests",
+            limits.queued_requests,
+            limits.queued_bytes,
+            max_wait_seconds=40,
+            retry_after=30,
         )
+        sampling = Backlog(
+            "samples", limits.queued_samples, limits.queued_bytes, max_wait_seconds=0, retry_after=1
+        )
+        return cls(training, sampling)
 
-    async def grow(self, count: int, size: int) -> None:
-        """Resizes the place, after waiting for room for as long as the backlog's patience lasts."""
-        load = self._load
-        deadline = time.monotonic() + self._backlog.patience
+    def totals(self, measure: Callable[[UserBacklog], int]) -> dict[str, int]:
+        """Returns the sum of a measure over all users, for "training" and for "sampling"."""
+        return {
+            "training": sum(map(measure, self.training.users.values())),
+            "sampling": sum(map(measure, self.sampling.users.values())),
+        }
+
+
+class Reservation:
+    """One request's part of its user's backlog."""
+
+    def __init__(self, backlog: Backlog, totals: UserBacklog) -> None:
+        self.queued_bytes = 0
+        self.outlives_response = False
+        self._backlog = backlog
+        self._totals = totals
+        self._queued_count = 0
+        self._unread_count = 0
+        self._reply_bytes = 0
+
+    async def wait_and_resize(self, count: int, num_bytes: int) -> None:
+        """Calls `resize`, after waiting for space for as long as the backlog allows."""
+        max_wait_seconds = self._backlog.max_wait_seconds
+        deadline = time.monotonic() + max_wait_seconds
         with contextlib.suppress(TimeoutError):
-            while self._backlog.patience and not self.fits(count, size):
+            while max_wait_seconds and not self._fits(count, num_bytes):
                 seconds = deadline - time.monotonic()
-                if load.count == self._count:  # nothing is running whose end would make room
-                    seconds = min(seconds, _READING_SECONDS)
+                if not self._others_queued:  # Only a fetch can free space, so it is soon or never.
+                    seconds = min(seconds, _FETCH_SECONDS)
                 async with asyncio.timeout(seconds):
-                    await load.eased.wait()
-        if load.count > self._count and not self.fits(count, size):
-            load.refused_at = time.monotonic()
-        self.resize(count=count, size=size)
+                    await self._totals.space_freed.wait()
+        if self._others_queued and not self._fits(count, num_bytes):
+            self._totals.last_rejected_at = time.monotonic()
+        self.resize(count=count, num_bytes=num_bytes)
 
-    def resize(self, *, count: int | None = None, size: int | None = None) -> None:
-        count = self._count if count is None else count
-        size = self.size if size is None else size
-        if not self.fits(count, size):
-            raise self._refusal()
-        self._load.count += count - self._count
-        self._load.size += size - self.size
-        self._count = count
-        self.size = size
+    def resize(self, *, count: int | None = None, num_bytes: int | None = None) -> None:
+        """Changes what the request has queued. Raises a 429 `HttpError` if that does not fit."""
+        count = self._queued_count if count is None else count
+        num_bytes = self.queued_bytes if num_bytes is None else num_bytes
+        if not self._fits(count, num_bytes):
+            raise self._backlog_full_error()
+        self._totals.queued_count += count - self._queued_count
+        self._totals.queued_bytes += num_bytes - self.queued_bytes
+        self._queued_count = count
+        self.queued_bytes = num_bytes
 
-    def keep(self) -> None:
-        """Keeps the place after the response, for work that goes on. It then lasts until `release`."""
-        self.is_kept = True
+    def keep_after_response(self) -> None:
+        """Keeps the reservation until `release`, for work that goes on after the response."""
+        self.outlives_response = True
 
-    def leave(self) -> None:
-        if not self.is_kept:
+    def release_unless_kept(self) -> None:
+        if not self.outlives_response:
             self.release()
 
-    def mark_unread(self, reply_size: int, *, by_size_only: bool = False) -> None:
-        """The work is done, and its reply counts against the limits in its place."""
-        count = 0 if by_size_only else self._count
+    def mark_unread(self, reply_bytes: int, *, bytes_only: bool = False) -> None:
+        """Makes the reply count against the limits in the place of the finished work."""
+        count = 0 if bytes_only else self._queued_count
         self.release()
         self._unread_count = count
-        self._reply_size = reply_size
-        self._load.unread_count += count
-        self._load.unread_size += reply_size
+        self._reply_bytes = reply_bytes
+        self._totals.unread_count += count
+        self._totals.unread_bytes += reply_bytes
 
-    def mark_cached(self, drop: Callable[[], None]) -> None:
-        """The reply holds up no request from now on. `drop` is called if newer ones need its memory."""
-        load = self._load
-        reply_size = self._reply_size
+    def mark_cached(self, drop_reply: Callable[[], None]) -> None:
+        """Stops counting the reply. `drop_reply` is called if newer ones need its memory."""
+        totals = self._totals
+        reply_bytes = self._reply_bytes
         self.release()
-        self._reply_size = reply_size
-        load.cached[self] = drop
-        load.cached_size += reply_size
-        while load.cached_size > self._backlog.most_bytes and len(load.cached) > 1:
-            oldest, drop_oldest = next(iter(load.cached.items()))
+        self._reply_bytes = reply_bytes
+        totals.cached[self] = drop_reply
+        totals.cached_bytes += reply_bytes
+        while totals.cached_bytes > self._backlog.max_bytes and len(totals.cached) > 1:
+            oldest, drop_oldest = next(iter(totals.cached.items()))
             oldest.release()
             drop_oldest()
 
     def release(self) -> None:
-        load = self._load
-        self.resize(count=0, size=0)
-        if load.cached.pop(self, None):
-            load.cached_size -= self._reply_size
+        """Gives back all that the request holds in any state, and wakes those that wait."""
+        totals = self._totals
+        self.resize(count=0, num_bytes=0)
+        if totals.cached.pop(self, None):
+            totals.cached_bytes -= self._reply_bytes
         else:
-            load.unread_count -= self._unread_count
-            load.unread_size -= self._reply_size
+            totals.unread_count -= self._unread_count
+            totals.unread_bytes -= self._reply_bytes
         self._unread_count = 0
-        self._reply_size = 0
-        load.eased.set()
-        load.eased.clear()
+        self._reply_bytes = 0
+        totals.space_freed.set()
+        totals.space_freed.clear()
 
-    def _refusal(self) -> HttpError:
+    @property
+    def _others_queued(self) -> int:
+        return self._totals.queued_count - self._queued_count
+
+    def _fits(self, count: int, num_bytes: int) -> bool:
+        """Returns whether the request may have this size. It may always shrink."""
+        other_count = self._others_queued + self._totals.unread_count
+        other_bytes = self._totals.queued_bytes - self.queued_bytes + self._totals.unread_bytes
+        if not other_count and not other_bytes:
+            return True
+        count_fits = (
+            count <= self._queued_count
+            or not other_count
+            or other_count + count <= self._backlog.max_count
+        )
+        bytes_fit = (
+            num_bytes <= self.queued_bytes or other_bytes + num_bytes <= self._backlog.max_bytes
+        )
+        return count_fits and bytes_fit
+
+    def _backlog_full_error(self) -> HttpError:
         backlog = self._backlog
-        queued = self._load.count - self._count
-        unread = self._load.unread_size
-        also = f" and {unread} bytes of replies that have not been fetched" if unread else ""
+        usage = f"{self._others_queued} {backlog.noun} queued"
+        remedy = "Try again when some are done"
+        if self._totals.unread_bytes:
+            usage += f" and {self._totals.unread_bytes} bytes of replies that have not been fetched"
+            remedy += " and fetched"
         message = (
-            f"you have {queued} {backlog.things} queued{also}, "
-            f"and this server's limit for a user is {backlog.most} "
-            f"of them or {backlog.most_bytes} bytes. "
-            f"Try again when some are done{' and fetched' if unread else ''}"
+            f"you have {usage}, and this server's limit for a user is {backlog.max_count} of them "
+            f"or {backlog.max_bytes} bytes. {remedy}"
         )
-        return HttpError(
-            message,
-            429,
-            "rate_limit_exceeded",
-            {"Retry-After": str(backlog.retry_after if queued else 1)},
-        )
+        retry_after = backlog.retry_after if self._others_queued else 1
+        return HttpError(message, 429, "rate_limit_exceeded", {"Retry-After": str(retry_after)})

@@ -1,8 +1,7 @@
-"""The socket, and the HTTP server on it."""
+"""Runs the app on a socket with uvicorn, from restoring the sessions to a graceful shutdown."""
 
 import asyncio
 import contextlib
-import functools
 import gc
 import logging
 import re
@@ -15,11 +14,8 @@ from collections.abc import Callable, Iterator
 import uvicorn
 
 from tinsmith.core.errors import UserError
-from tinsmith.engine.sessions import Sessions
-from tinsmith.server import commands
 from tinsmith.server.app import create_app
-from tinsmith.server.auth.access import Access
-from tinsmith.server.futures import Futures
+from tinsmith.server.state import ServerState
 from tinsmith.system.addresses import BACKLOG, Address, listen, parse_host
 from tinsmith.system.descriptors import raise_descriptor_limit
 from tinsmith.system.peer_accounts import identifying_protocol
@@ -29,14 +25,16 @@ logger = logging.getLogger(__name__)
 _NEEDS_KEYS = (
     "and this server has no keys to keep others out. Make one with `tinsmith keys create USER`"
 )
-_DRAIN_SECONDS = 20  # supervisors commonly allow 30 before they kill
-_YOUNG_OBJECTS = 10_000
-_SWITCH_SECONDS = (
-    0.0005  # the loop may wait this long for the interpreter after each of its system calls
-)
+_DRAIN_SECONDS = 20  # Supervisors commonly allow 30 before they kill.
+# This is longer than the SDK keeps a connection, or it could send on one that has just closed.
+_KEEP_ALIVE_SECONDS = 600
+_GC_THRESHOLD = 10_000
+# After each of its system calls, the event loop may wait this long for the GIL.
+_GIL_SWITCH_SECONDS = 0.0005
 
 
 def address_of(host: str, *, keyed: bool) -> Address:
+    """Parses `--host`. Only a server with keys may listen beyond the loopback interface."""
     address = parse_host(host)
     if not (keyed or address.is_loopback):
         raise UserError(
@@ -46,7 +44,7 @@ def address_of(host: str, *, keyed: bool) -> Address:
 
 
 def public_url(text: str, *, keyed: bool) -> str:
-    """It is not quoted in an error, because a wrong one may hold a password."""
+    """Checks `--public-url`. No error quotes it, because a wrong one may hold a password."""
     if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", text):
         raise UserError(
             "--public-url must be like https://HOST, with a port and a path if it needs them"
@@ -57,77 +55,88 @@ def public_url(text: str, *, keyed: bool) -> str:
 
 
 async def serve(
-    sessions: Sessions, access: Access, listener: socket.socket, ready: Callable[[str], None]
+    state: ServerState, bound_socket: socket.socket, on_ready: Callable[[str], None]
 ) -> None:
-    """Calls `ready` with the base URL, and returns after SIGINT or SIGTERM."""
-    raise_descriptor_limit()  # every future that a client waits for holds a socket
-    _shorten_pauses()
-    url = listen(listener)
-    futures = Futures(scratch=sessions.store.scratch, is_parked=sessions.is_parked)
-    futures.take_up(
-        await sessions.recover(functools.partial(commands.start, sessions), futures.__contains__)
-    )
-
-    class Server(uvicorn.Server):
-        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            draining = asyncio.create_task(_drain(sessions, futures))
-            while not (draining.done() or self.force_exit):
-                await asyncio.wait([draining], timeout=0.1)
-            draining.cancel()
-            futures.end_polls()
-            self.force_exit = (
-                False  # the open polls now have their answers, and need a moment to send them
-            )
-            await super().shutdown(sockets)
-
-    config = uvicorn.Config(
-        create_app(sessions, futures, access),
-        http=identifying_protocol(),
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        backlog=BACKLOG,
-        timeout_keep_alive=600,  # longer than the SDK keeps a connection, or it would send on one just closed
-        timeout_graceful_shutdown=2,
-    )
-    server = Server(config)
-    with _stopping_on_signals(server):
-        ready(url)
-        await server.serve([listener])
-    sessions.suspects.stand_down()
+    """Restores the sessions, calls `on_ready` with the base URL, and serves until a signal."""
+    raise_descriptor_limit()  # Every future that a client waits for holds a socket.
+    _reduce_event_loop_stalls()
+    url = listen(bound_socket)
+    state.futures.add_recovered(await state.session_manager.recover())
+    server = _DrainingServer(state)
+    with _exit_on_signals(server):
+        on_ready(url)
+        await server.serve([bound_socket])
+    state.poison_guard.record_clean_shutdown()
 
 
-async def _drain(sessions: Sessions, futures: Futures) -> None:
-    """Saves always finish. Other work has a while to, and what is left of it runs again after the next start."""
-    futures.draining, deadline = True, time.monotonic() + _DRAIN_SECONDS
-    if sessions.suspects.busy:
+class _DrainingServer(uvicorn.Server):
+    """A uvicorn server that finishes its accepted work before it closes its connections.
+
+    It relies on uvicorn's `shutdown`, `force_exit` and `handle_exit`, which are not documented. The
+    tests that send SIGTERM and SIGINT fail if those change.
+    """
+
+    def __init__(self, state: ServerState) -> None:
+        config = uvicorn.Config(
+            create_app(state),
+            http=identifying_protocol(),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=2,
+        )
+        super().__init__(config)
+        self._tinsmith_state = state
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        draining = asyncio.create_task(_drain(self._tinsmith_state))
+        while not (draining.done() or self.force_exit):  # A second Ctrl-C sets `force_exit`.
+            await asyncio.wait([draining], timeout=0.1)
+        draining.cancel()
+        self._tinsmith_state.futures.end_polls()
+        self.force_exit = False  # The open polls now have answers, and need a moment to send them.
+        await super().shutdown(sockets)
+
+
+async def _drain(state: ServerState) -> None:
+    """Finishes every save, and gives other work a while. The rest runs after the next start."""
+    state.futures.is_draining = True
+    deadline = time.monotonic() + _DRAIN_SECONDS
+    if state.poison_guard.has_running_work:
         logger.info(
             "Finishing the work that has been accepted. "
             "Press Ctrl-C again to leave it for the next start."
         )
-    while futures.saving or (sessions.suspects.busy and time.monotonic() < deadline):
+    while state.futures.has_running_saves or (
+        state.poison_guard.has_running_work and time.monotonic() < deadline
+    ):
         await asyncio.sleep(0.05)
-    await sessions.journal.snapshot_idle_models()
+    await state.journal.snapshot_idle_models()
 
 
 @contextlib.contextmanager
-def _stopping_on_signals(server: uvicorn.Server) -> Iterator[None]:
-    """Uvicorn raises its signal again when it has stopped, which would end the process before the store is closed."""
-    before = {
-        number: signal.signal(number, server.handle_exit)
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
+def _exit_on_signals(server: uvicorn.Server) -> Iterator[None]:
+    """Makes SIGINT and SIGTERM only stop the server.
+
+    Uvicorn raises its signal again when it has stopped. With the default handlers, that would end
+    the process before the store is closed.
+    """
+    previous_handlers = {}
+    for number in (signal.SIGINT, signal.SIGTERM):
+        previous_handlers[number] = signal.signal(number, server.handle_exit)
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
 
 
-def _shorten_pauses() -> None:
-    """Of the event loop, which the garbage collector and the device's thread can both keep waiting."""
+def _reduce_event_loop_stalls() -> None:
+    """Tunes the garbage collector and the GIL, both of which can keep the event loop waiting."""
     gc.collect()
-    gc.freeze()  # or each full collection would go through the libraries' million objects
-    gc.set_threshold(_YOUNG_OBJECTS)
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()  # Otherwise each full collection would go through the libraries' million objects.
+    gc.set_threshold(_GC_THRESHOLD)
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)

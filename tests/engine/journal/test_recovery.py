@@ -422,7 +422,7 @@ def test_a_start_on_a_full_disk_waits_for_room(server, tmp_path):
     (tmp_path / "full").write_text("scratch.partial")
     server.start()
     stepped = client.send("optim_step", adam_params=ADAM)
-    until(lambda: "waits for room" in server.log.read_text())
+    until(lambda: "waits for space" in server.log.read_text())
     (tmp_path / "full").unlink()
     assert client.result(stepped).json()["metrics"]["unclipped_grad_l2:mean"] > 0
 
@@ -515,9 +515,9 @@ def test_the_journal_is_trimmed_keeps_only_live_samplers_and_goes_with_its_sessi
 
 
 def slow_snapshots(_):
-    from tinsmith.engine.journal import model_journal
+    from tinsmith.engine.journal import snapshots
 
-    model_journal._COST_FACTOR = 10**9  # as if each took hours
+    snapshots._INTERVAL_PER_COST = 10**9  # as if each took hours
 
 
 def test_a_model_whose_snapshots_are_costly_takes_them_less_often(model_folder, tmp_path):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import uuid
-from types import SimpleNamespace
+from unittest import mock
 
 import httpx
 import pytest
@@ -12,7 +12,6 @@ from starlette.routing import Mount
 
 from tests.server.test_wire import pass_body
 from tinsmith.server.app import create_app
-from tinsmith.server.auth.access import Access
 from tinsmith.store.keys import KeyStore
 
 API = "/api/v1"
@@ -145,7 +144,7 @@ def furnish(user):
 
 
 @pytest.fixture
-def routes(tmp_path):
+def routes():
     def walk(app, prefix=""):
         for each in iter_route_contexts(app.routes):
             if isinstance(each.original_route, Mount):
@@ -153,9 +152,7 @@ def routes(tmp_path):
             else:
                 yield from (f"{method} {prefix}{each.path}" for method in each.methods)
 
-    return set(
-        walk(create_app(SimpleNamespace(store=None), None, Access(KeyStore(tmp_path), None)))
-    )
+    return set(walk(create_app(mock.MagicMock())))
 
 
 def test_every_route_has_its_case_here(routes):

@@ -63,9 +63,9 @@ def test_a_key_is_shown_once_and_stored_hashed(keys_command, tmp_path):
 def test_a_running_server_that_loses_its_keys_lets_nobody_in(tmp_path, content, message):
     _, text = KeyStore(tmp_path).create("team-a")
     access, file = Access(KeyStore(tmp_path), Signer(b"secret")), tmp_path / "keys.json"
-    assert access.caller(text).user == "team-a"
+    assert access.authenticate(text).user == "team-a"
     file.write_text(content) if content else file.unlink()
-    assert access.caller(text) is None
+    assert access.authenticate(text) is None
     if content:
         with pytest.raises(UserError, match=message):
             KeyStore(tmp_path)

@@ -18,7 +18,7 @@ from tests.server.sdk import PROBE, assert_same, datum, probe, sample, train
 from tests.server.test_wire import pass_body
 from tinsmith.core.errors import HttpError
 from tinsmith.server.backlog import Backlog
-from tinsmith.server.middleware.admission import Pacing
+from tinsmith.server.middleware.admission import AdmissionMiddleware
 
 ZSTD = {"Content-Encoding": "zstd"}
 
@@ -187,17 +187,19 @@ def test_the_sdk_rides_out_a_full_queue_which_holds_up_no_other_user(server, new
 
 def test_bytes_are_limited_too_but_one_request_alone_always_fits():
     async def run():
-        backlog = Backlog("requests", most=10, most_bytes=100, patience=0.01, retry_after=7)
-        large = await backlog.enter("a", 500)
+        backlog = Backlog(
+            "requests", max_count=10, max_bytes=100, max_wait_seconds=0.01, retry_after=7
+        )
+        large = await backlog.reserve("a", 500)
         with pytest.raises(HttpError, match="100 bytes") as caught:
-            await backlog.enter("a", 1)
+            await backlog.reserve("a", 1)
         assert (caught.value.status, caught.value.headers) == (429, {"Retry-After": "7"})
-        await backlog.enter("b", 60)
-        growing = await backlog.enter("b", 40)
+        await backlog.reserve("b", 60)
+        growing = await backlog.reserve("b", 40)
         with pytest.raises(HttpError):
-            growing.resize(size=41)
-        large.leave()
-        assert (await backlog.enter("a", 1)).size == 1
+            growing.resize(num_bytes=41)
+        large.release_unless_kept()
+        assert (await backlog.reserve("a", 1)).queued_bytes == 1
 
     asyncio.run(run())
 
@@ -218,7 +220,7 @@ def test_a_heartbeat_passes_a_burst_of_requests_which_keep_their_order():
         order.append(scope.get("number", "heartbeat"))
 
     async def run():
-        paced = Pacing(app)
+        paced = AdmissionMiddleware(app)
         burst = [{"path": "/api/v1/asample", "number": number} for number in range(500)]
         await asyncio.gather(
             *(paced(scope, None, None) for scope in [*burst, {"path": "/api/v1/session_heartbeat"}])

@@ -11,12 +11,12 @@ from tests.engine.journal.test_recovery import Client
 from tests.server import sdk
 from tinsmith.core.commands import RequestKey
 from tinsmith.core.errors import HttpError, NotFoundError
-from tinsmith.engine.model_queue import ready
 from tinsmith.server import futures as futures_module
 from tinsmith.server.backlog import Backlog
-from tinsmith.server.futures import Futures
+from tinsmith.server.futures import FutureRegistry
 from tinsmith.store.keys import KeyStore
 from tinsmith.store.scratch import ScratchSpace
+from tinsmith.system.futures import resolved
 
 QUEUED_BYTES = 4_000_000
 
@@ -104,21 +104,23 @@ def test_abandoned_and_fetched_replies_make_way_for_new_ones_but_an_unread_train
     reply = bytes(range(256)) * 400
 
     async def run():
-        futures = Futures(scratch=ScratchSpace(tmp_path / "scratch"))
-        backlog = Backlog("requests", most=100, most_bytes=250_000, patience=0, retry_after=1)
+        futures = FutureRegistry(scratch=ScratchSpace(tmp_path / "scratch"))
+        backlog = Backlog(
+            "requests", max_count=100, max_bytes=250_000, max_wait_seconds=0, retry_after=1
+        )
         for kind in ("update", "sample"):
             for number in range(20):
                 while True:
                     try:
-                        place = await backlog.enter("user", len(reply))
+                        place = await backlog.reserve("user", len(reply))
                         break
                     except HttpError:
                         await asyncio.sleep(0.001)
-                futures.add(RequestKey(kind, number), ready(reply), kind, place)
+                futures.add(RequestKey(kind, number), resolved(reply), kind, place)
         await asyncio.sleep(0.05)
-        assert sum(len(entry.task.result()) for entry in futures._entries.values()) <= 250_000
+        assert sum(len(entry.future.result()) for entry in futures._entries.values()) <= 250_000
         with pytest.raises(NotFoundError):  # on which the SDK sends a sample again
-            await futures.wait("sample:0", 1)
-        assert [await futures.wait(f"update:{number}", 1) for number in range(20)] == [reply] * 20
+            await futures.poll("sample:0", 1)
+        assert [await futures.poll(f"update:{number}", 1) for number in range(20)] == [reply] * 20
 
     asyncio.run(asyncio.wait_for(run(), 60))

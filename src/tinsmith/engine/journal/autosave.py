@@ -1,6 +1,7 @@
-"""Makes a checkpoint of a model whose client has gone without saving it, or whose journal cannot be replayed.
+"""Makes a checkpoint of a model whose client left without saving, or whose journal is damaged.
 
-The SDK sends each call only after the one before it, so a script can end before its last `save_state` was ever sent.
+The SDK sends each call only after the one before it, so a script can end before its last
+`save_state` was ever sent.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ from pathlib import Path
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.engine.checkpoints import CheckpointManager
-from tinsmith.engine.journal.poison_requests import Suspects, fingerprint
+from tinsmith.engine.journal.poison_requests import PoisonRequestGuard, work_id
 from tinsmith.engine.registry import EngineRegistry
 from tinsmith.store.checkpoints import files
 from tinsmith.store.db.checkpoints import AUTOSAVE_PREFIX
@@ -26,41 +27,39 @@ _TTL_DAYS = 7
 _TTL_SECONDS = _TTL_DAYS * 24 * 3600
 
 
-class Autosaves:
-    """One state always gets the same path, so a repeat after a crash makes no second checkpoint."""
+class Autosaver:
+    """Writes autosaves. A state's path is deterministic, so a crash never makes a second copy."""
 
     def __init__(
         self,
         engines: EngineRegistry,
         checkpoints: CheckpointManager,
         store: Store,
-        suspects: Suspects,
+        poison_guard: PoisonRequestGuard,
     ) -> None:
         self._engines = engines
         self._checkpoints = checkpoints
         self._store = store
-        self._suspects = suspects
-        self._one_at_a_time = asyncio.Lock()  # each holds a copy of a model in memory
+        self._poison_guard = poison_guard
+        self._one_at_a_time = asyncio.Lock()  # Each save holds a copy of a model in memory.
 
-    async def save(self, model_id: str, last_step: int) -> bool:
-        """Saves a live model, and says whether that worked. `last_step` is its last update's index in the journal."""
-        path, options = _destination(model_id, str(last_step))
+    async def save_live_model(self, model_id: str, last_step_index: int) -> bool:
+        """Saves a model as it is now, and returns whether that worked.
+
+        `last_step_index` is the journal's index of the model's last optimizer step.
+        """
+        path, options = _destination(model_id, version=str(last_step_index))
         try:
-            if await self._renew(path):
+            if await self._renew_if_exists(path):
                 return True
-            async with self._one_at_a_time:
-                release = await self._suspects.admit(fingerprint(str(path).encode()))
-                try:
-                    await self._checkpoints.save(self._engines.holding(model_id), path, options)
-                finally:
-                    release()
+            async with self._one_at_a_time, self._poison_guard.guard(work_id(str(path).encode())):
+                await self._checkpoints.save(self._engines.for_model(model_id), path, options)
         except Exception as error:
-            expected = isinstance(error, UserError)
             logger.error(
                 "Model %s has unsaved steps, and saving failed: %s",
                 model_id,
                 error,
-                exc_info=not expected,
+                exc_info=not isinstance(error, UserError),
             )
             return False
         logger.warning(
@@ -72,16 +71,12 @@ class Autosaves:
         return True
 
     async def save_last_snapshot(self, model_id: str, log: ModelLog) -> CheckpointPath | None:
-        """Saves the newest state in a model's journal that can be read, if it has been trained."""
-        scratch = self._store.scratch
-        for folder in await scratch.run(lambda: _trained_states(log)):
-            path, options = _destination(model_id, folder.name)
+        """Saves the newest trained snapshot in a model's journal that can be read, if any."""
+        for folder in await self._store.scratch.run(lambda: _trained_snapshots(log)):
+            path, options = _destination(model_id, version=folder.name)
             try:
-                if not await self._renew(path):
-                    manifest = await scratch.run(lambda: files.read_manifest(folder))  # noqa: B023
-                    async with self._one_at_a_time:
-                        state = dataclasses.replace(await scratch.read(folder), gradient=None)
-                        await self._store.save(path, manifest.base_model, state, options)
+                if not await self._renew_if_exists(path):
+                    await self._save_snapshot(folder, path, options)
             except (OSError, UserError) as error:
                 logger.error("A snapshot of model %s could not be saved: %s", model_id, error)
                 continue
@@ -91,8 +86,18 @@ class Autosaves:
             return path
         return None
 
-    async def _renew(self, path: CheckpointPath) -> bool:
-        """Says whether the checkpoint exists, and renews its TTL unless its owner has set a longer one."""
+    async def _save_snapshot(
+        self, folder: Path, path: CheckpointPath, options: SaveOptions
+    ) -> None:
+        scratch = self._store.scratch
+        manifest = await scratch.run(lambda: files.read_manifest(folder))
+        async with self._one_at_a_time:
+            state = await scratch.read(folder)
+            state = dataclasses.replace(state, gradient=None)
+            await self._store.save(path, manifest.base_model, state, options)
+
+    async def _renew_if_exists(self, path: CheckpointPath) -> bool:
+        """Returns whether a checkpoint exists, and renews its TTL unless its owner set a longer."""
         try:
             checkpoint = await self._store.find(path)
         except NotFoundError:
@@ -108,14 +113,17 @@ def _destination(model_id: str, version: str) -> tuple[CheckpointPath, SaveOptio
     return path, SaveOptions(ttl_seconds=_TTL_SECONDS, id=checkpoint_id)
 
 
-def _trained_states(log: ModelLog) -> list[Path]:
-    """Lists the folders that hold an optimizer, the one with the most steps first. The log itself is not read."""
-    steps = {}
+def _trained_snapshots(log: ModelLog) -> list[Path]:
+    """Lists a journal's folders that have optimizer steps, those with the most first.
+
+    The log itself is not read, since it may be damaged.
+    """
+    steps_by_folder = {}
     for folder in log.checkpoint_folders():
         try:
-            steps[folder] = files.read_manifest(folder).optimizer_steps or 0
+            steps = files.read_manifest(folder).optimizer_steps
         except UserError:
             continue
-    return sorted(
-        (folder for folder in steps if steps[folder]), key=steps.__getitem__, reverse=True
-    )
+        if steps:
+            steps_by_folder[folder] = steps
+    return sorted(steps_by_folder, key=lambda folder: steps_by_folder[folder], reverse=True)

@@ -1,414 +1,449 @@
-"""One model's commands: each is on disk before it runs, and they are trimmed behind a snapshot now and then."""
+"""One model's write-ahead log: each command is on disk before it runs.
+
+A command goes through these stages, both when it arrives and when it is replayed:
+
+1. It is *appended* to the log. A replayed command is there already.
+2. It is *submitted* to the model's queue, after the command before it. A replay skips a command
+   whose recorded reply shows that it left the model as it was.
+3. It is *completed*: its reply is appended to the log, and only then given to the client.
+4. A step that follows it in the model's queue advances the log's position past it. A snapshot is
+   taken there if one is due, and the log is then trimmed up to that position.
+"""
 
 import asyncio
 import contextlib
 import dataclasses
-import errno
 import functools
 import logging
-import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tinsmith.core.commands import Command, Effect, EncodedReply, RequestKey, failure, has_failed
+from tinsmith.core.commands import (
+    Command,
+    Effect,
+    EncodedReply,
+    RequestKey,
+    error_reply,
+    is_error_reply,
+)
 from tinsmith.core.errors import UserError
-from tinsmith.engine.journal.autosave import Autosaves
-from tinsmith.engine.journal.poison_requests import Release, Suspects, fingerprint
-from tinsmith.engine.model_queue import ModelQueue, ended, ready, spawn
-from tinsmith.engine.registry import EngineRegistry
-from tinsmith.engine.samplers import SamplerRegistry
-from tinsmith.store.checkpoints import files
+from tinsmith.engine.journal.context import JournalContext
+from tinsmith.engine.journal.poison_requests import Release, work_id
+from tinsmith.engine.journal.snapshots import SnapshotTimer, restore_snapshot, write_snapshot
+from tinsmith.engine.model_queue import ModelQueue
 from tinsmith.store.journal.logs import LogBase, ModelLog, ModelLogContents
-from tinsmith.store.scratch import ScratchSpace
+from tinsmith.system.futures import resolved, spawn, wait_until_done
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_COST_FACTOR = 25  # the wait between snapshots is at least this many times what one takes
-_RETRY_SECONDS = 1.0
+
+@dataclass(frozen=True)
+class _Entry:
+    """A command at its place in the log."""
+
+    index: int
+    command: Command
+    appending: asyncio.Future[None] | None = None  # For a new command, its write to the log.
+    recorded_reply: EncodedReply | None = None  # For a replayed one, the reply that it had.
+
+    @property
+    def append_failed(self) -> bool:
+        """Whether the log has no trace of the command. Ask only once `appending` is done."""
+        return self.appending is not None and self.appending.exception() is not None
 
 
 @dataclass(frozen=True)
-class Context:
-    """What the journals of all models share."""
+class _Execution:
+    """A command that has been given to the engine, or has been answered without running."""
 
-    start: Callable[
-        [Command], Awaitable[EncodedReply]
-    ]  # gives the command its place in the model's queue at once
-    is_wanted: Callable[[str], bool]  # whether a client may still ask for this request's reply
-    engines: EngineRegistry
-    samplers: SamplerRegistry
-    scratch: ScratchSpace
-    suspects: Suspects
-    autosaves: Autosaves
-    interval: float
-    snapshots: set[asyncio.Task[None]] = field(
-        default_factory=set
-    )  # each holds a copy of a model in memory
+    reply: Awaitable[EncodedReply]
+    release: Release | None = None  # Tells the poison request guard that the command has ended.
+
+    @property
+    def was_skipped(self) -> bool:
+        return self.release is None
+
+
+@dataclass(frozen=True)
+class ModelReplay:
+    """A replay that has been started."""
+
+    unanswered: list[tuple[RequestKey, Awaitable[EncodedReply]]]  # Replies that were never given.
+    caught_up: asyncio.Future[Any]  # Done when the model is where its client knows it to be.
 
 
 class ModelJournal:
-    def __init__(self, model_id: str, log: ModelLog, context: Context) -> None:
-        self._id = model_id
+    """Logs, runs and replays one model's commands. Their indices count from 1."""
+
+    def __init__(self, model_id: str, log: ModelLog, context: JournalContext) -> None:
+        self.last_index = 0  # Of the last command that was accepted.
+        self.last_effect: Effect | None = None
+        self._model_id = model_id
         self._log = log
         self._context = context
-        self._writing = asyncio.Lock()
-        self.accepted = 0  # the index of the last command
-        self.last_effect: Effect | None = None
-        # The model has unsaved steps if the first is above the second. They are as in `LogBase`.
-        self._last_step = 0
-        self._last_save = 0
-        self._last_export = 0  # the index of the last save of the weights without the optimizer
-        self._autosaving = asyncio.Lock()
-        self._reached = LogBase()  # as far as commands have had their turn
-        self._trimmed = 0
-        self._broken: EncodedReply | None = None
-        # Each is the last of a chain.
-        self.stored: asyncio.Future[Any] | None = None
-        self._fed: asyncio.Future[Any] | None = None
-        self._snapshot: asyncio.Task[None] | None = None
-        self._unsettled: dict[int, asyncio.Future[Any]] = {}
-        self._interval = context.interval
-        self._due = False
-        self._timer: asyncio.TimerHandle | None = None
+        self._write_lock = asyncio.Lock()
+        self._autosave_lock = asyncio.Lock()
+        # If the model cannot be trusted, this is the reply to all of its further commands.
+        self._broken_reply: EncodedReply | None = None
+
+        # The indices of the last successful commands of each sort, which show what is unsaved.
+        self._last_step_index = 0
+        self._last_full_save_index = 0  # A checkpoint has this state, with its optimizer.
+        self._last_weights_save_index = 0  # A checkpoint has these weights.
+
+        # Each stage handles commands in order, so waiting for its last one waits for them all.
+        self._last_append: asyncio.Future[None] | None = None
+        self._last_submission: asyncio.Future[Any] | None = None
+        self._completions: dict[int, asyncio.Future[EncodedReply]] = {}  # Only the unfinished.
+
+        self._position = LogBase()  # How far the model's queue has come.
+        self._snapshot_index = 0  # How far the log has been trimmed.
+        self._snapshot_task: asyncio.Task[None] | None = None
+        self._snapshot_timer = SnapshotTimer(context.min_snapshot_interval, self._on_snapshot_due)
 
     def accept(self, command: Command) -> Awaitable[EncodedReply]:
-        """The command is safe once `stored` is done."""
-        self.accepted += 1
-        self.stored = spawn(
-            self._write(functools.partial(self._log.add_command, self.accepted, command))
-        )
-        return self._run(self.accepted, command, self.stored, None)
+        """Logs a new command and runs it. It is safe from a crash after `wait_until_stored`."""
+        self.last_index += 1
+        append = functools.partial(self._log.add_command, self.last_index, command)
+        self._last_append = spawn(self._write(append))
+        return self._process(_Entry(self.last_index, command, appending=self._last_append))
+
+    def replay(self, contents: ModelLogContents) -> ModelReplay:
+        """Starts to rebuild the model from its snapshot and the commands since."""
+        base = contents.base
+        self.last_index = max([base.index, *contents.commands])
+        self._position = base
+        self._snapshot_index = base.index
+        # Format 1 does not record the last step, so its snapshot is assumed to end in one.
+        self._last_step_index = base.index if base.last_step is None else base.last_step
+        self._last_full_save_index = base.last_save
+
+        self._last_submission = spawn(self._restore_snapshot(base))
+        caught_up = self._last_submission
+        unanswered: list[tuple[RequestKey, Awaitable[EncodedReply]]] = []
+        for index, command in contents.commands.items():
+            recorded_reply = _take_recorded_reply(contents, index)
+            reply = self._process(_Entry(index, command, recorded_reply=recorded_reply))
+            if recorded_reply is None:
+                unanswered.append((command.key, reply))
+            else:
+                caught_up = self._last_submission
+        return ModelReplay(unanswered, caught_up)
+
+    @property
+    def has_new_commands(self) -> bool:
+        """Whether a command has arrived since this process started."""
+        return self._last_append is not None
 
     @property
     def is_busy(self) -> bool:
-        return any(
-            future and not future.done() for future in (self._fed, *self._unsettled.values())
-        )
+        """Whether some accepted command has no reply yet."""
+        stages = (self._last_submission, *self._completions.values())
+        return any(future and not future.done() for future in stages)
 
-    async def idle(self) -> None:
+    async def wait_until_stored(self) -> None:
+        """Waits until every accepted command is on disk, or has failed to be written."""
+        await wait_until_done(self._last_append)
+
+    async def wait_until_idle(self) -> None:
         """Waits until every accepted command has its reply."""
         while self.is_busy:
-            await ended(self._fed, *self._unsettled.values())
+            await wait_until_done(self._last_submission, *self._completions.values())
 
-    async def autosave(self, *, completed: bool = False) -> bool:
-        """Makes a checkpoint of any steps that none holds, and says whether all are now saved.
+    async def autosave(self, *, weights_suffice: bool = False) -> bool:
+        """Makes a checkpoint if some step is in none, and returns whether all steps are now saved.
 
-        A script that has `completed` will not train on, so for it a checkpoint without the optimizer is enough.
+        With `weights_suffice`, a checkpoint without the optimizer counts too. That is for a script
+        that has succeeded, and so will not train on.
         """
-        async with self._autosaving:
-            await self.idle()
-            if self._broken:
+        async with self._autosave_lock:
+            await self.wait_until_idle()
+            if self._broken_reply:
                 return False
-            last_save = max(self._last_save, self._last_export) if completed else self._last_save
-            if self._last_step <= last_save or self._id not in self._context.engines.holding(
-                self._id
-            ):
+            last_save_index = self._last_full_save_index
+            if weights_suffice:
+                last_save_index = max(last_save_index, self._last_weights_save_index)
+            has_unsaved_steps = self._last_step_index > last_save_index
+            if not (has_unsaved_steps and self._context.engines.find_model(self._model_id)):
                 return True
-            return await self._context.autosaves.save(self._id, self._last_step)
-
-    def restore(
-        self, contents: ModelLogContents
-    ) -> tuple[list[tuple[RequestKey, Awaitable[EncodedReply]]], asyncio.Future[Any]]:
-        """Starts from the base, and runs the commands since.
-
-        Returns the replies that were never given, and a future for when the model is where its client knows it to be.
-        """
-        base = self._reached = contents.base
-        self._trimmed, self.accepted = base.index, max([base.index, *contents.commands])
-        self._last_step = base.index if base.last_step is None else base.last_step
-        self._last_save = base.last_save
-        caught_up = self._fed = spawn(self._adopt(base))
-        unanswered: list[tuple[RequestKey, Awaitable[EncodedReply]]] = []
-        for index, command in contents.commands.items():
-            known = contents.outcomes[index][1] if index in contents.outcomes else None
-            if known is not None and command.effect == "load" and not has_failed(known):
-                known = None  # it is answered only once it has been trimmed
-                del contents.outcomes[index]
-            reply = self._run(index, command, None, known)
-            if known is None:
-                unanswered.append((command.key, reply))
-            else:
-                caught_up = self._fed
-        return unanswered, caught_up
+            autosaver = self._context.autosaver
+            return await autosaver.save_live_model(self._model_id, self._last_step_index)
 
     async def snapshot_if_idle(self) -> None:
-        """Leaves nothing to replay, unless commands are still running."""
-        if not self._unsettled and self._id in (engine := self._context.engines.holding(self._id)):
-            await engine.in_turn(self._id, lambda model: self._take_snapshot(model, now=True))
-        await ended(self._snapshot)
+        """Leaves the next start nothing to replay, unless commands are still running."""
+        engine = self._context.engines.find_model(self._model_id)
+        if engine and not self._completions:
+            await engine.enqueue(self._model_id, functools.partial(self._snapshot, force=True))
+        await wait_until_done(self._snapshot_task)
         with contextlib.suppress(OSError):
             await self._write(self._log.write_pending)
 
-    async def close(self, *, completed: bool) -> bool:
-        """Removes the model, when all that was accepted has run. Says whether its journal can be deleted."""
-        saved = await self.autosave(completed=completed)
-        if self._broken:
-            await ended(self._snapshot)
-            await self._context.autosaves.save_last_snapshot(self._id, self._log)
-        if self._id in (engine := self._context.engines.holding(self._id)):
-            await engine.remove_model(self._id)
-        await ended(*self._unsettled.values(), self._snapshot)
-        if self._timer:
-            self._timer.cancel()
-        return saved
+    async def close(self, *, succeeded: bool) -> bool:
+        """Saves any unsaved steps and removes the model, once its accepted commands have run.
 
-    async def _adopt(self, base: LogBase) -> None:
-        """The model stays on disk until it is used."""
-        if base.state is None:
-            return
-        context, state = self._context, self._log.folder / base.state
+        Returns whether the journal can be deleted without losing anything.
+        """
+        is_saved = await self.autosave(weights_suffice=succeeded)
+        if self._broken_reply:
+            await wait_until_done(self._snapshot_task)
+            await self._context.autosaver.save_last_snapshot(self._model_id, self._log)
+        engine = self._context.engines.find_model(self._model_id)
+        if engine:
+            await engine.remove_model(self._model_id)
+        await wait_until_done(*self._completions.values(), self._snapshot_task)
+        self._snapshot_timer.reset()
+        return is_saved
 
-        async def link() -> Path:
-            warned = False
-            while True:
-                try:
-                    return await context.scratch.link(state)
-                except OSError as error:
-                    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                        raise
-                    if not warned:
-                        logger.warning("Model %s waits for room on the disk.", self._id)
-                    warned = True
-                    await asyncio.sleep(_RETRY_SECONDS)
-
-        async def count(model: ModelQueue) -> None:
-            model.failed_passes = base.failed_passes
-
-        try:
-            manifest = await context.scratch.run(lambda: files.read_manifest(state))
-            engine = context.engines.of_weights(manifest.base_model, manifest.base_fingerprint)
-            engine.check_base(manifest.base_fingerprint)
-            await context.samplers.restore(engine, self._id, base, self._log.folder)
-            await engine.adopt_model(self._id, manifest.spec, link)
-            await engine.in_turn(self._id, count)
-        except (OSError, UserError) as error:
-            self._break(getattr(error, "strerror", None) or str(error))
-
-    def _run(
-        self,
-        index: int,
-        command: Command,
-        stored: asyncio.Future[None] | None,
-        known: EncodedReply | None,
-    ) -> asyncio.Future[EncodedReply]:
-        """`known` is the reply that the command has had, if it is being replayed."""
-        self.last_effect = command.effect
-        fed = self._fed = spawn(self._feed(self._fed, index, command, stored, known))
+    def _process(self, entry: _Entry) -> asyncio.Future[EncodedReply]:
+        """Puts a command in line to be submitted, and returns its reply."""
+        self.last_effect = entry.command.effect
+        submission = spawn(self._submit(entry, previous=self._last_submission))
+        self._last_submission = submission
 
         async def reply() -> EncodedReply:
-            settled: Awaitable[EncodedReply] = await fed
-            return await settled
+            completion = await submission
+            return await completion
 
         return spawn(reply())
 
-    async def _feed(
-        self,
-        previous: asyncio.Future[Any] | None,
-        index: int,
-        command: Command,
-        stored: asyncio.Future[None] | None,
-        known: EncodedReply | None,
+    async def _submit(
+        self, entry: _Entry, previous: asyncio.Future[Any] | None
     ) -> Awaitable[EncodedReply]:
-        """Hands the command to the engine, after those before it."""
-        await ended(previous)
-        del previous
-        work, release = await self._begin(command, stored, known)
-        if (
-            stored and stored.exception()
-        ):  # the journal has no trace of it, and so must have no outcome
-            known = await work
-        settled = self._unsettled[index] = spawn(
-            self._settle(index, command, work, known, skipped=release is None)
-        )
-        settled.add_done_callback(lambda _: self._unsettled.pop(index))
-        if command.effect in ("create", "load"):
-            await ended(settled)  # only then is there a model for the next command
+        """Gives a command to the engine, and returns its reply once the next command may follow.
 
-        async def after(model: ModelQueue | None) -> None:
-            if (
-                command.effect != "save"
-            ):  # so that no command is answered before an earlier failure is on disk
-                await ended(settled)
-            self._reach(index, command)
-            if model:
-                model.failed_passes += (
-                    release is None and command.effect == "gradient" and has_failed(await work)
-                )
-                await self._take_snapshot(model, now=loaded)
+        Usually that is at once, so that the model's queue stays full.
+        """
+        await wait_until_done(previous)
+        del previous  # Otherwise it would keep that command's reply in memory.
+        effect = entry.command.effect
 
-        loaded = command.effect == "load" and not has_failed(settled.result())
-        engine = self._context.engines.holding(self._id)
-        turn = asyncio.ensure_future(
-            engine.in_turn(self._id, after) if self._id in engine else after(None)
-        )
+        execution = await self._start_or_skip(entry)
+        completion = spawn(self._complete(entry, execution))
+        self._completions[entry.index] = completion
+        completion.add_done_callback(lambda _: self._completions.pop(entry.index))
+        if effect in ("create", "load"):
+            await wait_until_done(completion)  # Only then is there a model for the next command.
+
+        has_loaded = effect == "load" and not is_error_reply(completion.result())
+        advancing = self._enqueue_advance(entry, execution, completion, force_snapshot=has_loaded)
+        release = execution.release
         if release:
-            spawn(ended(turn, settled)).add_done_callback(lambda _: release())
-        if known is not None or loaded:
-            await turn  # if it turns out to have failed, nothing may run after it
-        return (
-            ready(await self._confirm_load(index, command, settled.result())) if loaded else settled
-        )
+            spawn(wait_until_done(advancing, completion)).add_done_callback(lambda _: release())
 
-    async def _confirm_load(
-        self, index: int, command: Command, reply: EncodedReply
-    ) -> EncodedReply:
-        """A load counts only once a snapshot has it, because its checkpoint may change or go before a replay."""
-        await ended(self._snapshot)
-        if self._trimmed < index:
-            message = (
-                "the server could not write down the loaded model, perhaps because its disk is full"
-            )
-            reply = self._broken = failure(
-                f"{message}. Create a training client from the checkpoint again", "server"
-            )
-            await self._record(index, command, reply)
-        return reply
+        if has_loaded:
+            await advancing
+            return resolved(await self._confirm_load(entry, completion.result()))
+        if entry.recorded_reply is not None or entry.append_failed:
+            # If a replayed command turns out to fail this time, nothing may run after it.
+            await advancing
+        return completion
 
-    async def _begin(
-        self, command: Command, stored: asyncio.Future[None] | None, known: EncodedReply | None
-    ) -> tuple[Awaitable[EncodedReply], Release | None]:
-        """There is nothing to release if the command is answered without being run."""
-        if known is not None and (has_failed(known) or command.effect in ("read", "save")):
-            return ready(known), None
+    async def _start_or_skip(self, entry: _Entry) -> _Execution:
+        """Starts a command once it is on disk, unless it must not run or need not."""
+        command = entry.command
+        recorded = entry.recorded_reply
+        if recorded is not None:
+            changed_model = command.effect not in ("read", "save") and not is_error_reply(recorded)
+            if not changed_model:
+                return _Execution(resolved(recorded))
         try:
-            if stored:
-                await stored
-            if self._broken:
-                return ready(self._broken), None
-            release = await self._context.suspects.admit(fingerprint(command.key.nonce.encode()))
+            if entry.appending:
+                await entry.appending
+            if self._broken_reply:
+                return _Execution(resolved(self._broken_reply))
+            release = await self._context.poison_guard.admit(work_id(command.key.nonce.encode()))
         except OSError as error:
-            return ready(
-                failure(f"the server could not record this request: {error.strerror}", "server")
-            ), None
-        except UserError as error:
-            if known is not None:
-                self._break(str(error))
-            return ready(failure(str(error), "user")), None
-        return self._context.start(command), release
+            message = f"the server could not record this request: {error.strerror}"
+            return _Execution(resolved(error_reply(message, "server")))
+        except UserError as error:  # It is a poison request.
+            if recorded is not None:  # Its client believes that it has succeeded.
+                self._mark_broken(str(error))
+            return _Execution(resolved(error_reply(str(error), "user")))
+        return _Execution(self._context.start_command(command), release)
 
-    async def _settle(
-        self,
-        index: int,
-        command: Command,
-        work: Awaitable[EncodedReply],
-        known: EncodedReply | None,
-        *,
-        skipped: bool,
-    ) -> EncodedReply:
-        reply = await work
-        if not has_failed(reply):
-            self._note_progress(index, command)
-        if known is not None:
-            if isinstance(reply, dict) and has_failed(reply) and not skipped:
-                self._break(reply["error"])
-            return known
-        await self._record(index, command, reply)
+    async def _complete(self, entry: _Entry, execution: _Execution) -> EncodedReply:
+        """Waits for a command's reply, logs it, and returns what the client is to get."""
+        reply = await execution.reply
+        if not is_error_reply(reply):
+            self._note_step_or_save(entry)
+        if entry.recorded_reply is not None:
+            if isinstance(reply, dict) and is_error_reply(reply) and not execution.was_skipped:
+                self._mark_broken(reply["error"])
+            return entry.recorded_reply
+        if not entry.append_failed:  # The log must have no reply without its command.
+            await self._log_reply(entry, reply)
         return reply
 
-    def _note_progress(self, index: int, command: Command) -> None:
-        if command.kind == "optim_step":
-            self._last_step = max(self._last_step, index)
-        elif command.kind in ("save_weights", "load_weights"):
-            self._last_save = max(self._last_save, index)
-        elif command.effect == "save":
-            self._last_export = max(self._last_export, index)
+    def _note_step_or_save(self, entry: _Entry) -> None:
+        if entry.command.kind == "optim_step":
+            self._last_step_index = max(self._last_step_index, entry.index)
+        elif entry.command.kind in ("save_weights", "load_weights"):
+            self._last_full_save_index = max(self._last_full_save_index, entry.index)
+        elif entry.command.effect == "save":
+            self._last_weights_save_index = max(self._last_weights_save_index, entry.index)
 
-    async def _record(self, index: int, command: Command, reply: EncodedReply) -> None:
-        # A success would come again from a replay. A failure might not, and a save must not be made twice.
-        flush = has_failed(reply) or command.effect == "save"
+    async def _log_reply(self, entry: _Entry, reply: EncodedReply) -> None:
+        key = entry.command.key
+        # A replay would give a success again, so that need not be flushed. A failure might not
+        # come again, and a save must not be made twice.
+        flush = is_error_reply(reply) or entry.command.effect == "save"
         try:
-            await self._write(lambda: self._log.add_outcome(index, command.key, reply, flush=flush))
+            await self._write(lambda: self._log.add_outcome(entry.index, key, reply, flush=flush))
         except OSError as error:
             logger.warning(
-                "The outcome of %s is not recorded yet: %s",
-                command.key.request_id,
-                error.strerror,
+                "The outcome of %s is not recorded yet: %s", key.request_id, error.strerror
             )
 
-    def _break(self, cause: str) -> None:
-        """The journal is then left whole, so that the next start can try again."""
-        if not self._broken:
-            logger.error("Model %s cannot be rebuilt from its journal: %s", self._id, cause)
-            message = f"this model could not be rebuilt after the server restarted ({cause})"
-            self._broken = failure(
-                f"{message}. Create a training client from its last saved state", "server"
-            )
+    def _enqueue_advance(
+        self,
+        entry: _Entry,
+        execution: _Execution,
+        completion: asyncio.Future[EncodedReply],
+        *,
+        force_snapshot: bool,
+    ) -> asyncio.Future[None]:
+        """Queues the step that follows a command, and moves the log's position past it."""
+        effect = entry.command.effect
 
-    def _reach(self, index: int, command: Command) -> None:
-        numbers = [
-            self._reached.last_number,
-            command.key.number if command.key.scope == self._id else None,
-        ]
-        last = max((number for number in numbers if number is not None), default=None)
-        self._reached = dataclasses.replace(self._reached, index=index, last_number=last)
-        if not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(self._interval, self._fall_due)
+        async def advance(model: ModelQueue | None) -> None:
+            # Holding the queue here keeps a later command from being answered before this one's
+            # failure is on disk. A save is not waited for, so that training goes on beside it.
+            if effect != "save":
+                await wait_until_done(completion)
+            self._advance_position(entry)
+            if model is None:
+                return
+            # The engine counts only the failures of what it ran.
+            is_skipped_backward = execution.was_skipped and effect == "gradient"
+            if is_skipped_backward and is_error_reply(await execution.reply):
+                model.failed_passes += 1
+            await self._snapshot(model, force=force_snapshot)
 
-    def _fall_due(self) -> None:
-        """A busy model takes the snapshot after its next command, and an idle one here."""
-        self._due, self._timer = True, None
-        if self._id in (engine := self._context.engines.holding(self._id)):
-            engine.in_turn(self._id, functools.partial(self._take_snapshot, now=False))
+        engine = self._context.engines.find_model(self._model_id)
+        if engine is None:  # The model could not be created.
+            return asyncio.ensure_future(advance(None))
+        return asyncio.ensure_future(engine.enqueue(self._model_id, advance))
 
-    async def _take_snapshot(self, model: ModelQueue, *, now: bool) -> None:
-        """Copies the state, in the model's turn. It is written while training goes on."""
-        context = self._context
-        if now:
-            await ended(self._snapshot)
-        if self._broken or self._reached.index == self._trimmed or not (now or self._due):
-            return
-        if not now and (context.snapshots or context.suspects.isolating):
-            self._timer = self._timer or asyncio.get_running_loop().call_later(
-                _RETRY_SECONDS, self._fall_due
-            )
-            return
-        if self._timer:
-            self._timer.cancel()
-        self._due, self._timer = False, None
-        copied = asyncio.get_running_loop().create_future()
-        self._snapshot = spawn(self._write_snapshot(model, copied))
-        context.snapshots.add(self._snapshot)
-        self._snapshot.add_done_callback(context.snapshots.discard)
-        await asyncio.wait([copied, self._snapshot], return_when=asyncio.FIRST_COMPLETED)
-
-    async def _write_snapshot(self, model: ModelQueue, copied: asyncio.Future[None]) -> None:
-        context, folder = self._context, self._log.new_folder()
-        base = dataclasses.replace(
-            self._reached, state=folder.name, failed_passes=model.failed_passes
+    def _advance_position(self, entry: _Entry) -> None:
+        key = entry.command.key
+        last_number = self._position.last_number
+        # The command that creates the model is numbered in another scope: its session's.
+        if key.scope == self._model_id and key.number is not None:
+            last_number = key.number if last_number is None else max(last_number, key.number)
+        self._position = dataclasses.replace(
+            self._position, index=entry.index, last_number=last_number
         )
-        published = context.samplers.made_by(self._id)
+        self._snapshot_timer.start()
+
+    async def _confirm_load(self, entry: _Entry, reply: EncodedReply) -> EncodedReply:
+        """Returns a load's reply once a snapshot has its result, or an error if that failed.
+
+        A load cannot be left to a replay, because its checkpoint may change or go before then.
+        """
+        await wait_until_done(self._snapshot_task)
+        if self._snapshot_index >= entry.index:
+            return reply
+        self._broken_reply = error_reply(
+            "the server could not write down the loaded model, perhaps because its disk is full. "
+            "Create a training client from the checkpoint again",
+            "server",
+        )
+        await self._log_reply(entry, self._broken_reply)
+        return self._broken_reply
+
+    def _mark_broken(self, cause: str) -> None:
+        """Fails all further commands. The log stays whole, so that the next start can try again."""
+        if self._broken_reply:
+            return
+        logger.error("Model %s cannot be rebuilt from its journal: %s", self._model_id, cause)
+        self._broken_reply = error_reply(
+            f"this model could not be rebuilt after the server restarted ({cause}). "
+            "Create a training client from its last saved state",
+            "server",
+        )
+
+    async def _restore_snapshot(self, base: LogBase) -> None:
         try:
-            with contextlib.ExitStack() as stack, contextlib.ExitStack() as unless_written:
-                stack.callback(context.suspects.hold(fingerprint(b"snapshot", self._id.encode())))
-                unless_written.callback(context.scratch.delete, folder)
-                started = time.monotonic()
-                await model.write_state(folder, lambda: copied.set_result(None))
-                cost = time.monotonic() - started
-                base = await context.samplers.keep(published, base, self._log.folder)
-                # Every published adapter is written in the end, so waiting saves nothing. Whole models soon expire.
-                cost = cost if model.spec.is_lora else time.monotonic() - started
-                self._interval = max(context.interval, _COST_FACTOR * cost)
-                unless_written.pop_all()
-            await ended(
-                *(settled for index, settled in self._unsettled.items() if index <= base.index)
+            await restore_snapshot(self._context, self._model_id, self._log, base)
+        except (OSError, UserError) as error:
+            self._mark_broken(getattr(error, "strerror", None) or str(error))
+
+    def _on_snapshot_due(self) -> None:
+        """Queues a snapshot for an idle model. A busy one takes it after its next command."""
+        engine = self._context.engines.find_model(self._model_id)
+        if engine:
+            engine.enqueue(self._model_id, functools.partial(self._snapshot, force=False))
+
+    async def _snapshot(self, model: ModelQueue, *, force: bool) -> None:
+        """Starts a snapshot if one is due or forced, from the head of the model's queue.
+
+        It returns once the state has been copied. The copy is written while training goes on.
+        """
+        context = self._context
+        if force:
+            await wait_until_done(self._snapshot_task)
+        if self._broken_reply or self._position.index == self._snapshot_index:
+            return
+        if not force:
+            if not self._snapshot_timer.is_due:
+                return
+            if context.snapshots_in_progress or context.poison_guard.is_isolating:
+                self._snapshot_timer.retry_soon()
+                return
+        self._snapshot_timer.reset()
+        copied = asyncio.get_running_loop().create_future()
+        task = spawn(self._write_snapshot(model, lambda: copied.set_result(None)))
+        self._snapshot_task = task
+        context.snapshots_in_progress.add(task)
+        task.add_done_callback(context.snapshots_in_progress.discard)
+        await asyncio.wait([copied, task], return_when=asyncio.FIRST_COMPLETED)
+
+    async def _write_snapshot(self, model: ModelQueue, on_copied: Callable[[], None]) -> None:
+        try:
+            snapshot = await write_snapshot(
+                self._context, self._model_id, model, self._log, self._position, on_copied
             )
-            base = dataclasses.replace(base, last_step=self._last_step, last_save=self._last_save)
-            await self._write(lambda: self._log.trim(base, context.is_wanted))
-            self._trimmed = base.index
-            await context.scratch.run(lambda: self._log.delete_unused_folders(base))
+            self._snapshot_timer.adapt_to_cost(snapshot.cost_seconds)
+            await self._trim_log(snapshot.base)
         except Exception as error:
-            expected = isinstance(error, OSError | UserError)
             logger.warning(
                 "The journal of %s grows, as a snapshot failed: %s",
-                self._id,
+                self._model_id,
                 error,
-                exc_info=not expected,
+                exc_info=not isinstance(error, OSError | UserError),
             )
 
-    async def _write(self, work: Callable[[], T]) -> T:
-        async with self._writing:
-            return await self._context.scratch.run(work)
+    async def _trim_log(self, base: LogBase) -> None:
+        """Makes the log start from a new snapshot, and deletes the older one."""
+        # A save before the snapshot may still be running, and a crash must then replay it.
+        earlier = [future for index, future in self._completions.items() if index <= base.index]
+        await wait_until_done(*earlier)
+        base = dataclasses.replace(
+            base, last_step=self._last_step_index, last_save=self._last_full_save_index
+        )
+        await self._write(lambda: self._log.trim(base, self._context.is_reply_wanted))
+        self._snapshot_index = base.index
+        await self._context.scratch.run(lambda: self._log.delete_unused_folders(base))
+
+    async def _write(self, write: Callable[[], T]) -> T:
+        """Runs a write to the log on a worker thread, after all earlier ones."""
+        async with self._write_lock:
+            return await self._context.scratch.run(write)
+
+
+def _take_recorded_reply(contents: ModelLogContents, index: int) -> EncodedReply | None:
+    """Returns the reply that a command's client may have had, or None if it had none.
+
+    A successful load is answered only once it has been trimmed. So if it is still in the log, its
+    reply was never given, and is removed from `contents`.
+    """
+    if index not in contents.outcomes:
+        return None
+    _, reply = contents.outcomes[index]
+    if contents.commands[index].effect == "load" and not is_error_reply(reply):
+        del contents.outcomes[index]
+        return None
+    return reply

@@ -1,4 +1,8 @@
-"""Finds a request that keeps killing the process, without blaming those that only happened to be running."""
+"""Finds a poison request, which keeps killing the process, without blaming those beside it.
+
+Each piece of work is listed in the in-flight log while it runs. So after a crash, the next process
+knows how many crashes it has been present at. From two, it runs alone. From four, it is refused.
+"""
 
 import asyncio
 import contextlib
@@ -6,7 +10,7 @@ import hashlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import TypeAlias
 
 from tinsmith.core.errors import UserError
@@ -15,23 +19,24 @@ from tinsmith.store.journal.in_flight_log import InFlightLog
 
 logger = logging.getLogger(__name__)
 
-Release: TypeAlias = Callable[[], None]
+Release: TypeAlias = Callable[[], None]  # Marks a piece of work as ended.
 
-# A strike is a crash while the work was unfinished. The first two prove nothing, and running alone is slow.
-_ALONE_FROM = 2
-_GUILTY_FROM = 4
-_REMEMBER_SECONDS = 3600
+# Being present at the first two crashes proves nothing, and running alone is slow.
+_CRASHES_TO_ISOLATE = 2
+_CRASHES_TO_REFUSE = 4
+_FORGET_AFTER_SECONDS = 3600
 
 
-def fingerprint(*parts: bytes) -> str:
+def work_id(*parts: bytes) -> str:
+    """Returns a name for a piece of work, which must be the same in the next process."""
     digest = hashlib.blake2b(digest_size=12)
     for part in parts:
         digest.update(part)
     return digest.hexdigest()
 
 
-def sample_fingerprint(request: SampleRequest) -> str:
-    """By content, because the SDK sends a sample again under a new number."""
+def sample_work_id(request: SampleRequest) -> str:
+    """Names a sample by its content, because the SDK retries it under a new number."""
     settings = (
         request.params,
         request.num_samples,
@@ -39,90 +44,113 @@ def sample_fingerprint(request: SampleRequest) -> str:
         request.scoring.top_k,
         request.scoring.num_alternatives,
     )
-    return fingerprint(
-        repr(settings).encode(), request.prompt.tobytes(), *(image.data for image in request.images)
-    )
+    image_files = [image.data for image in request.images]
+    return work_id(repr(settings).encode(), request.prompt.tobytes(), *image_files)
 
 
-class Suspects:
-    def __init__(self, ledger: InFlightLog) -> None:
-        self._ledger = ledger
-        self._strikes = dict(ledger.counts)
-        if (
-            _ALONE_FROM + 1 in self._strikes.values()
-        ):  # one has now died alone, which clears the others
-            for name in [name for name, strikes in self._strikes.items() if strikes <= _ALONE_FROM]:
-                del self._strikes[name]
-                ledger.set(name, 0)
-        self._forget_at = time.monotonic() + _REMEMBER_SECONDS
-        self._held: Counter[str] = Counter()
-        self._door = asyncio.Lock()  # shut while a suspect runs alone, or waits to
-        self._line = (
-            asyncio.Lock()
-        )  # one suspect at a time comes to the door, so other work gets in between them
-        self._empty = asyncio.Event()
+class PoisonRequestGuard:
+    """Tracks all running work, and isolates or refuses what was running at earlier crashes."""
+
+    def __init__(self, in_flight_log: InFlightLog) -> None:
+        self._log = in_flight_log
+        self._crashes = dict(in_flight_log.counts)  # By work id.
+        self._forget_at = time.monotonic() + _FORGET_AFTER_SECONDS
+        self._running: Counter[str] = Counter()
+        self._all_work_ended = asyncio.Event()
+        # This is held while isolated work runs or waits to, and it keeps all other work out.
+        self._isolation_lock = asyncio.Lock()
+        # Only one piece of work at a time may wait for isolation, so others get in between them.
+        self._isolation_queue = asyncio.Lock()
+        self._clear_bystanders()
 
     @property
-    def busy(self) -> bool:
-        return bool(self._held)
+    def has_running_work(self) -> bool:
+        return bool(self._running)
 
     @property
-    def isolating(self) -> bool:
-        return self._door.locked()
+    def is_isolating(self) -> bool:
+        return self._isolation_lock.locked()
 
-    async def admit(self, name: str) -> Release:
-        """Like `hold`, but a suspect first waits for all other work to end, and all other work for a suspect."""
-        if self._strikes_of(name) < _ALONE_FROM:
-            if not self.isolating:
-                return self.hold(name)
-            async with self._door:
-                return self.hold(name)
-        with contextlib.ExitStack() as stack:
-            for lock in (self._line, self._door):
-                await lock.acquire()
-                stack.callback(lock.release)
-            while self._held:
-                self._empty.clear()
-                await self._empty.wait()
-            stack.callback(self.hold(name))
-            return stack.pop_all().close
+    @contextlib.asynccontextmanager
+    async def guard(self, work: str) -> AsyncIterator[None]:
+        """Admits the work with this id, and releases it when the block ends."""
+        release = await self.admit(work)
+        try:
+            yield
+        finally:
+            release()
 
-    def stand_down(self) -> None:
-        """The process is ending in good order, which counts against nothing."""
-        for name in self._held:
-            self._ledger.set(name, self._strikes.get(name, 0))
+    async def admit(self, work: str) -> Release:
+        """Waits until the work with this id may run, and then tracks it as `track` does.
 
-    def hold(self, name: str) -> Release:
-        """Until it is released, a crash counts against `name`. Raises `UserError` if too many already have."""
-        strikes = self._strikes_of(name)
-        if strikes >= _GUILTY_FROM:
+        Work that must run alone waits for all other work to end, and new work then waits for it.
+        """
+        if self._crash_count(work) >= _CRASHES_TO_ISOLATE:
+            return await self._admit_alone(work)
+        if not self.is_isolating:
+            return self.track(work)
+        async with self._isolation_lock:
+            return self.track(work)
+
+    def track(self, work: str) -> Release:
+        """Makes any crash count against the work with this id, until it is released.
+
+        Raises `UserError` if too many crashes already have.
+        """
+        crashes = self._crash_count(work)
+        if crashes >= _CRASHES_TO_REFUSE:
             logger.error(
                 "Refused work %s: the server has died %d times while it ran, lately alone.",
-                name,
-                strikes,
+                work,
+                crashes,
             )
             raise UserError(
-                f"the server died each of the {strikes} times that it ran this request, "
-                "even with nothing else "
-                "running, so it will not be run again. It may need more memory than there is"
+                f"the server died each of the {crashes} times that it ran this request, even with "
+                "nothing else running, so it will not be run again. "
+                "It may need more memory than there is"
             )
-        self._held[name] += 1
-        self._ledger.set(name, strikes + 1)
+        self._running[work] += 1
+        self._log.set(work, crashes + 1)  # The next crash is counted in advance.
 
         def release() -> None:
-            self._strikes.pop(name, None)
-            self._held[name] -= 1
-            if not self._held[name]:
-                del self._held[name]
-                self._ledger.set(name, 0)
-            if not self._held:
-                self._empty.set()
+            self._crashes.pop(work, None)
+            self._running[work] -= 1
+            if not self._running[work]:
+                del self._running[work]
+                self._log.set(work, 0)
+            if not self._running:
+                self._all_work_ended.set()
 
         return release
 
-    def _strikes_of(self, name: str) -> int:
-        if self._strikes and time.monotonic() > self._forget_at:
-            for old in self._strikes.keys() - self._held.keys():
-                self._ledger.set(old, 0)
-            self._strikes.clear()
-        return self._strikes.get(name, 0)
+    def record_clean_shutdown(self) -> None:
+        """Takes back the crash that was counted in advance against work that is still running."""
+        for work in self._running:
+            self._log.set(work, self._crashes.get(work, 0))
+
+    async def _admit_alone(self, work: str) -> Release:
+        with contextlib.ExitStack() as cleanup:
+            for lock in (self._isolation_queue, self._isolation_lock):
+                await lock.acquire()
+                cleanup.callback(lock.release)
+            while self._running:
+                self._all_work_ended.clear()
+                await self._all_work_ended.wait()
+            cleanup.callback(self.track(work))
+            return cleanup.pop_all().close
+
+    def _clear_bystanders(self) -> None:
+        """Clears the work that has not crashed alone, if another piece of work now has."""
+        if _CRASHES_TO_ISOLATE + 1 not in self._crashes.values():
+            return
+        for work, crashes in list(self._crashes.items()):
+            if crashes <= _CRASHES_TO_ISOLATE:
+                del self._crashes[work]
+                self._log.set(work, 0)
+
+    def _crash_count(self, work: str) -> int:
+        if self._crashes and time.monotonic() > self._forget_at:
+            for old_work in self._crashes.keys() - self._running.keys():
+                self._log.set(old_work, 0)
+            self._crashes.clear()
+        return self._crashes.get(work, 0)

@@ -1,54 +1,55 @@
-"""Signed claims, which the server can hand out and later trust without having kept them."""
+"""Signs claims as JWTs, which the server can hand out and later trust without having kept them.
 
-import base64
+The secret is kept in the data folder, so tokens, links and ids outlast a restart. The way that keys
+and ids are derived from it must therefore not change.
+"""
+
 import hmac
-import json
 import time
 import uuid
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
+import jwt
+
 Purpose: TypeAlias = Literal["token", "download", "upload"]
 
-
-def _encoded(data: bytes) -> str:
-    return base64.urlsafe_b64encode(data).decode().rstrip("=")
-
-
-_HEADER = _encoded(b'{"alg":"HS256","typ":"JWT"}')
+_ALGORITHM = "HS256"
 
 
 class Signer:
-    """Claims take the form of a JWT, because the SDK reads its token as one. Each purpose has its own secret."""
+    """Signs with a separate key for each purpose, so that no token can serve for another."""
 
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
 
     def sign(self, purpose: Purpose, claims: Mapping[str, Any], seconds: int) -> str:
+        """Returns a JWT of the claims, which expires after `seconds`."""
         now = int(time.time())
-        payload = json.dumps({**claims, "iat": now, "exp": now + seconds}, separators=(",", ":"))
-        message = f"{_HEADER}.{_encoded(payload.encode())}"
-        return f"{message}.{_encoded(self._mac(purpose, message))}"
+        payload = {**claims, "iat": now, "exp": now + seconds}
+        return jwt.encode(payload, self._key_for(purpose), _ALGORITHM)
 
-    def verify(self, purpose: Purpose, text: str) -> dict[str, Any] | None:
-        """The claims, unless they are forged, are for another purpose or have expired."""
-        message, _, signature = text.rpartition(".")
-        if not (
-            text.isascii() and hmac.compare_digest(signature, _encoded(self._mac(purpose, message)))
-        ):
+    def verify(self, purpose: Purpose, token: str) -> dict[str, Any] | None:
+        """Returns a token's claims, or None if it is forged, expired or for another purpose."""
+        if not token.isascii():  # PyJWT would fail to encode a lone surrogate.
             return None
-        claims: dict[str, Any] = json.loads(
-            base64.urlsafe_b64decode(message.partition(".")[2] + "==")
-        )
-        return claims if time.time() < claims["exp"] else None
+        try:
+            # The time of issue is not checked, so that setting the clock back locks nobody out.
+            return jwt.decode(
+                token,
+                self._key_for(purpose),
+                algorithms=[_ALGORITHM],
+                options={"require": ["exp"], "verify_iat": False},
+            )
+        except jwt.InvalidTokenError:
+            return None
 
     def id_for(self, user: str, idempotency_key: str) -> str:
-        """An id that nobody can guess. A user's repeat gets the same one, and no other user does."""
+        """Returns an id that nobody can guess. Only the same user and key get it again."""
         if not idempotency_key:
             return str(uuid.uuid4())
-        return str(uuid.UUID(bytes=self._mac("id", f"{user}:{idempotency_key}")[:16], version=4))
+        digest = hmac.digest(self._key_for("id"), f"{user}:{idempotency_key}".encode(), "sha256")
+        return str(uuid.UUID(bytes=digest[:16], version=4))
 
-    def _mac(self, purpose: str, message: str) -> bytes:
-        return hmac.digest(
-            hmac.digest(self._secret, purpose.encode(), "sha256"), message.encode(), "sha256"
-        )
+    def _key_for(self, purpose: str) -> bytes:
+        return hmac.digest(self._secret, purpose.encode(), "sha256")

@@ -1,4 +1,4 @@
-"""Stored records, in the shapes that the SDK expects."""
+"""Describes the database's records in the JSON shapes that the SDK expects."""
 
 import json
 from collections.abc import Mapping
@@ -7,10 +7,10 @@ from typing import Any
 
 from tinsmith.core.checkpoints import CheckpointKind
 from tinsmith.core.weights import ModelSpec
-from tinsmith.server.routes.identity import urn
 from tinsmith.store.db.checkpoints import CheckpointRecord
 from tinsmith.store.db.records import RunRecord, SessionRecord
 
+# The SDK's name for each kind of checkpoint.
 CHECKPOINT_TYPES: dict[CheckpointKind, str] = {
     "weights": "training",
     "sampler_weights": "sampler",
@@ -18,12 +18,16 @@ CHECKPOINT_TYPES: dict[CheckpointKind, str] = {
 }
 
 
-def moment(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)
+def user_urn(user: str) -> str:
+    return f"tml:user:{user}"
 
 
-def texts(metadata: Mapping[str, Any]) -> dict[str, str]:
-    """The SDK sends any JSON value, but takes back only text."""
+def to_datetime(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(timestamp, UTC)
+
+
+def metadata_as_text(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """Turns each value into text, because the SDK sends any JSON value but takes back only text."""
     return {
         key: value if isinstance(value, str) else json.dumps(value)
         for key, value in metadata.items()
@@ -35,7 +39,8 @@ def describe_rank(spec: ModelSpec) -> dict[str, Any]:
 
 
 def describe_checkpoint(checkpoint: CheckpointRecord) -> dict[str, Any]:
-    path, expiry = checkpoint.path, checkpoint.expires_at
+    path = checkpoint.path
+    expires_at = checkpoint.expires_at
     return {
         "checkpoint_id": f"{path.kind}/{path.name}",
         "checkpoint_type": CHECKPOINT_TYPES[path.kind],
@@ -44,41 +49,45 @@ def describe_checkpoint(checkpoint: CheckpointRecord) -> dict[str, Any]:
         "size_bytes": checkpoint.size_bytes,
         "public": checkpoint.public,
         "user_metadata": checkpoint.metadata or None,
-        "time": moment(checkpoint.created_at),
-        "expires_at": None if expiry is None else moment(expiry),
+        "time": to_datetime(checkpoint.created_at),
+        "expires_at": None if expires_at is None else to_datetime(expires_at),
     }
 
 
 def describe_run(
     run: RunRecord, last_state: CheckpointRecord | None, last_for_sampler: CheckpointRecord | None
 ) -> dict[str, Any]:
+    """Describes a run, with its newest training checkpoint and its newest one for sampling."""
     return {
         "training_run_id": run.id,
         "base_model": run.base_model,
-        "model_owner": urn(run.owner),
+        "model_owner": user_urn(run.owner),
         **describe_rank(run.spec),
-        "last_request_time": moment(run.last_request_at),
+        "last_request_time": to_datetime(run.last_request_at),
         "last_checkpoint": last_state and describe_checkpoint(last_state),
         "last_sampler_checkpoint": last_for_sampler and describe_checkpoint(last_for_sampler),
-        "user_metadata": texts(run.metadata) or None,
+        "user_metadata": metadata_as_text(run.metadata) or None,
     }
 
 
 def describe_session(
     session: SessionRecord, checkpoints: list[CheckpointRecord], *, active: bool
 ) -> dict[str, Any]:
-    status: dict[str, Any] | None = {"type": "active"} if active else None
+    """Describes a session. One that is neither active nor finished has no status."""
+    status: dict[str, Any] | None = None
     if session.finished:
         reason = {"type": session.finish_reason or "unknown"}
         status = {"type": "client_finished", "reason": reason, "detail": session.finish_detail}
+    elif active:
+        status = {"type": "active"}
     return {
         "session_id": session.id,
-        "created_at": moment(session.created_at),
-        "owner": urn(session.owner),
+        "created_at": to_datetime(session.created_at),
+        "owner": user_urn(session.owner),
         "project_id": session.project,
         "status": status,
         "checkpoints_count": len(checkpoints),
         "checkpoint_storage_bytes": sum(checkpoint.size_bytes for checkpoint in checkpoints),
         "display_name": session.display_name,
-        "user_metadata": texts(session.metadata) or None,
+        "user_metadata": metadata_as_text(session.metadata) or None,
     }

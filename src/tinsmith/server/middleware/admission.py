@@ -1,7 +1,7 @@
-"""Keeps health checks and heartbeats ahead of a burst of other requests.
+"""Admission control, which keeps health checks and heartbeats ahead of a burst of other requests.
 
-The event loop runs everything that is ready before it looks at its sockets again. So only a few requests are let in
-at each of its rounds, which keeps the rounds short.
+In each iteration, the event loop runs everything that is ready before it looks at its sockets
+again. So only a few requests are let in per iteration, which keeps the iterations short.
 """
 
 import asyncio
@@ -9,34 +9,37 @@ from collections import deque
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tinsmith.server.errors import TINKER_PREFIX
+from tinsmith.server.urls import HEALTH_PATH, TINKER_PREFIX
 
-_URGENT = (f"{TINKER_PREFIX}/healthz", f"{TINKER_PREFIX}/session_heartbeat", "/metrics")
-_PER_ROUND = 4
+_URGENT_PATHS = (HEALTH_PATH, f"{TINKER_PREFIX}/session_heartbeat", "/metrics")
+_REQUESTS_PER_ITERATION = 4
 
 
-class Pacing:
+class AdmissionMiddleware:
+    """Admits a few requests per iteration of the event loop, in the order that they came."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._entered = 0  # in this round
+        self._num_admitted = 0  # In this iteration.
         self._waiting: deque[asyncio.Event] = deque()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] not in _URGENT:
-            if self._entered < _PER_ROUND:
-                self._enter()
+        if scope["path"] not in _URGENT_PATHS:
+            if self._num_admitted < _REQUESTS_PER_ITERATION:
+                self._count_admission()
             else:
-                self._waiting.append(turn := asyncio.Event())
-                await turn.wait()
+                admitted = asyncio.Event()
+                self._waiting.append(admitted)
+                await admitted.wait()
         await self._app(scope, receive, send)
 
-    def _enter(self) -> None:
-        if not self._entered:
-            asyncio.get_running_loop().call_soon(self._next_round)
-        self._entered += 1
+    def _count_admission(self) -> None:
+        if not self._num_admitted:
+            asyncio.get_running_loop().call_soon(self._on_next_iteration)
+        self._num_admitted += 1
 
-    def _next_round(self) -> None:
-        self._entered = 0
-        while self._waiting and self._entered < _PER_ROUND:
-            self._enter()
+    def _on_next_iteration(self) -> None:
+        self._num_admitted = 0
+        while self._waiting and self._num_admitted < _REQUESTS_PER_ITERATION:
+            self._count_admission()
             self._waiting.popleft().set()

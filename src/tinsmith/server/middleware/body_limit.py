@@ -1,9 +1,10 @@
-"""Reads a request's body within the limits on its size, and on the work that its user has queued."""
+"""Reads a request's body within the limits on its size, and on its user's queued work."""
 
 import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import Annotated
 
 import zstandard
@@ -12,37 +13,81 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tinsmith.core.errors import HttpError
 from tinsmith.core.limits import Limits
-from tinsmith.server.backlog import Backlog, Place
-from tinsmith.server.errors import OPENAI_PREFIXES, TINKER_PREFIX
-from tinsmith.server.middleware.auth import LINKS
+from tinsmith.server.backlog import Backlog, Backlogs, Reservation
+from tinsmith.server.urls import SIGNED_LINK_PREFIXES, TINKER_PREFIX, is_openai_path
 
-_PASS = f"{TINKER_PREFIX}/forward_backward"
-_SAMPLE = f"{TINKER_PREFIX}/asample"
-_TRAINING = {_PASS} | {
-    f"{TINKER_PREFIX}/{name}"
-    for name in (
-        *("create_model", "load_weights", "optim_step"),
-        *("save_weights", "save_weights_external", "save_weights_for_sampler"),
-    )
+_FORWARD_BACKWARD_PATH = f"{TINKER_PREFIX}/forward_backward"
+_TRAINING_PATHS = {
+    _FORWARD_BACKWARD_PATH,
+    f"{TINKER_PREFIX}/create_model",
+    f"{TINKER_PREFIX}/load_weights",
+    f"{TINKER_PREFIX}/optim_step",
+    f"{TINKER_PREFIX}/save_weights",
+    f"{TINKER_PREFIX}/save_weights_external",
+    f"{TINKER_PREFIX}/save_weights_for_sampler",
 }
-_OTHER_BYTES = 2**22  # the routes that queue no work carry only ids and labels
-_SLICE_BYTES = 256  # of zstd, which can grow 32,768 times
-_PART_BYTES = 2**18
+_SAMPLE_PATH = f"{TINKER_PREFIX}/asample"
+
+_SMALL_BODY_BYTES = 2**22  # For the routes whose bodies hold only ids, labels and settings.
+_ZSTD_SLICE_BYTES = 256  # Compressed input is fed in slices, as it can grow 32,768 times.
+_RESPONSE_CHUNK_BYTES = 2**18
 
 
-class Backlogs:
-    """The SDK repeats a refused sample without end, but a training call only for minutes, so that is held first."""
+@dataclass(frozen=True)
+class BodyLimit:
+    """The most bytes that a body may have. Past it, the methods raise a 413 `HttpError`."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.training = Backlog(
-            "training requests", limits.queued_requests, limits.queued_bytes, 40, retry_after=30
+    max_bytes: int
+    name: str  # What the error calls this limit.
+
+    def check_declared_length(self, request: Request) -> int:
+        """Returns the request's Content-Length, or 0 if it has none."""
+        declared_bytes = int(request.headers.get("content-length", 0))
+        if declared_bytes > self.max_bytes:
+            raise self._too_large_error()
+        return declared_bytes
+
+    async def stream(self, request: Request) -> AsyncIterator[bytes]:
+        """Yields the body's chunks, and stops reading at the limit."""
+        num_bytes = 0
+        async for chunk in request.stream():
+            num_bytes += len(chunk)
+            if num_bytes > self.max_bytes:
+                raise self._too_large_error()
+            yield chunk
+
+    def decompress(self, body: bytes) -> bytes:
+        """Returns the contents of one zstd frame, and stops decompressing at the limit."""
+        decompressor = zstandard.ZstdDecompressor().decompressobj()
+        parts = []
+        num_bytes = 0
+        with contextlib.suppress(zstandard.ZstdError):
+            for start in range(0, len(body), _ZSTD_SLICE_BYTES):
+                part = decompressor.decompress(body[start : start + _ZSTD_SLICE_BYTES])
+                parts.append(part)
+                num_bytes += len(part)
+                if num_bytes > self.max_bytes:
+                    raise self._too_large_error("once decompressed, ")
+            if decompressor.eof and not decompressor.unused_data:
+                return b"".join(parts)
+        message = "the body is not one whole zstd frame, as its Content-Encoding says"
+        raise HttpError(message, 400, "bad_encoding")
+
+    def _too_large_error(self, prefix: str = "") -> HttpError:
+        message = (
+            f"{prefix}the body is larger than this server's {self.name}, "
+            f"which is {self.max_bytes} bytes"
         )
-        self.sampling = Backlog(
-            "samples", limits.queued_samples, limits.queued_bytes, 0, retry_after=1
-        )
+        return HttpError(message, 413, "body_too_large")
 
 
-class Intake:
+class BodyLimitMiddleware:
+    """Reads and decompresses each body, and then passes it on whole.
+
+    A request that queues work first gets a reservation in its user's backlog, which is put in
+    `request.state.reservation`.
+    """
+
     def __init__(self, app: ASGIApp, limits: Limits, backlogs: Backlogs) -> None:
         self._app = app
         self._limits = limits
@@ -50,123 +95,95 @@ class Intake:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
-        if scope["method"] == "GET" or path.startswith(LINKS):  # an upload is streamed to disk
-            return await self._app(scope, receive, send)
+        # An upload's route streams it to disk, within a limit of its own.
+        if scope["method"] == "GET" or path.startswith(SIGNED_LINK_PREFIXES):
+            await self._app(scope, receive, send)
+            return
         request = Request(scope, receive)
-        most, name = self._limit(path)
-        declared = check_length(request, most, name)
-        backlog = self._backlog(path)
-        place = None
+        limit = self._limit_for(path)
+        declared_bytes = limit.check_declared_length(request)
+        backlog = self._backlog_for(path)
+        reservation = None
         with contextlib.ExitStack() as stack:
             if backlog:
                 user = request.state.caller.user
-                stack.enter_context(backlog.arriving(user))
-                place = request.state.place = await backlog.enter(user, declared)
-                stack.callback(place.leave)
+                stack.enter_context(backlog.track_arrival(user))
+                reservation = await backlog.reserve(user, declared_bytes)
+                request.state.reservation = reservation
+                stack.callback(reservation.release_unless_kept)
+            # The body is only in this list, so that it can be freed once the route has taken it.
             unread: list[Message] = [
-                {"type": "http.request", "body": await _read(request, most, name, place)}
+                {"type": "http.request", "body": await _read_body(request, limit, reservation)}
             ]
 
-            async def replay() -> Message:
+            async def receive_body_first() -> Message:
                 return unread.pop() if unread else await receive()
 
-            await self._app(scope, replay, functools.partial(_send_in_parts, send, place))
+            send_in_chunks = functools.partial(_send_in_chunks, send, reservation)
+            await self._app(scope, receive_body_first, send_in_chunks)
 
-    def _backlog(self, path: str) -> Backlog | None:
-        if path == _SAMPLE or path.startswith(OPENAI_PREFIXES):
+    def _backlog_for(self, path: str) -> Backlog | None:
+        if _is_sampling_path(path):
             return self._backlogs.sampling
-        return self._backlogs.training if path in _TRAINING else None
+        return self._backlogs.training if path in _TRAINING_PATHS else None
 
-    def _limit(self, path: str) -> tuple[int, str]:
-        if path == _PASS:
-            return self._limits.pass_bytes, "pass_bytes"
-        if self._backlog(path) is self._backlogs.sampling:
-            return self._limits.prompt_bytes, "prompt_bytes"
-        return _OTHER_BYTES, "limit for this route"
-
-
-async def _place(request: Request) -> Place:
-    place: Place = request.state.place
-    return place
+    def _limit_for(self, path: str) -> BodyLimit:
+        if path == _FORWARD_BACKWARD_PATH:
+            return BodyLimit(self._limits.pass_bytes, "pass_bytes")
+        if _is_sampling_path(path):
+            return BodyLimit(self._limits.prompt_bytes, "prompt_bytes")
+        return BodyLimit(_SMALL_BODY_BYTES, "limit for this route")
 
 
-Queued = Annotated[Place, Depends(_place)]
+def _is_sampling_path(path: str) -> bool:
+    return path == _SAMPLE_PATH or is_openai_path(path)
 
 
-def check_length(request: Request, most: int, name: str) -> int:
-    """The length that the request declares, if any."""
-    declared = int(request.headers.get("content-length", 0))
-    if declared > most:
-        raise _too_large(most, name)
-    return declared
-
-
-async def bounded_stream(request: Request, most: int, name: str) -> AsyncIterator[bytes]:
-    size = 0
-    async for chunk in request.stream():
-        size += len(chunk)
-        if size > most:
-            raise _too_large(most, name)
-        yield chunk
-
-
-async def _read(request: Request, most: int, name: str, place: Place | None) -> bytes:
+async def _read_body(request: Request, limit: BodyLimit, reservation: Reservation | None) -> bytes:
+    """Returns the decompressed body, and keeps the reservation as large as the memory it takes."""
     encoding = request.headers.get("content-encoding", "identity").lower()
     if encoding not in ("identity", "zstd"):
-        raise HttpError(
-            f"Content-Encoding {encoding[:40]!r} is not offered; use zstd or none",
-            415,
-            "bad_encoding",
-        )
-    chunks, size = [], 0
-    async for chunk in bounded_stream(request, most, name):
+        message = f"Content-Encoding {encoding[:40]!r} is not offered; use zstd or none"
+        raise HttpError(message, 415, "bad_encoding")
+    chunks = []
+    num_bytes = 0
+    async for chunk in limit.stream(request):
         chunks.append(chunk)
-        size += len(chunk)
-        if place and size > place.size:
-            place.resize(size=size)
+        num_bytes += len(chunk)
+        if reservation and num_bytes > reservation.queued_bytes:
+            reservation.resize(num_bytes=num_bytes)
     body = b"".join(chunks)
     if encoding == "zstd":
-        if place:
-            place.resize(size=most)
-        body = await asyncio.to_thread(_decompressed, body, most, name)
-        if place:
-            place.resize(size=len(body))
+        if reservation:
+            reservation.resize(num_bytes=limit.max_bytes)  # Its true size is not known yet.
+        body = await asyncio.to_thread(limit.decompress, body)
+        if reservation:
+            reservation.resize(num_bytes=len(body))
     return body
 
 
-async def _send_in_parts(send: Send, place: Place | None, message: Message) -> None:
-    """Sends a large reply only as fast as its client reads, or it would wait in a buffer that has no limit."""
+async def _send_in_chunks(send: Send, reservation: Reservation | None, message: Message) -> None:
+    """Sends a large response only as fast as its client reads it.
+
+    Sent whole, it would wait in the transport's buffer, which has no limit.
+    """
     body = message.get("body", b"")
-    if len(body) <= _PART_BYTES:
-        return await send(message)
-    more_body = message.get("more_body", False)
-    if place and not place.is_kept and not more_body:
-        place.mark_unread(len(body))
-    for start in range(0, len(body), _PART_BYTES):
-        end = start + _PART_BYTES
-        await send({**message, "body": body[start:end], "more_body": more_body or end < len(body)})
+    if len(body) <= _RESPONSE_CHUNK_BYTES:
+        await send(message)
+        return
+    more_messages = message.get("more_body", False)
+    if reservation and not reservation.outlives_response and not more_messages:
+        reservation.mark_unread(len(body))
+    for start in range(0, len(body), _RESPONSE_CHUNK_BYTES):
+        end = start + _RESPONSE_CHUNK_BYTES
+        more_body = more_messages or end < len(body)
+        await send({**message, "body": body[start:end], "more_body": more_body})
 
 
-def _decompressed(body: bytes, most: int, name: str) -> bytes:
-    frame, parts, size = zstandard.ZstdDecompressor().decompressobj(), [], 0
-    try:
-        for start in range(0, len(body), _SLICE_BYTES):
-            parts.append(frame.decompress(body[start : start + _SLICE_BYTES]))
-            size += len(parts[-1])
-            if size > most:
-                raise _too_large(most, name, "once decompressed, ")
-        if frame.eof and not frame.unused_data:
-            return b"".join(parts)
-    except zstandard.ZstdError:
-        pass
-    raise HttpError(
-        "the body is not one whole zstd frame, as its Content-Encoding says", 400, "bad_encoding"
-    )
+async def _get_reservation(request: Request) -> Reservation:
+    reservation: Reservation = request.state.reservation
+    return reservation
 
 
-def _too_large(most: int, name: str, when: str = "") -> HttpError:
-    return HttpError(
-        f"{when}the body is larger than this server's {name}, which is {most} bytes",
-        413,
-        "body_too_large",
-    )
+# A route's parameter of this type gets the reservation that the middleware made.
+CurrentReservation = Annotated[Reservation, Depends(_get_reservation)]

@@ -1,4 +1,4 @@
-"""`chat/completions`: the sample that a request asks for."""
+"""Plans a `chat/completions` request: renders its prompt, and says what to sample."""
 
 import asyncio
 import dataclasses
@@ -10,38 +10,34 @@ from tinsmith.chat.openai.chat_choice import ChatChoiceBuilder
 from tinsmith.chat.openai.errors import context_exceeded
 from tinsmith.chat.openai.schemas import ChatCompletionRequest
 from tinsmith.chat.template import ChatPrompt
-from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
-from tinsmith.server.openai.response import Plan
-from tinsmith.server.openai.served_model import Served
+from tinsmith.core.sampling import PromptScoring, SampleRequest, SampleResult, SamplingParams
+from tinsmith.server.openai.response import SamplingPlan
+from tinsmith.server.openai.served_model import ServedModel
 
 
-async def plan_chat(body: ChatCompletionRequest, model: Served) -> Plan:
-    prompt = await asyncio.to_thread(_prompt, body, model)
-    params = body.sampling_params(body.max_completion_tokens or body.max_tokens)
-    if not body.ignore_eos:
-        params = dataclasses.replace(params, stop_tokens=params.stop_tokens + prompt.stop_tokens)
-    params = dataclasses.replace(params, stop_strings=(*params.stop_strings, *body.call_stops))
-    request = SampleRequest(
-        np.array(prompt.tokens, np.int64), params, body.n, body.top_logprobs, images=prompt.images
-    )
-    length, scorings = len(prompt.tokens), []
+async def plan_chat(body: ChatCompletionRequest, model: ServedModel) -> SamplingPlan:
+    """Returns the plan for a chat. Raises an `HttpError` if it exceeds the model's context."""
+    prompt = await asyncio.to_thread(_render_prompt, body, model)
+    params = _sampling_params(body, prompt)
+    tokens = np.array(prompt.tokens, np.int64)
+    request = SampleRequest(tokens, params, body.n, body.top_logprobs, images=prompt.images)
+
+    prompt_length = len(prompt.tokens)
+    prompt_results = []
     if prompt.images:
         # Only the backend knows how many tokens an image takes, and its scores have a row for each.
-        scoring = PromptScoring(logprobs=True, last_n=1)
-        scorings = [
-            await model.sample(
-                SampleRequest(request.prompt, SamplingParams(1), 1, 0, scoring, prompt.images)
-            )
-        ]
-        assert scorings[0].prompt.logprobs is not None
-        length = len(scorings[0].prompt.logprobs)
-    model.check_context_length(length, params.max_tokens or 1)
+        result = await _score_last_token(request, model)
+        assert result.prompt.logprobs is not None
+        prompt_length = len(result.prompt.logprobs)
+        prompt_results.append(result)
+    model.check_context_length(prompt_length, params.max_tokens or 1)
+
     choices = [ChatChoiceBuilder(body, model.tokenizer, prompt, params) for _ in range(body.n)]
-    return Plan([request], choices, length, scorings)
+    return SamplingPlan([request], choices, prompt_length, prompt_results)
 
 
-def _prompt(body: ChatCompletionRequest, model: Served) -> ChatPrompt:
-    template = model.template
+def _render_prompt(body: ChatCompletionRequest, model: ServedModel) -> ChatPrompt:
+    template = model.chat_template()
     try:
         return template.prompt(
             body.messages,
@@ -51,6 +47,21 @@ def _prompt(body: ChatCompletionRequest, model: Served) -> ChatPrompt:
             max_tokens=model.context_length,
         )
     except TooLongError:
-        raise context_exceeded(
-            model.context_length, None, body.max_completion_tokens or body.max_tokens or 1
-        ) from None
+        reply_tokens = body.max_completion_tokens or body.max_tokens or 1
+        raise context_exceeded(model.context_length, None, reply_tokens) from None
+
+
+def _sampling_params(body: ChatCompletionRequest, prompt: ChatPrompt) -> SamplingParams:
+    """Returns the request's parameters, with the stops that end a turn or a tool call."""
+    params = body.sampling_params(body.max_completion_tokens or body.max_tokens)
+    if not body.ignore_eos:
+        params = dataclasses.replace(params, stop_tokens=params.stop_tokens + prompt.stop_tokens)
+    return dataclasses.replace(params, stop_strings=(*params.stop_strings, *body.call_stops))
+
+
+async def _score_last_token(request: SampleRequest, model: ServedModel) -> SampleResult:
+    scoring = PromptScoring(logprobs=True, last_n=1)
+    params = SamplingParams(max_tokens=1)
+    return await model.sample(
+        SampleRequest(request.prompt, params, scoring=scoring, images=request.images)
+    )

@@ -1,4 +1,4 @@
-"""`completions`: the samples that a request asks for, and the text that each makes."""
+"""Plans a `completions` request: encodes its prompts, and turns each sample into a text choice."""
 
 import asyncio
 import itertools
@@ -20,141 +20,171 @@ from tinsmith.core.sampling import (
     PromptScoring,
     SampledToken,
     SampleRequest,
+    SampleResult,
     SamplingParams,
     ScoredTokens,
+    StopReason,
 )
-from tinsmith.server.openai.response import Plan
-from tinsmith.server.openai.served_model import Served
+from tinsmith.core.training import Array
+from tinsmith.server.openai.response import SamplingPlan
+from tinsmith.server.openai.served_model import ServedModel
 from tinsmith.server.openai.token_stream import sample_all
 
-_MAX_ECHOED = 2**23  # an echo costs no sampling, so nothing else slows a request for an absurd one
+# An echo costs no sampling, so without this nothing would slow a request for an absurdly large one.
+_MAX_ECHOED_ENTRIES = 2**23
 
 
 @dataclass(frozen=True)
 class _Prompt:
-    """`scored` and `offsets` are empty unless its log-probabilities are to be echoed."""
+    """One prompt, with what an echo shows of it."""
 
     tokens: list[int]
     text: str
-    scored: Sequence[SampledToken]
-    offsets: Sequence[int]
+    # These two are empty unless the prompt's log-probabilities are echoed.
+    scored_tokens: Sequence[SampledToken] = ()
+    text_offsets: Sequence[int] = ()
 
 
-async def plan_completion(body: CompletionRequest, model: Served) -> Plan:
-    tokenizer, params, top = (
-        model.tokenizer,
-        body.sampling_params(body.max_tokens),
-        body.logprobs or 0,
+async def plan_completion(body: CompletionRequest, model: ServedModel) -> SamplingPlan:
+    """Returns the plan for a batch of prompts, each of which is a text or a list of token ids."""
+    tokenizer = model.tokenizer
+    params = body.sampling_params(body.max_tokens)
+    top_k = body.logprobs or 0
+    token_lists = await asyncio.to_thread(
+        lambda: [_encode_prompt(prompt, model, body.max_tokens) for prompt in body.prompt]
     )
-    tokens = await asyncio.to_thread(
-        lambda: [_encode(each, model, body.max_tokens) for each in body.prompt]
-    )
-    if body.echo and sum(map(len, tokens)) * body.n * (top + 1) > _MAX_ECHOED:
-        raise UserError(f"echo: the prompts' tokens * n * (logprobs + 1) exceeds {_MAX_ECHOED}")
-    arrays = [np.array(each, np.int64) for each in tokens]
-    scorings = []
-    # Prompts are scored first, so that a stream can open with them. Their samples then find them in the cache.
-    if body.echo and (body.logprobs is not None or not body.max_tokens):
-        scoring = PromptScoring(logprobs=body.logprobs is not None, top_k=top)
-        requests = [
-            SampleRequest(array, body.sampling_params(1), scoring=scoring) for array in arrays
-        ]
-        scorings = await sample_all(model.sample, requests)
-    scores = [result.prompt for result in scorings] or [PromptScores()] * len(tokens)
-    prompts = await asyncio.to_thread(
-        lambda: [
-            _prompt(tokenizer, *each) for each in zip(body.prompt, tokens, scores, strict=True)
-        ]
-    )
-    requests = (
-        [SampleRequest(array, params, body.n, top) for array in arrays] if body.max_tokens else []
-    )
-    choices = [
-        _TextChoice(body, tokenizer, prompt, params) for prompt in prompts for _ in range(body.n)
-    ]
-    return Plan(requests, choices, sum(map(len, tokens)), scorings)
+    prompt_tokens = sum(map(len, token_lists))
+    if body.echo and prompt_tokens * body.n * (top_k + 1) > _MAX_ECHOED_ENTRIES:
+        raise UserError(
+            f"echo: the prompts' tokens * n * (logprobs + 1) exceeds {_MAX_ECHOED_ENTRIES}"
+        )
+    token_arrays = [np.array(tokens, np.int64) for tokens in token_lists]
+
+    prompt_results = await _score_echoed_prompts(body, model, token_arrays)
+    scores = [result.prompt for result in prompt_results] or [PromptScores()] * len(token_lists)
+
+    def describe_prompts() -> list[_Prompt]:
+        rows = zip(body.prompt, token_lists, scores, strict=True)
+        return [_describe_prompt(tokenizer, *row) for row in rows]
+
+    choices = []
+    for prompt in await asyncio.to_thread(describe_prompts):
+        choices += [_TextChoiceBuilder(body, tokenizer, prompt, params) for _ in range(body.n)]
+    requests = []
+    if body.max_tokens:  # Zero asks for only the echo.
+        requests = [SampleRequest(tokens, params, body.n, top_k) for tokens in token_arrays]
+    return SamplingPlan(requests, choices, prompt_tokens, prompt_results)
 
 
-def _encode(given: str | list[int], model: Served, reply_tokens: int) -> list[int]:
-    """Returns the ids of a prompt that leaves room for its reply."""
-    if isinstance(given, str):
-        if overflowing_prefix_length(model.tokenizer, given, model.context_length) is not None:
+def _encode_prompt(prompt: str | list[int], model: ServedModel, reply_tokens: int) -> list[int]:
+    """Returns a prompt's token ids. Raises an `HttpError` unless its reply fits after them."""
+    if isinstance(prompt, str):
+        # A huge text is rejected from its beginning, without being tokenized whole.
+        if overflowing_prefix_length(model.tokenizer, prompt, model.context_length) is not None:
             raise context_exceeded(model.context_length, None, reply_tokens)
-        given = model.tokenizer.encode(given, add_special_tokens=True)
-    model.check_context_length(len(given), reply_tokens)
-    return given
+        prompt = model.tokenizer.encode(prompt, add_special_tokens=True)
+    model.check_context_length(len(prompt), reply_tokens)
+    return prompt
 
 
-def _prompt(
-    tokenizer: Tokenizer, given: str | list[int], tokens: list[int], scores: PromptScores
+async def _score_echoed_prompts(
+    body: CompletionRequest, model: ServedModel, prompts: Sequence[Array]
+) -> list[SampleResult]:
+    """Runs the prompts before their samples, so that a stream can open with their scores.
+
+    The samples then find them in the prefix cache. If nothing is to be sampled, this is also what
+    validates them.
+    """
+    wants_logprobs = body.logprobs is not None
+    if not body.echo or (body.max_tokens and not wants_logprobs):
+        return []
+    scoring = PromptScoring(logprobs=wants_logprobs, top_k=body.logprobs or 0)
+    params = body.sampling_params(1)
+    requests = [SampleRequest(prompt, params, scoring=scoring) for prompt in prompts]
+    return await sample_all(model.sample, requests)
+
+
+def _describe_prompt(
+    tokenizer: Tokenizer, prompt: str | list[int], tokens: list[int], scores: PromptScores
 ) -> _Prompt:
-    stream = IncrementalDetokenizer(tokenizer, SamplingParams())
-    pieces = [
-        stream.push(token, "length" if count == len(tokens) else None)
-        for count, token in enumerate(tokens, 1)
-    ]
-    text = given if isinstance(given, str) else "".join(pieces)
+    detokenizer = IncrementalDetokenizer(tokenizer, SamplingParams())
+    pieces = []
+    for count, token in enumerate(tokens, 1):
+        # A stop reason with the last token flushes any unfinished character.
+        pieces.append(detokenizer.push(token, "length" if count == len(tokens) else None))
+    text = prompt if isinstance(prompt, str) else "".join(pieces)
     if scores.logprobs is None:
-        return _Prompt(tokens, text, [], [])
-    *starts, end = itertools.accumulate(map(len, pieces), initial=0)
-    added = end - len(text)  # by the tokenizer, before the text: BOS, or a space
-    tops = [
-        scores.top and ScoredTokens(scores.top.tokens[row], scores.top.logprobs[row])
-        for row in range(len(tokens))
-    ]
-    scored = [
-        SampledToken(0, *each, None)
-        for each in zip(tokens, scores.logprobs.tolist(), tops, strict=True)
-    ]
-    return _Prompt(tokens, text, scored, [max(start - added, 0) for start in starts])
+        return _Prompt(tokens, text)
+
+    *piece_starts, decoded_length = itertools.accumulate(map(len, pieces), initial=0)
+    prefix_length = decoded_length - len(text)  # The tokenizer may have added BOS, or a space.
+    text_offsets = [max(start - prefix_length, 0) for start in piece_starts]
+    scored_tokens = []
+    for row, (token, logprob) in enumerate(zip(tokens, scores.logprobs.tolist(), strict=True)):
+        top = scores.top and ScoredTokens(scores.top.tokens[row], scores.top.logprobs[row])
+        scored_tokens.append(SampledToken(0, token, logprob, top, stop_reason=None))
+    return _Prompt(tokens, text, scored_tokens, text_offsets)
 
 
-class _TextChoice:
+class _TextChoiceBuilder:
+    """The `ChoiceBuilder` of one completion, which may begin with an echo of its prompt."""
+
     def __init__(
         self, body: CompletionRequest, tokenizer: Tokenizer, prompt: _Prompt, params: SamplingParams
     ) -> None:
-        self._body, self._tokenizer, self._prompt = body, tokenizer, prompt
-        self._text = IncrementalDetokenizer(tokenizer, params)
-        self._uncut = IncrementalDetokenizer(
-            tokenizer, SamplingParams()
-        )  # holds nothing back for a stop, so it gives the offsets
-        self._offset = len(prompt.text)
+        self._body = body
+        self._tokenizer = tokenizer
+        self._prompt = prompt
+        self._detokenizer = IncrementalDetokenizer(tokenizer, params)
+        # This one has no stop strings, so it holds no text back and gives each token's offset.
+        self._offset_detokenizer = IncrementalDetokenizer(tokenizer, SamplingParams())
+        self._next_offset = len(prompt.text)
+        self._is_first_chunk = True
+        # What has been added since the last `take`.
         self._tokens: list[SampledToken] = []
-        self._offsets: list[int] = []
-        self._pieces = [prompt.text] if body.echo else []
-        self._first = True
+        self._text_offsets: list[int] = []
+        self._text_pieces = [prompt.text] if body.echo else []
 
-    def add(self, drawn: SampledToken) -> None:
-        self._tokens.append(drawn)
-        self._offsets.append(self._offset)
-        self._offset += len(self._uncut.push(drawn.token))
-        if text := self._text.push(drawn.token, drawn.stop_reason):
-            self._pieces.append(text)
+    def add(self, sampled: SampledToken) -> None:
+        self._tokens.append(sampled)
+        self._text_offsets.append(self._next_offset)
+        self._next_offset += len(self._offset_detokenizer.push(sampled.token))
+        text = self._detokenizer.push(sampled.token, sampled.stop_reason)
+        if text:
+            self._text_pieces.append(text)
 
     def take(self, *, streaming: bool) -> Json | None:
-        finish = (
-            self._tokens[-1].stop_reason
-            if self._tokens
-            else None
-            if self._body.max_tokens
-            else "length"
-        )
-        if not (self._pieces or finish):
+        """Returns the choice for what has been added since the last call, if it has any news."""
+        finish_reason = self._finish_reason()
+        if not (self._text_pieces or finish_reason):
             return None
-        choice: Json = {"text": "".join(self._pieces), "finish_reason": finish, "logprobs": None}
-        if self._body.logprobs is not None:
-            scored, offsets = (
-                (self._prompt.scored, self._prompt.offsets) if self._first else ([], [])
-            )
-            choice["logprobs"] = completion_logprobs(
-                self._tokenizer,
-                [*scored, *self._tokens],
-                [*offsets, *self._offsets],
-                starts_prompt=bool(scored),
-            )
+        choice: Json = {
+            "text": "".join(self._text_pieces),
+            "finish_reason": finish_reason,
+            "logprobs": None if self._body.logprobs is None else self._logprobs(),
+        }
         if self._body.return_token_ids:
-            choice["token_ids"] = [each.token for each in self._tokens]
-            if self._first:
+            choice["token_ids"] = [sampled.token for sampled in self._tokens]
+            if self._is_first_chunk:
                 choice["prompt_token_ids"] = self._prompt.tokens
-        self._tokens, self._offsets, self._pieces, self._first = [], [], [], False
+        self._tokens = []
+        self._text_offsets = []
+        self._text_pieces = []
+        self._is_first_chunk = False
         return choice
+
+    def _finish_reason(self) -> StopReason | None:
+        if self._tokens:
+            return self._tokens[-1].stop_reason
+        return None if self._body.max_tokens else "length"
+
+    def _logprobs(self) -> Json:
+        tokens = self._tokens
+        text_offsets = self._text_offsets
+        starts_prompt = self._is_first_chunk and bool(self._prompt.scored_tokens)
+        if starts_prompt:
+            tokens = [*self._prompt.scored_tokens, *tokens]
+            text_offsets = [*self._prompt.text_offsets, *text_offsets]
+        return completion_logprobs(
+            self._tokenizer, tokens, text_offsets, starts_prompt=starts_prompt
+        )

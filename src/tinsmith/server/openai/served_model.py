@@ -1,4 +1,4 @@
-"""The model that a request names: a base model or a checkpoint."""
+"""The model that an OpenAI request names: a base model, or a checkpoint by its `tinker://` path."""
 
 import dataclasses
 import functools
@@ -7,37 +7,37 @@ from tinsmith.chat.openai.errors import context_exceeded
 from tinsmith.chat.template import ChatTemplate, get_chat_template
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import HttpError, NotFoundError, UserError
-from tinsmith.core.limits import Limits
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SampleRequest, SampleResult, TokenCallback
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.samplers import SamplerInfo
-from tinsmith.engine.sessions import Sessions
 from tinsmith.server.auth.ownership import check_readable
-from tinsmith.server.request_limits import check_sample
+from tinsmith.server.request_limits import check_sample_limits
+from tinsmith.server.state import ServerState
 from tinsmith.store.db.records import LOCAL_USER
 
 
 @dataclasses.dataclass(frozen=True)
-class Served:
-    sessions: Sessions
+class ServedModel:
+    """A model, opened for one user's request."""
+
+    state: ServerState
     sampler: SamplerInfo
     user: str
-    limits: Limits
 
     @classmethod
-    async def named(cls, sessions: Sessions, name: str, user: str, limits: Limits) -> "Served":
+    async def open(cls, state: ServerState, name: str, user: str) -> "ServedModel":
+        """Opens the named model. Raises a 404 `HttpError` if this user has no such model."""
         path = CheckpointPath.parse(name) if name.startswith("tinker://") else None
         try:
             if path:
-                await check_readable(sessions.store, user, path)
-            return cls(
-                sessions, await sessions.sampler_for(None if path else name, path), user, limits
-            )
+                await check_readable(state.store, user, path)
+            sampler = await state.samplers.open(None if path else name, path)
         except UserError as error:
-            if path and not isinstance(error, NotFoundError):
+            if path and not isinstance(error, NotFoundError):  # It exists, but cannot be used.
                 raise
             raise HttpError(str(error), 404, "model_not_found") from None
+        return cls(state, sampler, user)
 
     @property
     def context_length(self) -> int:
@@ -45,22 +45,23 @@ class Served:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self.sampler.engine.tokenizer is None:
+        engine = self.sampler.engine
+        if engine.tokenizer is None:
             raise UserError(
-                f"{self.sampler.engine.info.name} has no tokenizer, "
-                "so only the Tinker API can sample it"
+                f"{engine.info.name} has no tokenizer, so only the Tinker API can sample it"
             )
-        return self.sampler.engine.tokenizer
+        return engine.tokenizer
 
-    @property
-    def template(self) -> ChatTemplate:
-        """Is the one that a checkpoint was trained with, or else the server's. Slow the first time."""
+    def chat_template(self) -> ChatTemplate:
+        """Returns the template that a checkpoint was trained with, or else the server's own.
+
+        The first call for each template is slow.
+        """
         chat = self.sampler.chat
         if chat.template in (None, self.tokenizer.chat_template):
             return get_chat_template(self.tokenizer)
-        if (
-            chat.from_client and self.user != LOCAL_USER
-        ):  # a template is a program, which could use up the server
+        # A template is a program, with which one user could exhaust the server for all.
+        if chat.from_client and self.user != LOCAL_USER:
             raise UserError(
                 "this checkpoint was trained with a client's chat template, "
                 "which a server with keys does not run. "
@@ -71,10 +72,10 @@ class Served:
     async def sample(
         self, request: SampleRequest, on_token: TokenCallback | None = None
     ) -> SampleResult:
-        check_sample(self.limits, request, self.context_length)
-        return await self.sessions.sample(
-            self.sampler, dataclasses.replace(request, user=self.user), on_token
-        )
+        """Runs a request as this user's, within the operator's limits."""
+        check_sample_limits(self.state.access.limits, request, self.context_length)
+        request = dataclasses.replace(request, user=self.user)
+        return await self.state.sample(self.sampler, request, on_token)
 
     def check_context_length(self, prompt_tokens: int, reply_tokens: int) -> None:
         if prompt_tokens + reply_tokens > self.context_length:

@@ -1,4 +1,4 @@
-"""Runs the samples of several prompts as one piece of work: if one fails or it is dropped, they all stop."""
+"""Runs the samples of several prompts as one piece of work: if one fails, they all stop."""
 
 import asyncio
 import functools
@@ -8,62 +8,68 @@ from typing import Any, TypeAlias
 from tinsmith.core.sampling import SampledToken, SampleRequest, SampleResult, TokenCallback
 from tinsmith.system.tasks import gather_or_cancel
 
-Sampling: TypeAlias = Callable[
+SampleFunction: TypeAlias = Callable[
     [SampleRequest, TokenCallback | None], Coroutine[Any, Any, SampleResult]
 ]
 
 
-class Draws:
-    """Starts the requests, which all have the same number of samples, and gathers tokens until they are asked for."""
+async def sample_all(
+    sample: SampleFunction,
+    requests: Sequence[SampleRequest],
+    on_token: Callable[[int, SampledToken], None] | None = None,
+) -> list[SampleResult]:
+    """Runs the requests together. `on_token` gets a request's index with each of its tokens."""
+    coroutines = []
+    for index, request in enumerate(requests):
+        callback = functools.partial(on_token, index) if on_token else None
+        coroutines.append(sample(request, callback))
+    return await gather_or_cancel(coroutines)
 
-    def __init__(self, sample: Sampling, requests: Sequence[SampleRequest]) -> None:
+
+class TokenStream:
+    """Starts some requests, and buffers their tokens until they are read.
+
+    The requests must all have the same `num_samples`.
+    """
+
+    def __init__(self, sample: SampleFunction, requests: Sequence[SampleRequest]) -> None:
         self._requests = requests
-        self._unheard = set(range(len(requests)))
-        self._arrived: list[tuple[int, SampledToken]] = []
-        self._news = asyncio.Event()
-        self._task = asyncio.create_task(sample_all(sample, requests, self._watch))
-        self._task.add_done_callback(lambda _: self._news.set())
+        self._requests_without_token = set(range(len(requests)))
+        self._buffer: list[tuple[int, SampledToken]] = []
+        self._changed = asyncio.Event()
+        self._task = asyncio.create_task(sample_all(sample, requests, self._on_token))
+        self._task.add_done_callback(lambda _: self._changed.set())
 
     @property
     def results(self) -> list[SampleResult]:
+        """The requests' results, once `next_batch` has returned nothing."""
         return self._task.result()
 
-    async def accepted(self) -> None:
-        """Waits until each request has drawn a token, after which none can be refused."""
-        await self._until(lambda: not self._unheard)
+    async def wait_until_started(self) -> None:
+        """Waits until each request has sampled a token, after which none can be rejected."""
+        await self._wait_until(lambda: not self._requests_without_token)
 
     async def next_batch(self) -> list[tuple[int, SampledToken]]:
-        """The tokens since the last batch, each with its sample's place among all. Empty only at the end."""
-        await self._until(lambda: bool(self._arrived))
-        batch, self._arrived = self._arrived, []
+        """Returns the new tokens, each with its choice's index. It is empty only at the end."""
+        await self._wait_until(lambda: bool(self._buffer))
+        batch = self._buffer
+        self._buffer = []
         return batch
 
     def close(self) -> None:
         self._task.cancel()
 
-    def _watch(self, number: int, drawn: SampledToken) -> None:
-        self._arrived.append(
-            (number * self._requests[number].num_samples + drawn.sample_index, drawn)
-        )
-        self._unheard.discard(number)
-        self._news.set()
+    def _on_token(self, request_index: int, token: SampledToken) -> None:
+        num_samples = self._requests[request_index].num_samples
+        choice_index = request_index * num_samples + token.sample_index
+        self._buffer.append((choice_index, token))
+        self._requests_without_token.discard(request_index)
+        self._changed.set()
 
-    async def _until(self, ready: Callable[[], bool]) -> None:
-        while not ready() and not self._task.done():
-            self._news.clear()
-            await self._news.wait()
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        """Waits for a condition or for the end of sampling, and raises any request's error."""
+        while not condition() and not self._task.done():
+            self._changed.clear()
+            await self._changed.wait()
         if self._task.done():
-            self._task.result()  # raises if a request has failed
-
-
-async def sample_all(
-    sample: Sampling,
-    requests: Sequence[SampleRequest],
-    on_token: Callable[[int, SampledToken], None] | None = None,
-) -> list[SampleResult]:
-    """`on_token` is also given the number of the request."""
-    work = [
-        sample(each, functools.partial(on_token, number) if on_token else None)
-        for number, each in enumerate(requests)
-    ]
-    return await gather_or_cancel(work)
+            self._task.result()

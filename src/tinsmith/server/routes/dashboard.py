@@ -1,6 +1,7 @@
-"""What the dashboard shows of a server: the caller's own models and queue, and totals that name nobody."""
+"""The dashboard's data on a server: the caller's own models and queue, and anonymous totals."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,107 +9,136 @@ import psutil
 from fastapi import APIRouter, Response
 
 from tinsmith.dashboard.static_files import json_response
-from tinsmith.engine.activity import MAX_MODELS_PER_USER, METRICS, PERIOD_SECONDS, Curve
+from tinsmith.engine.activity import (
+    MAX_MODELS_PER_USER,
+    METRICS,
+    PERIOD_SECONDS,
+    Activity,
+    Curve,
+    TokenUse,
+)
 from tinsmith.engine.ids import session_of
-from tinsmith.engine.sessions import Sessions
-from tinsmith.server.backlog import Load
-from tinsmith.server.metrics import session_counts
-from tinsmith.server.middleware.body_limit import Backlogs
-from tinsmith.server.routes.identity import Calling
+from tinsmith.server.middleware.auth import CurrentCaller
+from tinsmith.server.routes.metrics import count_sessions
+from tinsmith.server.state import ServerState
 from tinsmith.store.db.records import RunRecord
 
-_LIVE_SECONDS = 60
+_LIVE_SECONDS = 60  # A run is shown as live for this long after a request.
 
 
-def dashboard_routes(sessions: Sessions, backlogs: Backlogs) -> APIRouter:
+def dashboard_routes(state: ServerState) -> APIRouter:
+    """Returns the routes that the dashboard's page polls."""
     router = APIRouter(include_in_schema=False)
 
-    def curves_of(user: str) -> dict[str, Curve]:
-        owned = (engine.activity.curves[user] for engine in sessions.engines)
-        return {model_id: curve for own in owned for model_id, curve in own.items() if curve.steps}
-
-    def describe(run: RunRecord, step: int) -> dict[str, Any]:
-        session, age = session_of(run.id), time.time() - run.last_request_at
-        state = (
-            "active"
-            if sessions.is_active(session)
-            else "parked"
-            if session in sessions
-            else "finished"
-        )
-        name = run.metadata.get("name") or f"{session[:8]}:{run.id.rpartition(':')[2]}"
-        about = {
-            "id": run.id,
-            "name": str(name),
-            "model": run.base_model,
-            "rank": run.spec.rank,
-            "state": state,
-        }
-        return about | {"step": step, "age": age, "live": state == "active" and age < _LIVE_SECONDS}
-
     @router.get("/about")
-    async def about(caller: Calling) -> Response:
-        return json_response(
-            {"views": ["server", "runs"], "user": caller.user if caller.key_id else None}
-        )
+    async def about(caller: CurrentCaller) -> Response:
+        user = caller.user if caller.key_id else None
+        return json_response({"views": ["server", "runs"], "user": user})
 
     @router.get("/runs")
-    async def list_runs(caller: Calling) -> Response:
-        """The newest, and any older one that has curves."""
-        drawn, records = curves_of(caller.user), sessions.store.records
-        runs, _ = await records.runs(caller.user, MAX_MODELS_PER_USER, 0, None)
-        runs += [
-            await records.run(each) for each in sorted(drawn.keys() - {run.id for run in runs})
-        ]
-        return json_response(
-            [describe(run, drawn[run.id].steps if run.id in drawn else 0) for run in runs]
-        )
+    async def list_runs(caller: CurrentCaller) -> Response:
+        """Lists the caller's newest runs, and any older one that has a curve."""
+        curves = _curves_of(state, caller.user)
+        runs, _ = await state.store.records.runs(caller.user, MAX_MODELS_PER_USER, 0, None)
+        for run_id in sorted(curves.keys() - {run.id for run in runs}):
+            runs.append(await state.store.records.run(run_id))
+        return json_response([_describe_run(state, run, curves.get(run.id)) for run in runs])
 
     @router.get("/runs/{run}")
-    async def curves(run: str, caller: Calling, cursor: str = "") -> Response:
-        """Points merge as a curve grows, so after any step it is sent whole."""
-        record, curve = await sessions.store.records.run(run), curves_of(caller.user).get(run)
-        now = str(curve.stepped_at) if curve else ""
-        tables = {"metrics": curve.columns()} if curve and cursor != now else {}
+    async def get_run(run: str, caller: CurrentCaller, cursor: str = "") -> Response:
+        """Sends a run's whole curve if it has stepped since `cursor`, because points merge."""
+        record = await state.store.records.run(run)
+        curve = _curves_of(state, caller.user).get(run)
+        new_cursor = str(curve.last_step_at) if curve else ""
+        has_changed = cursor != new_cursor
         settings = {
             "model": record.base_model,
             **vars(record.spec),
             "user_metadata": record.metadata,
         }
-        news = {"cursor": now, "whole": cursor != now, "tables": tables}
-        return json_response(news | {"names": METRICS if curve else (), "settings": settings})
+        body = {
+            "cursor": new_cursor,
+            "whole": has_changed,
+            "tables": {"metrics": curve.columns()} if curve and has_changed else {},
+            "names": METRICS if curve else (),
+            "settings": settings,
+        }
+        return json_response(body)
 
     @router.get("/server")
-    async def server(caller: Calling) -> Response:
-        activities = [engine.activity for engine in sessions.engines]
-        queues = {"training": backlogs.training, "sampling": backlogs.sampling}
-
-        def rates(use: str) -> Any:
-            return np.sum([each.rates(use) for each in activities], axis=0).tolist()
-
-        def saved(kind: str) -> float | None:
-            asked = sum(each.asked[kind] for each in activities)
-            return 1 - sum(each.computed[kind] for each in activities) / asked if asked else None
-
-        return json_response(
-            {
-                "models": [engine.info.name for engine in sessions.engines],
-                "sessions": session_counts(sessions),
-                "queued": {
-                    kind: sum(load.count for load in each.loads.values())
-                    for kind, each in queues.items()
-                },
-                "own_queued": sum(
-                    each.loads.get(caller.user, Load()).count for each in queues.values()
-                ),
-                "period": PERIOD_SECONDS,
-                "rates": {"trained": rates("trained"), "sampled": rates("sampled")},
-                "saved": {"passes": saved("passes"), "prompts": saved("prompts")},
-                "memory": {
-                    "used": psutil.Process().memory_info().rss,
-                    "free": psutil.virtual_memory().available,
-                },
-            }
-        )
+    async def get_server(caller: CurrentCaller) -> Response:
+        return json_response(_describe_server(state, caller.user))
 
     return router
+
+
+def _curves_of(state: ServerState, user: str) -> dict[str, Curve]:
+    """Returns the curves of a user's models that have taken a step, by model id."""
+    curves = {}
+    for engine in state.engines:
+        for model_id, curve in engine.activity.curves[user].items():
+            if curve.steps:
+                curves[model_id] = curve
+    return curves
+
+
+def _describe_run(state: ServerState, run: RunRecord, curve: Curve | None) -> dict[str, Any]:
+    session_id = session_of(run.id)
+    if state.sessions.is_active(session_id):
+        status = "active"
+    elif session_id in state.sessions:
+        status = "parked"
+    else:
+        status = "finished"
+    model_number = run.id.rpartition(":")[2]
+    name = run.metadata.get("name") or f"{session_id[:8]}:{model_number}"
+    idle_seconds = time.time() - run.last_request_at
+    return {
+        "id": run.id,
+        "name": str(name),
+        "model": run.base_model,
+        "rank": run.spec.rank,
+        "state": status,
+        "step": curve.steps if curve else 0,
+        "age": idle_seconds,
+        "live": status == "active" and idle_seconds < _LIVE_SECONDS,
+    }
+
+
+def _describe_server(state: ServerState, user: str) -> dict[str, Any]:
+    activities = [engine.activity for engine in state.engines]
+    own_queued = 0
+    for backlog in (state.backlogs.training, state.backlogs.sampling):
+        if user in backlog.users:
+            own_queued += backlog.users[user].queued_count
+    return {
+        "models": [engine.info.name for engine in state.engines],
+        "sessions": count_sessions(state),
+        "queued": state.backlogs.totals(lambda totals: totals.queued_count),
+        "own_queued": own_queued,
+        "period": PERIOD_SECONDS,
+        "rates": {
+            "trained": _total_rates(activities, "trained"),
+            "sampled": _total_rates(activities, "sampled"),
+        },
+        "saved": {
+            "passes": _share_of_tokens_saved(activities, "passes"),
+            "prompts": _share_of_tokens_saved(activities, "prompts"),
+        },
+        "memory": {
+            "used": psutil.Process().memory_info().rss,
+            "free": psutil.virtual_memory().available,
+        },
+    }
+
+
+def _total_rates(activities: Sequence[Activity], use: TokenUse) -> list[float]:
+    rates: list[float] = np.sum([activity.rates(use) for activity in activities], axis=0).tolist()
+    return rates
+
+
+def _share_of_tokens_saved(activities: Sequence[Activity], kind: str) -> float | None:
+    """Returns the share of requested tokens that sharing prefixes spared the model from running."""
+    requested = sum(activity.requested_tokens[kind] for activity in activities)
+    computed = sum(activity.computed_tokens[kind] for activity in activities)
+    return 1 - computed / requested if requested else None

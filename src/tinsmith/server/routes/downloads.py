@@ -1,9 +1,9 @@
-"""The responses that stream a checkpoint's files."""
+"""The response that streams one of a checkpoint's files, or a tar archive of them all."""
 
 import re
 import tarfile
 from collections.abc import AsyncIterator, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from fastapi import Response
 from fastapi.responses import StreamingResponse
@@ -16,97 +16,126 @@ from tinsmith.store.checkpoints.files import OPTIMIZER
 from tinsmith.store.db.checkpoints import CheckpointRecord
 from tinsmith.store.store import Store
 
-ARCHIVE = "checkpoint.tar"
+ARCHIVE_NAME = "checkpoint.tar"
 
 
-class _Part(NamedTuple):
-    content: bytes | str  # the bytes themselves, or the name of a file
+@dataclass(frozen=True)
+class _Part:
+    """A stretch of a download."""
+
+    content: bytes | str  # The bytes themselves, or the name of one of the checkpoint's files.
     size: int
 
-
-async def offered_files(store: Store, checkpoint: CheckpointRecord) -> dict[str, int]:
-    """The size of each, by name."""
-    return {
-        name: size
-        for name, size in sorted((await store.sizes(checkpoint)).items())
-        if name != OPTIMIZER
-    }
+    @classmethod
+    def of_bytes(cls, content: bytes) -> "_Part":
+        return cls(content, len(content))
 
 
-class Download(Response):
-    """One file of a checkpoint, or an archive of them all. Once it has begun, a deletion cannot cut it short."""
+async def downloadable_files(store: Store, checkpoint: CheckpointRecord) -> dict[str, int]:
+    """Returns the size of each of a checkpoint's files but the optimizer's, by name."""
+    sizes = await store.sizes(checkpoint)
+    return {name: sizes[name] for name in sorted(sizes) if name != OPTIMIZER}
+
+
+class DownloadResponse(Response):
+    """A download that supports Range. Once it has begun, a deletion cannot cut it short."""
 
     def __init__(self, store: Store, path: CheckpointPath, checkpoint_id: str, name: str) -> None:
+        """`name` is a file's, or `ARCHIVE_NAME`. `checkpoint_id` is the version that was linked."""
         super().__init__()
-        self._store, self._path, self._id, self._name = store, path, checkpoint_id, name
+        self._store = store
+        self._path = path
+        self._checkpoint_id = checkpoint_id
+        self._name = name
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._store.hold(self._path) as current:
-            if current.id != self._id:
+        async with self._store.hold(self._path) as checkpoint:
+            if checkpoint.id != self._checkpoint_id:
                 raise NotFoundError(
-                    f"checkpoint {current.path} has been replaced. Ask for a new link."
+                    f"checkpoint {checkpoint.path} has been replaced. Ask for a new link."
                 )
-            files = await offered_files(self._store, current)
-            if self._name == ARCHIVE:
-                parts, kind = _archive(files, current.created_at), "application/x-tar"
-            elif self._name in files:
-                parts, kind = [_Part(self._name, files[self._name])], "application/octet-stream"
+            sizes = await downloadable_files(self._store, checkpoint)
+            if self._name == ARCHIVE_NAME:
+                parts = _archive_parts(sizes, checkpoint.created_at)
+                media_type = "application/x-tar"
+            elif self._name in sizes:
+                parts = [_Part(self._name, sizes[self._name])]
+                media_type = "application/octet-stream"
             else:
-                raise NotFoundError(f"checkpoint {current.path} has no file {self._name!r}")
-            await self._respond(current, parts, kind, Headers(scope=scope))(scope, receive, send)
+                raise NotFoundError(f"checkpoint {checkpoint.path} has no file {self._name!r}")
+            response = self._range_response(checkpoint, parts, media_type, Headers(scope=scope))
+            await response(scope, receive, send)
 
-    def _respond(
-        self, checkpoint: CheckpointRecord, parts: list[_Part], kind: str, asked: Headers
+    def _range_response(
+        self,
+        checkpoint: CheckpointRecord,
+        parts: list[_Part],
+        media_type: str,
+        request_headers: Headers,
     ) -> Response:
-        size, tag = sum(part.size for part in parts), f'"{checkpoint.id}"'
-        headers = {"Accept-Ranges": "bytes", "ETag": tag}
-        span = _span(asked.get("Range", ""), size) if asked.get("If-Range", tag) == tag else None
-        start, end = span or (0, size)
-        if span and start >= end:
-            return Response(status_code=416, headers={"Content-Range": f"bytes */{size}"})
-        if span:
+        """Returns the range that the request asks for, or else the whole download."""
+        size = sum(part.size for part in parts)
+        etag = f'"{checkpoint.id}"'
+        headers = {"Accept-Ranges": "bytes", "ETag": etag}
+        byte_range = None
+        if request_headers.get("If-Range", etag) == etag:
+            byte_range = _parse_range(request_headers.get("Range", ""), size)
+        start, end = byte_range or (0, size)
+        if byte_range:
+            if start >= end:
+                return Response(status_code=416, headers={"Content-Range": f"bytes */{size}"})
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
         headers["Content-Length"] = str(end - start)
-        return StreamingResponse(
-            self._chunks(checkpoint, parts, start, end), 206 if span else 200, headers, kind
-        )
+        chunks = self._read_range(checkpoint, parts, start, end)
+        return StreamingResponse(chunks, 206 if byte_range else 200, headers, media_type)
 
-    async def _chunks(
+    async def _read_range(
         self, checkpoint: CheckpointRecord, parts: list[_Part], start: int, end: int
     ) -> AsyncIterator[bytes]:
-        for content, size in parts:
-            first, last = max(start, 0), max(min(end, size), 0)
-            if isinstance(content, bytes):
-                yield content[first:last]
+        """Yields the bytes from `start` to `end` of the parts laid end to end."""
+        part_offset = 0
+        for part in parts:
+            part_start = max(start - part_offset, 0)
+            part_end = max(min(end - part_offset, part.size), 0)
+            if isinstance(part.content, bytes):
+                yield part.content[part_start:part_end]
             else:
-                async for chunk in self._store.stream(checkpoint, content, first, last):
+                chunks = self._store.stream(checkpoint, part.content, part_start, part_end)
+                async for chunk in chunks:
                     yield chunk
-            start, end = start - size, end - size
+            part_offset += part.size
 
 
-def _span(header: str, size: int) -> tuple[int, int] | None:
-    """Where one range starts and ends. For any other header, HTTP lets a server send the whole."""
+def _parse_range(header: str, size: int) -> tuple[int, int] | None:
+    """Returns the start and the exclusive end of a Range header's one range.
+
+    Returns None for any other header, for which HTTP lets a server send the whole.
+    """
     match = re.fullmatch(r"bytes=([0-9]{0,20})-([0-9]{0,20})", header)
-    if not match or not (match[1] or match[2]):
+    if not match:
         return None
-    if not match[1]:
-        return max(size - int(match[2]), 0), size
-    return int(match[1]), min(int(match[2]) + 1, size) if match[2] else size
+    first, last = match.groups()
+    if first:
+        end = min(int(last) + 1, size) if last else size
+        return int(first), end
+    if last:  # "bytes=-N" asks for the last N bytes.
+        return max(size - int(last), 0), size
+    return None
 
 
-def _archive(files: Mapping[str, int], created_at: float) -> list[_Part]:
-    """A tar that is never whole in memory or on disk, and whose length is known at the start."""
+def _archive_parts(sizes: Mapping[str, int], created_at: float) -> list[_Part]:
+    """Lays out a tar that is never whole in memory or on disk, but whose length is known."""
 
-    def header(name: str, size: int) -> bytes:
+    def header(name: str, size: int) -> _Part:
         member = tarfile.TarInfo(name)
-        member.size, member.mtime = size, int(created_at)
-        return member.tobuf()
+        member.size = size
+        member.mtime = int(created_at)
+        return _Part.of_bytes(member.tobuf())
 
-    contents: list[bytes | str] = []
-    for name, size in files.items():
-        contents += [header(name, size), name, bytes(-size % tarfile.BLOCKSIZE)]
-    contents += [
-        header("checkpoint_complete", 0),
-        bytes(2 * tarfile.BLOCKSIZE),
-    ]  # as Tinker's archives end
-    return [_Part(each, len(each) if isinstance(each, bytes) else files[each]) for each in contents]
+    parts = []
+    for name, size in sizes.items():
+        padding = bytes(-size % tarfile.BLOCKSIZE)
+        parts += [header(name, size), _Part(name, size), _Part.of_bytes(padding)]
+    parts.append(header("checkpoint_complete", 0))  # Tinker's own archives end with this marker.
+    parts.append(_Part.of_bytes(bytes(2 * tarfile.BLOCKSIZE)))
+    return parts

@@ -1,37 +1,30 @@
-"""The routes that tell a client who it is, and how other routes learn that."""
+"""The routes that tell a client who it is, and give it a token for its key."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter
 
-from tinsmith.server.auth.access import Access, Caller
+from tinsmith.server.auth.access import Caller
+from tinsmith.server.codecs.records import user_urn
+from tinsmith.server.middleware.auth import CurrentCaller
+from tinsmith.server.state import ServerState
 
 _ORGANIZATION = "local"
 _TOKEN_SECONDS = 24 * 3600
 
 
-def urn(user: str) -> str:
-    return f"tml:user:{user}"
-
-
-async def _caller(request: Request) -> Caller:
-    caller: Caller = request.state.caller  # from the gate
-    return caller
-
-
-Calling = Annotated[Caller, Depends(_caller)]
-
-
-def identity_routes(access: Access) -> APIRouter:
+def identity_routes(state: ServerState) -> APIRouter:
+    """Returns the routes under `/auth`."""
     router = APIRouter()
 
     @router.post("/auth/token")
-    async def token(caller: Calling) -> Any:
-        claims = {"sub": urn(caller.user), "org_id": _ORGANIZATION, "email": _email(caller)}
-        return {"jwt": access.grant("token", caller, _TOKEN_SECONDS, **claims)}
+    async def issue_token(caller: CurrentCaller) -> Any:
+        # The SDK's `whoami` reads these claims.
+        claims = {"sub": user_urn(caller.user), "org_id": _ORGANIZATION, "email": _email(caller)}
+        return {"jwt": state.access.issue("token", caller, _TOKEN_SECONDS, **claims)}
 
     @router.get("/auth/apikey/me")
-    async def describe_key(caller: Calling) -> Any:
+    async def describe_key(caller: CurrentCaller) -> Any:
         details = {
             "org_details": {"name": _ORGANIZATION},
             "user_details": {"email": _email(caller)},
@@ -43,5 +36,5 @@ def identity_routes(access: Access) -> APIRouter:
 
 
 def _email(caller: Caller) -> str:
-    """The SDK needs one to show."""
+    """Makes up an email address, because the SDK needs one to show."""
     return f"{caller.user}@localhost"

@@ -1,6 +1,7 @@
 """The routes of a sampling client."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from fastapi import APIRouter
@@ -10,73 +11,74 @@ from tinsmith.core.commands import RequestKey
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SampleResult
 from tinsmith.engine.samplers import SamplerInfo
-from tinsmith.engine.sessions import Sessions
-from tinsmith.server.auth.access import Access
 from tinsmith.server.auth.ownership import sessionless_scope
 from tinsmith.server.codecs import schemas
 from tinsmith.server.codecs.sampling import decode_sample, encode_sample
-from tinsmith.server.futures import Futures, attempt
-from tinsmith.server.middleware.body_limit import Queued
-from tinsmith.server.request_limits import check_sample, largest_reply
-from tinsmith.server.routes.identity import Calling
+from tinsmith.server.futures import StartedWork, start_and_encode
+from tinsmith.server.middleware.auth import CurrentCaller
+from tinsmith.server.middleware.body_limit import CurrentReservation
+from tinsmith.server.request_limits import check_sample_limits, max_sample_reply_bytes
+from tinsmith.server.state import ServerState
 
 
-def sampling_routes(sessions: Sessions, futures: Futures, access: Access) -> APIRouter:
+def sampling_routes(state: ServerState) -> APIRouter:
+    """Returns the routes that open a sampler, number a copy of it, and sample from it."""
     router = APIRouter()
 
     @router.post("/create_sampling_session")
     async def create_sampling_session(body: schemas.CreateSamplingSession) -> Any:
-        sampler_id = await sessions.open_sampler(
-            body.session_id, body.sampling_session_seq_id, body.base_model, _path(body.model_path)
+        path = _parse_path(body.model_path)
+        sampler_id = await state.session_manager.open_sampler(
+            body.session_id, body.sampling_session_seq_id, body.base_model, path
         )
         return {"type": "create_sampling_session", "sampling_session_id": sampler_id}
 
     @router.post("/join_sampling_session")
     async def join_sampling_session(body: schemas.JoinSamplingSession) -> Any:
-        return {
-            "type": "join_sampling_session",
-            "client_counter": await sessions.join_sampler(body.sampling_session_id),
-        }
-
-    async def sampler_of(body: schemas.Sample) -> SamplerInfo:
-        if body.sampling_session_id is None:
-            return await sessions.sampler_for(body.base_model, _path(body.model_path))
-        if body.base_model is not None or body.model_path is not None:
-            raise UserError("give sampling_session_id or name a model, not both")
-        return await sessions.sampler(body.sampling_session_id)
+        copy_number = await state.session_manager.join_sampler(body.sampling_session_id)
+        return {"type": "join_sampling_session", "client_counter": copy_number}
 
     @router.post("/asample")
-    async def asample(body: schemas.Sample, caller: Calling, place: Queued) -> Any:
-        async def sample() -> SampleResult:
-            sampler, request = (
-                await sampler_of(body),
-                dataclasses.replace(decode_sample(body), user=caller.user),
+    async def asample(
+        body: schemas.Asample, caller: CurrentCaller, reservation: CurrentReservation
+    ) -> Any:
+        if body.sampling_session_id:
+            key = RequestKey(body.sampling_session_id, body.seq_id)
+        else:
+            key = RequestKey(sessionless_scope(caller.user), None)
+        # A number over the limit is rejected in the reply, and nothing is sized by it here.
+        num_samples = body.num_samples if body.num_samples <= state.access.limits.samples else 0
+        if state.futures.is_new(key):
+            max_length = max(engine.capacity for engine in state.engines)
+            reply_bytes = max_sample_reply_bytes(body, num_samples, max_length)
+            reservation.resize(
+                count=max(num_samples, 1), num_bytes=reservation.queued_bytes + reply_bytes
             )
-            check_sample(access.limits, request, sampler.engine.info.context_length)
-            return await sessions.sample(sampler, request)
-
-        named = body.sampling_session_id
-        ticket = (
-            RequestKey(named, body.seq_id)
-            if named
-            else RequestKey(sessionless_scope(caller.user), None)
-        )
-        request_id, count = (
-            ticket.request_id,
-            body.num_samples if body.num_samples <= access.limits.samples else 0,
-        )
-        if futures.is_new(ticket):
-            longest = max(engine.capacity for engine in sessions.engines)
-            place.resize(count=max(count, 1), size=place.size + largest_reply(body, count, longest))
-            reply = attempt(request_id, lambda: (sample(), lambda each: encode_sample(each, body)))
-            futures.add(ticket, reply, "sample", place)
-        return {
-            "request_id": request_id,
-            "sample_sequence_ids": [f"{request_id}:{index}" for index in range(count)],
-        }
+            encode = functools.partial(encode_sample, body=body)
+            reply = start_and_encode(
+                key.request_id, lambda: StartedWork(_sample(state, body, caller.user), encode)
+            )
+            state.futures.add(key, reply, "sample", reservation)
+        sequence_ids = [f"{key.request_id}:{index}" for index in range(num_samples)]
+        return {"request_id": key.request_id, "sample_sequence_ids": sequence_ids}
 
     return router
 
 
-def _path(text: str | None) -> CheckpointPath | None:
+async def _sample(state: ServerState, body: schemas.Asample, user: str) -> SampleResult:
+    sampler = await _find_sampler(state, body)
+    request = dataclasses.replace(decode_sample(body), user=user)
+    check_sample_limits(state.access.limits, request, sampler.engine.info.context_length)
+    return await state.sample(sampler, request)
+
+
+async def _find_sampler(state: ServerState, body: schemas.Asample) -> SamplerInfo:
+    if body.sampling_session_id is None:
+        return await state.samplers.open(body.base_model, _parse_path(body.model_path))
+    if body.base_model is not None or body.model_path is not None:
+        raise UserError("give sampling_session_id or name a model, not both")
+    return await state.session_manager.get_sampler(body.sampling_session_id)
+
+
+def _parse_path(text: str | None) -> CheckpointPath | None:
     return None if text is None else CheckpointPath.parse(text)

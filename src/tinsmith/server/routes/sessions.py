@@ -1,4 +1,4 @@
-"""The SDK's handshake, its sessions, and the polling of futures."""
+"""The routes of a service client: the SDK's handshake, its session, and the polling of futures."""
 
 import asyncio
 import random
@@ -8,18 +8,17 @@ from fastapi import APIRouter, Header, Response
 from fastapi.responses import JSONResponse
 
 from tinsmith.core.errors import NotFoundError
-from tinsmith.engine.sessions import Sessions
-from tinsmith.server.auth.access import Access
 from tinsmith.server.codecs import schemas
-from tinsmith.server.futures import Futures
-from tinsmith.server.routes.identity import Calling
-from tinsmith.server.session_finisher import Finishing
+from tinsmith.server.errors import error_response
+from tinsmith.server.middleware.auth import CurrentCaller
+from tinsmith.server.session_finisher import SessionFinisher
+from tinsmith.server.state import ServerState
 
-_POLL_SECONDS = (
-    20,
-    40,
-)  # spread, so that polls that came together do not end together. The SDK gives up after 45.
-_SILENCE_SECONDS = 60.0  # the SDK sends a heartbeat every 10
+# A poll is held for a random time in this range, so that those which came together do not end
+# together. The SDK gives up after 45 seconds.
+_MIN_POLL_SECONDS = 20
+_MAX_POLL_SECONDS = 40
+_HEARTBEAT_TIMEOUT_SECONDS = 60.0  # The SDK sends a heartbeat every 10.
 
 _CLIENT_CONFIG = {
     # Parallel chunks arrive out of order, and an error on one of them hangs the client.
@@ -29,36 +28,28 @@ _CLIENT_CONFIG = {
     "fwdbwd_dispatch_bytes_semaphore_size": 2**29,
     # `whoami` reads a token, and has no route of its own.
     "pjwt_auth_enabled": True,
-    # Copies of a sampling client then number their requests apart for certain, and not just by chance.
+    # Copies of a sampling client then number their requests apart for certain, and not by chance.
     "sample_join_sampling_session": True,
-    # For SDK 0.25.0, whose other way to resume cannot describe every model.
+    # This is for SDK 0.25.0, whose other way to resume cannot describe every model.
     "create_model_via_load_weights": True,
 }
 
 
-def session_routes(
-    sessions: Sessions, futures: Futures, access: Access, finishing: Finishing
-) -> APIRouter:
+def session_routes(state: ServerState) -> APIRouter:
     router = APIRouter()
-    # The SDK counts at least the bytes that it sends, but for a little overhead on each datum.
-    config = {**_CLIENT_CONFIG, "fwdbwd_max_chunk_bytes_count": access.limits.pass_bytes // 2}
-    silences: dict[str, asyncio.TimerHandle] = {}
+    _add_handshake_routes(router, state)
+    _add_lifecycle_routes(router, state)
+    _add_future_routes(router, state)
+    return router
 
-    def heard_from(session_id: str) -> None:
-        """A script that was killed says nothing, and its samples would go on competing with everyone's."""
 
-        def silent() -> None:
-            del silences[session_id]
-            futures.drop_samples(session_id, even_if_polled=False)
-
-        sessions.heard_from(session_id)
-        if session_id in silences:
-            silences[session_id].cancel()
-        silences[session_id] = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, silent)
-
+def _add_handshake_routes(router: APIRouter, state: ServerState) -> None:
     @router.post("/client/config")
     async def client_config() -> Any:
-        return config
+        # The SDK splits a call by its own count of the bytes, which leaves out a little overhead on
+        # each datum. Half of the limit is a safe margin.
+        chunk_bytes = state.access.limits.pass_bytes // 2
+        return {**_CLIENT_CONFIG, "fwdbwd_max_chunk_bytes_count": chunk_bytes}
 
     @router.post("/client/dynamic_config")
     async def dynamic_config() -> Any:
@@ -71,65 +62,93 @@ def session_routes(
     @router.get("/get_server_capabilities")
     async def capabilities() -> Any:
         models = [
-            {"model_name": each.info.name, "max_context_length": each.capacity}
-            for each in sessions.engines
+            {
+                "model_name": engine.info.name,
+                "max_context_length": engine.capacity,
+                "trainable": True,
+                "sampleable": True,
+            }
+            for engine in state.engines
         ]
-        return {
-            "supported_models": [
-                {**model, "trainable": True, "sampleable": True} for model in models
-            ]
-        }
+        return {"supported_models": models}
+
+
+def _add_lifecycle_routes(router: APIRouter, state: ServerState) -> None:
+    heartbeats = _HeartbeatMonitor(state)
+    finisher = SessionFinisher(state)
 
     @router.post("/create_session")
     async def create_session(
         body: schemas.CreateSession,
-        caller: Calling,
+        caller: CurrentCaller,
         x_idempotency_key: Annotated[str, Header()] = "",
     ) -> Any:
-        session_id = access.signer.id_for(caller.user, x_idempotency_key)
-        await sessions.open(
-            session_id, body.model_dump(exclude={"type"}, exclude_none=True), caller.user
-        )
-        heard_from(session_id)
+        session_id = state.access.signer.id_for(caller.user, x_idempotency_key)
+        details = body.model_dump(exclude={"type"}, exclude_none=True)
+        await state.session_manager.open(session_id, details, caller.user)
+        heartbeats.record(session_id)
         return {"type": "create_session", "session_id": session_id}
 
     @router.post("/session_heartbeat")
-    async def heartbeat(body: schemas.InSession) -> Response:
-        if body.session_id not in sessions:
-            return JSONResponse({"detail": "the session has finished"}, 410)
-        heard_from(body.session_id)
+    async def heartbeat(body: schemas.SessionBody) -> Response:
+        if body.session_id not in state.sessions:
+            return error_response(410, "the session has finished")
+        heartbeats.record(body.session_id)
         return JSONResponse({"type": "session_heartbeat"})
 
     @router.post("/sessions/{session_id}/finish")
     async def finish(
         session_id: str,
-        caller: Calling,
+        caller: CurrentCaller,
         body: schemas.FinishSession | None = None,
         user_agent: Annotated[str, Header()] = "",
     ) -> Any:
         if "Tinker/Python" in user_agent:
-            finishing.sync_with_sdk(session_id)
-        reason, detail = (body.reason, body.detail) if body else (None, None)
-        await finishing.finish(session_id, caller.user, reason.type if reason else None, detail)
+            finisher.require_one_retry(session_id)
+        body = body or schemas.FinishSession()
+        reason = body.reason.type if body.reason else None
+        await finisher.finish(session_id, caller.user, reason, body.detail)
         return {}
 
+
+def _add_future_routes(router: APIRouter, state: ServerState) -> None:
     @router.post("/retrieve_future")
-    async def retrieve_future(body: schemas.OnFuture) -> Response:
+    async def retrieve_future(body: schemas.FutureBody) -> Response:
+        timeout = random.uniform(_MIN_POLL_SECONDS, _MAX_POLL_SECONDS)
         try:
-            reply = await futures.wait(body.request_id, random.uniform(*_POLL_SECONDS))
+            reply = await state.futures.poll(body.request_id, timeout)
         except NotFoundError as error:
-            return JSONResponse({"detail": str(error)}, 410)
+            return error_response(410, str(error))
         if reply is None:
             return JSONResponse({"queue_state": "active"}, 408)
-        return (
-            Response(reply, media_type="application/x-protobuf")
-            if isinstance(reply, bytes)
-            else JSONResponse(reply)
-        )
+        if isinstance(reply, bytes):
+            return Response(reply, media_type="application/x-protobuf")
+        return JSONResponse(reply)
 
     @router.post("/cancel_future")
-    async def cancel_future(body: schemas.OnFuture) -> Any:
-        futures.cancel(body.request_id)
+    async def cancel_future(body: schemas.FutureBody) -> Any:
+        state.futures.cancel(body.request_id)
         return {}
 
-    return router
+
+class _HeartbeatMonitor:
+    """Drops a session's samples when its heartbeats stop.
+
+    A script that was killed says nothing, and its samples would go on competing with everyone's.
+    """
+
+    def __init__(self, state: ServerState) -> None:
+        self._state = state
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+
+    def record(self, session_id: str) -> None:
+        self._state.sessions.mark_seen(session_id)
+        if session_id in self._timers:
+            self._timers[session_id].cancel()
+        self._timers[session_id] = asyncio.get_running_loop().call_later(
+            _HEARTBEAT_TIMEOUT_SECONDS, self._on_timeout, session_id
+        )
+
+    def _on_timeout(self, session_id: str) -> None:
+        del self._timers[session_id]
+        self._state.futures.drop_samples(session_id, even_if_polled=False)
