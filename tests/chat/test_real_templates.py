@@ -235,9 +235,9 @@ def test_a_sampled_reply_is_in_the_history_what_the_template_makes_of_a_correct_
     tokenizer = tokenizer_of(name)
     prompt_builder = PromptBuilder(tokenizer, {})
     first = prompt_builder.prompt([user("Q1")])
-    known = prompt_builder.extended(first, np.array(tokenizer.encode(written)))
+    known = prompt_builder.append_reply(first, np.array(tokenizer.encode(written)))
     second = prompt_builder.prompt(
-        [user("Q1"), said(first.reply.opening + written), user("Q2")], known=[known]
+        [user("Q1"), said(first.reply_format.prefill + written), user("Q2")], known=[known]
     )
     correct = tokenizer.render_chat(
         [user("Q1"), said("A", reasoning_content="R", thinking="R"), user("Q2")]

@@ -87,11 +87,11 @@ def test_content_is_given_out_at_once_but_markup_never():
 
 
 def test_the_prompt_may_have_opened_the_reply():
-    assert parse("Hm.</think>Yes", ReplyFormat(reasoning=True, opening="<think>")) == [
+    assert parse("Hm.</think>Yes", ReplyFormat(reasoning=True, prefill="<think>")) == [
         Reasoning("Hm."),
         Content("Yes"),
     ]
-    form = ReplyFormat(calls=HermesJson(), opening=HermesJson().opening("f"))
+    form = ReplyFormat(calls=HermesJson(), prefill=HermesJson().prefill("f"))
     assert parse(' {"x": 1}}\n</tool_call>', form) == [F]
 
 

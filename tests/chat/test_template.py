@@ -2,8 +2,6 @@ import base64
 
 import pytest
 
-pytest.importorskip("pydantic")
-
 from tests.chat.vocabularies import HERMES, XML, byte_level, save_and_load
 from tinsmith.chat.messages import Message, ToolSchema
 from tinsmith.chat.template import ChatTemplate
@@ -60,7 +58,7 @@ def test_past_calls_reach_the_template_as_objects_and_replies_are_read_in_its_fo
         "assistant ",
     ]
     assert text == "<|turn|>".join(["f[]g[]", *turns])
-    assert made.reply.calls.parse(call, made.reply.schemas).arguments == {"x": "é"}
+    assert made.reply_format.calls.parse(call, made.reply_format.schemas).arguments == {"x": "é"}
     assert made.stop_tokens == tuple(byte_level().encode("<|over|>"))
 
 
@@ -105,7 +103,7 @@ def test_parts_and_the_developer_role_become_what_the_template_knows(prompt):
 def test_a_required_call_is_started_for_the_model(prompt, template, options, opening):
     text, made = prompt(template, [HI], TOOLS, **options)
     assert text.endswith(f"assistant {opening}")
-    assert made.reply.opening.split() == opening.split()
+    assert made.reply_format.prefill.split() == opening.split()
 
 
 def test_an_image_takes_the_place_of_its_token(prompt):

@@ -7,7 +7,7 @@ import pytest
 
 from tests import needs
 
-_QUIET = [
+_CHROMIUM_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
     "--disable-background-networking",
@@ -15,8 +15,8 @@ _QUIET = [
 ]
 
 
-def _is_fault(line):
-    """The browser logs each refused request as an error, though the page expects some."""
+def _is_unexpected_log(line):
+    """Returns True for an error or a warning, except of a failed request, as the page expects some."""
     return line.type in ("error", "warning") and "Failed to load resource" not in line.text
 
 
@@ -29,19 +29,19 @@ def browser():
         needs.lacking("needs chromium on PATH, or a browser of its kind in TINSMITH_CHROMIUM")
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_QUIET)
+        yield playwright.chromium.launch(executable_path=program, args=_CHROMIUM_FLAGS)
 
 
 @pytest.fixture
 def page(browser):
-    faults = []
+    problems = []
     with browser.new_context(viewport={"width": 1400, "height": 900}) as context:
         page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: _is_fault(line) and faults.append(line.text))
+        page.on("pageerror", problems.append)
+        page.on("console", lambda line: _is_unexpected_log(line) and problems.append(line.text))
         page.on(
             "request",
-            lambda each: each.url.startswith("http://127.0.0.1:") or faults.append(each.url),
+            lambda each: each.url.startswith("http://127.0.0.1:") or problems.append(each.url),
         )
         yield page
-    assert faults == []
+    assert problems == []

@@ -18,7 +18,8 @@ HEALTHY = {
 
 
 @contextlib.contextmanager
-def writing(path, config="steps = 100"):
+def open_run_folder(path, config="steps = 100"):
+    """Begins a run in the folder, and yields it for logging."""
     with contextlib.closing(RunFolder(path)) as folder:
         folder.begin(config, {})
         yield folder
@@ -26,7 +27,7 @@ def writing(path, config="steps = 100"):
 
 @contextlib.contextmanager
 def dashboard(*folders):
-    """Gives its URL. It could not import a model framework if it tried."""
+    """Runs `tinsmith dashboard` with the model frameworks blocked, and yields its URL."""
     code = (
         "import sys; sys.modules.update(torch=None, jax=None, transformers=None); "
         "from tinsmith.cli import main; main()"

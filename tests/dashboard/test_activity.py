@@ -16,7 +16,7 @@ from tinsmith.engine.activity import MAX_CURVE_POINTS, MAX_MODELS_PER_USER, Acti
 
 
 def forward_backward(activity, weights, *, backward=True):
-    """Of a token for each weight, with a loss that sums to 12."""
+    """Records a request with one token for each weight, whose loss sums to 12."""
     data = [Datum(np.arange(len(weights)), {"weights": np.array(weights, np.float32)})]
     activity.record_forward_backward(
         "ada",

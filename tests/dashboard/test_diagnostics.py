@@ -17,10 +17,8 @@ EQUAL = {"groups/constant": 4, "grad_norm": 0}
     [
         ({}, None),
         (EQUAL, "equal rewards"),
-        (
-            EQUAL | {"grad_norm": 0.1, "advantage/abs": 0},
-            "equal rewards",
-        ),  # a KL term alone has a gradient
+        # A KL term alone has a gradient.
+        (EQUAL | {"grad_norm": 0.1, "advantage/abs": 0}, "equal rewards"),
         (EQUAL | {"grad_norm": 0.1, "advantage/abs": 0.3}, None),  # a teacher or a critic
         ({"truncated": 0.6}, "cut off"),
         ({"gap/mean": 0.1}, "disagree"),
@@ -31,19 +29,18 @@ EQUAL = {"groups/constant": 4, "grad_norm": 0}
     ],
 )
 def test_each_failure_has_its_own_warning(metrics, words):
-    assert [words in str(each) for each in DiagnosticsMonitor(1).observe(1, HEALTHY | metrics)] == (
-        [True] if words else []
-    )
+    findings = DiagnosticsMonitor(1).observe(1, HEALTHY | metrics)
+    assert [words in str(finding) for finding in findings] == ([True] if words else [])
 
 
-def test_a_warning_needs_three_steps_in_five_and_comes_once_for_each_spell():
-    watch, shows = DiagnosticsMonitor(), "x....x.x.xxxx.....xxx"
+def test_a_warning_needs_three_steps_in_five_and_comes_once_for_each_streak():
+    monitor, shows = DiagnosticsMonitor(), "x....x.x.xxxx.....xxx"
     begun = [
         step
         for step, mark in enumerate(shows, 1)
-        if watch.observe(step, {"truncated": mark == "x"})
+        if monitor.observe(step, {"truncated": mark == "x"})
     ]
-    (finding,) = watch.findings.values()
+    (finding,) = monitor.findings.values()
     assert (begun, finding.first, finding.last, finding.count) == ([10, 21], 6, 21, 9)
 
 

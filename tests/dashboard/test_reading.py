@@ -7,7 +7,7 @@ import shutil
 import pytest
 from fastapi.testclient import TestClient
 
-from tests.dashboard.run_folders import RELEASED, writing
+from tests.dashboard.run_folders import RELEASED, open_run_folder
 from tinsmith import UserError, train
 from tinsmith.dashboard.app import create_app
 from tinsmith.dashboard.runs import RunIndex
@@ -20,6 +20,7 @@ def client(*folders, key=None):
 
 
 def reader(folder):
+    """Returns a function that gets a data route of the only run in the folder."""
     http = client(folder)
     (run,) = http.get("/runs").json()
     return lambda path="", **query: http.get(f"/runs/{run['id']}{path}", params=query).json()
@@ -79,7 +80,7 @@ def test_only_the_metrics_that_are_asked_for_are_sent_and_all_are_named():
 
 
 def test_a_live_run_sends_only_its_new_rows_and_a_resumed_one_all_again(tmp_path):
-    with writing(tmp_path) as folder:
+    with open_run_folder(tmp_path) as folder:
         folder.log("metrics", {"step": 1, "loss": 3})
         read = reader(tmp_path)
         cursor = read()["cursor"]
@@ -93,7 +94,7 @@ def test_a_live_run_sends_only_its_new_rows_and_a_resumed_one_all_again(tmp_path
     assert half["tables"]["metrics"] == {"step": [2], "loss": [None], "new": [1]}
     rest = read(cursor=half["cursor"])
     assert rest["tables"]["metrics"] == {"step": [3], "loss": [1], "new": [None]}
-    with writing(tmp_path) as folder:  # with no checkpoint, so from the start
+    with open_run_folder(tmp_path) as folder:  # with no checkpoint, so from the start
         for step in range(1, 9):
             folder.log("metrics", {"step": step, "loss": 7})
     again = read(cursor=rest["cursor"])
@@ -134,14 +135,14 @@ def test_damage_is_named_and_the_rest_is_shown(tmp_path, name, change, steps, wo
     assert [words in each for each in curves["problems"]] == ([True] if words else [])
 
 
-def test_odd_trajectories(tmp_path):
+def test_lost_turns_damaged_lines_and_lone_surrogates_do_not_hide_a_group(tmp_path):
     turns = [{"pieces": ["lost", "<end>"]}, {"pieces": ["b", "<end>"]}]
     messages = [
         {"role": "assistant", "content": "shot"},
         {"role": "user", "content": [{"text": "\ud83d"}]},
     ]
     messages.append({"role": "assistant", "content": "<think>b"})
-    with writing(tmp_path) as folder:
+    with open_run_folder(tmp_path) as folder:
         lines = [
             {"row": 0, "reward": 1, "messages": messages, "turns": turns},
             {"row": 0, "messages": 5},
@@ -172,7 +173,7 @@ def test_a_reply_is_shown_once_and_as_it_was_written(tmp_path, reply, pieces, st
         "messages": [{"role": "assistant", "content": reply}],
         "turns": [{"pieces": pieces, "stop": stop}],
     }
-    with writing(tmp_path) as folder:
+    with open_run_folder(tmp_path) as folder:
         folder.log("metrics", {"step": 1}, [line])
     group = reader(tmp_path)("/trajectories/metrics/1/0")
     (message,) = group["prompt"] + group["attempts"][0]["messages"]

@@ -11,7 +11,7 @@ import pytest
 
 import tinsmith
 from tests import needs
-from tests.dashboard.run_folders import HEALTHY, RELEASED, dashboard, writing
+from tests.dashboard.run_folders import HEALTHY, RELEASED, dashboard, open_run_folder
 from tests.trainer import user_code
 from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.rollout.trajectory import Failure, Group, Trajectory, Turn
@@ -36,7 +36,7 @@ def url(root):
 
 
 @pytest.fixture(autouse=True)
-def _emptied(root):
+def _remove_earlier_runs(root):
     for each in root.iterdir():
         shutil.rmtree(each)
 
@@ -65,7 +65,8 @@ def test_a_real_runs_curves_warnings_and_tokens(page, url, root, model_folder, c
     run = tinsmith.train(
         config, rollout={"n_samples_per_prompt": 4, "max_tokens": 6}, progress=False
     )
-    assert (r"no \x1b[2J grade" in caplog.text, "\x1b[2J" in caplog.text) == (True, False)
+    assert r"no \x1b[2J grade" in caplog.text
+    assert "\x1b[2J" not in caplog.text
 
     page.goto(url)
     titles = [
@@ -79,10 +80,8 @@ def test_a_real_runs_curves_warnings_and_tokens(page, url, root, model_folder, c
     ]
     expect(page.locator(".chart:has(canvas) h3")).to_have_text(titles)
     chart(page, "Entropy").get_by_role("group").press("Home")
-    for title, name in (
-        ("Entropy", "entropy"),
-        ("Reward", "reward/mean"),
-    ):  # which follows the other's cursor
+    # The reward's chart follows the cursor of the entropy's.
+    for title, name in (("Entropy", "entropy"), ("Reward", "reward/mean")):
         expect(chart(page, title).locator(".at")).to_have_text("step 1")
         assert float(chart(page, title).locator("b").inner_text()) == pytest.approx(
             run.metrics[0][name], rel=6e-3
@@ -109,12 +108,16 @@ def test_a_real_runs_curves_warnings_and_tokens(page, url, root, model_folder, c
     )
     expect(page.locator(".attempt")).to_have_count(4)
     for line, attempt in zip(lines, page.locator(".attempt").all(), strict=True):
-        gain, (turn,) = line["reward"] - np.mean([each["reward"] for each in lines]), line["turns"]
+        advantage, (turn,) = (
+            line["reward"] - np.mean([each["reward"] for each in lines]),
+            line["turns"],
+        )
         assert "".join(turn["pieces"]).startswith(line["messages"][-1]["content"])
         kinds = set(
             attempt.locator(".token").evaluate_all("all => all.map(each => each.classList[1])")
         )
-        assert kinds == {"untrained" if abs(gain) < 1e-9 else "up" if gain > 0 else "down"}
+        direction = "up" if advantage > 0 else "down"
+        assert kinds == {"untrained" if abs(advantage) < 1e-9 else direction}
     assert max(line["advantage"] or 0 for line in lines) > 0
     page.keyboard.press("j")
     expect(page.locator(".attempt")).to_contain_text(["ValueError: no"] * 4)
@@ -125,8 +128,9 @@ def test_a_real_runs_curves_warnings_and_tokens(page, url, root, model_folder, c
 def test_runs_are_overlaid_and_followed_live(page, url, root):
     page.goto(url)
     expect(page.get_by_text("No runs yet")).to_be_visible()
-    shutil.copytree(RELEASED, root / "old")
-    with writing(root / "new") as folder:
+    # The page is polling, so the run must not appear before it is whole. Hidden folders are skipped.
+    shutil.copytree(RELEASED, root / ".old").rename(root / "old")
+    with open_run_folder(root / "new") as folder:
         folder.log("metrics", {"step": 1, "reward/mean": 0.25, **HEALTHY})
         expect(chart(page, "Reward").locator(".name")).to_have_text(["new", "old", "held out"])
         folder.log("metrics", {"step": 2, "reward/mean": 0.75, MARKUP: 1, **HEALTHY})
@@ -145,27 +149,27 @@ def test_runs_are_overlaid_and_followed_live(page, url, root):
     expect(chart(page, "Reward").locator(".name")).to_have_text(["old", "held out"])
     expect(page.locator("body")).to_have_css("background-color", "rgb(16, 19, 23)")
     shutil.rmtree(root / "new")
-    page.get_by_role("link", name="Trajectories").click()
+    page.get_by_role("link", name="Trajectories", exact=True).click()
     expect(page.locator(".attempt .sampled")).to_have_count(4)
     expect(page.get_by_text("saved without the probabilities")).to_be_visible()
 
 
 def test_runs_share_a_warning_which_stays_folded_while_they_go_on(page, url, root):
-    sick = HEALTHY | {"truncated": 1}
-    with writing(root / "one") as one, writing(root / "two") as two:
+    truncating = HEALTHY | {"truncated": 1}
+    with open_run_folder(root / "one") as one, open_run_folder(root / "two") as two:
         for step in (1, 2, 3):
-            one.log("metrics", {"step": step, **sick}, [{"row": 0}])
-            two.log("metrics", {"step": step, **sick}, [{"row": 0}])
+            one.log("metrics", {"step": step, **truncating}, [{"row": 0}])
+            two.log("metrics", {"step": step, **truncating}, [{"row": 0}])
         page.goto(url)
         expect(page.locator(".warning a")).to_have_text(["See step 3 of one", "See step 3 of two"])
         expect(page.locator(".warning")).to_have_count(1)
         page.get_by_text("Most samples are cut off").click()
-        two.log("metrics", {"step": 4, **sick})
+        two.log("metrics", {"step": 4, **truncating})
     expect(page.locator(".case")).to_have_text(["one, 3 of steps 1 to 3", "two, 4 of steps 1 to 4"])
     expect(page.locator(".warning p")).to_be_hidden()
 
     page.get_by_role("checkbox", name="two").uncheck()
-    page.get_by_role("link", name="Trajectories").click()
+    page.get_by_role("link", name="Trajectories", exact=True).click()
     expect(page.get_by_role("combobox", name="Run").locator(":checked")).to_have_text("one")
 
 
@@ -189,7 +193,7 @@ def test_a_drag_zooms_and_an_unsteady_click_opens_a_step(page, url, root):
 
 def test_one_of_many_runs_is_found_and_a_question_followed_across_steps_and_runs(page, url, root):
     for name in "abcdefghi":
-        with writing(root / f"run-{name}") as folder:
+        with open_run_folder(root / f"run-{name}") as folder:
             for step in (1, 2, 3):
                 asked = [[{"role": "user", "content": f"{name} {step} {row}"}] for row in (0, 1)]
                 folder.log(
@@ -200,8 +204,8 @@ def test_one_of_many_runs_is_found_and_a_question_followed_across_steps_and_runs
     page.get_by_label("Filter runs").fill("N-C")
     expect(page.locator(".runs b")).to_have_text(["run-c"])
 
-    page.get_by_role("link", name="Trajectories").click()
-    prompt = page.get_by_role("region", name="Prompt").locator(".text")
+    page.get_by_role("link", name="Trajectories", exact=True).click()
+    prompt = page.get_by_role("region", name="Prompt", exact=True).locator(".text")
     for key, shown in (("j", "i 3 0"), ("[", "i 3 1")):
         expect(prompt).to_have_text(shown)
         page.keyboard.press(key)
@@ -227,7 +231,7 @@ def test_a_view_that_opens_while_the_server_is_down_fills_when_it_is_back(page, 
     page.goto(url)
     expect(chart(page, "Reward")).to_be_visible()
     page.route("**/data/**", lambda route: route.abort())
-    page.get_by_role("link", name="Trajectories").click()
+    page.get_by_role("link", name="Trajectories", exact=True).click()
     expect(page.get_by_role("alert")).to_have_text("The server does not answer.")
     page.unroute("**/data/**")
     expect(page.locator(".attempt")).to_have_count(2)
@@ -235,7 +239,7 @@ def test_a_view_that_opens_while_the_server_is_down_fills_when_it_is_back(page, 
 
 
 def test_an_axis_tells_close_values_apart_and_gives_zeros_a_small_scale(page, url, root):
-    with writing(root / "flat") as folder:
+    with open_run_folder(root / "flat") as folder:
         for step, entropy in enumerate((5.461, 5.464), 1):
             folder.log("metrics", {"step": step, "entropy": entropy, "grad_norm": 0})
     page.add_init_script(
@@ -245,6 +249,10 @@ def test_an_axis_tells_close_values_apart_and_gives_zeros_a_small_scale(page, ur
     page.goto(url)
     expect(chart(page, "Entropy").locator("canvas")).to_be_visible()
     expect(chart(page, "Gradient norm").locator("canvas")).to_be_visible()
+    # A canvas is visible before its axes are sampled.
+    page.wait_for_function(
+        "() => written.includes('0') && written.some((text) => /^5\\./.test(text))"
+    )
     written = set(page.evaluate("written"))
     assert {"5.462", "5.463"} & written
     assert max(map(float, filter(None, written))) < 6
@@ -252,26 +260,31 @@ def test_an_axis_tells_close_values_apart_and_gives_zeros_a_small_scale(page, ur
 
 def test_turns_and_tool_calls_are_laid_out_and_stay_text(page, url, root, model_folder):
     tokenizer = load_tokenizer(str(model_folder), None)
-    call = f"<tool_call>{json.dumps({'name': 'look', 'arguments': {'for': MARKUP}})}</tool_call><tool_call>{{"
-    said = {"user": MARKUP, "assistant": call, "tool": MARKUP}
+    valid_call = json.dumps({"name": "look", "arguments": {"for": MARKUP}})
+    call = f"<tool_call>{valid_call}</tool_call><tool_call>{{"
+    texts = {"user": MARKUP, "assistant": call, "tool": MARKUP}
     messages = [
-        *({"role": role, "content": text} for role, text in said.items()),
+        *({"role": role, "content": text} for role, text in texts.items()),
         {"role": "assistant", "content": MARKUP},
     ]
-    drawn = [np.array(tokenizer.encode(text)) for text in (call, MARKUP)]
+    sampled = [np.array(tokenizer.encode(text)) for text in (call, MARKUP)]
     episode = Trajectory(
-        [Turn(np.zeros(1), each, np.full(len(each), math.log(0.5)), "stop", 1) for each in drawn],
+        [Turn(np.zeros(1), each, np.full(len(each), math.log(0.5)), "stop", 1) for each in sampled],
         messages,
     )
-    lesson = LossInputs(np.ones(len(episode)), np.arange(len(episode)) != len(drawn[0]), None, None)
+    loss_inputs = LossInputs(
+        np.ones(len(episode)), np.arange(len(episode)) != len(sampled[0]), None, None
+    )
     group = Group(tinsmith.Row(messages[:1], {"answer": MARKUP}), [episode], [Failure(MARKUP)])
-    with writing(root / "agent") as folder:
+    with open_run_folder(root / "agent") as folder:
         folder.log(
-            "metrics", {"step": 1}, trajectory_records(group, tokenizer, {episode: lesson}, row=0)
+            "metrics",
+            {"step": 1},
+            trajectory_records(group, tokenizer, {episode: loss_inputs}, row=0),
         )
 
     policy = page.goto(f"{url}/#trajectories").headers["content-security-policy"]
-    attempt = page.get_by_role("article", name="Attempt 1")
+    attempt = page.get_by_role("article", name="Attempt 1", exact=True)
     expect(attempt.locator(".text")).to_have_text([call, MARKUP, MARKUP])
     expect(attempt.locator(".call")).to_have_text(f"calls lookfor{MARKUP}")
     expect(attempt.locator(".problem")).to_contain_text("Broken tool call invalid JSON")
@@ -280,11 +293,9 @@ def test_turns_and_tool_calls_are_laid_out_and_stay_text(page, url, root, model_
     expect(page.locator(".tip")).to_have_text('"<" 50% log p -0.693 not trained')
     last.press("End")
     expect(page.locator(".tip")).to_have_text('"é" 25% log p -1.39 trained')  # of two tokens
-    assert (
-        page.locator("main img").count(),
-        "default-src 'none'" in policy,
-        "unsafe" in policy,
-    ) == (0, True, False)
+    assert page.locator("main img").count() == 0
+    assert "default-src 'none'" in policy
+    assert "unsafe" not in policy
 
 
 def test_a_failed_attempt_that_was_trained_shows_its_reward_its_reply_and_its_cause(
@@ -298,11 +309,11 @@ def test_a_failed_attempt_that_was_trained_shows_its_reward_its_reply_and_its_ca
         [Turn(np.zeros(1), tokens, np.zeros(len(tokens)), "stop", -1)], messages, failure=failure
     )
     group = Group(tinsmith.Row(messages[:1]), [episode], [failure])
-    with writing(root / "failed") as folder:
+    with open_run_folder(root / "failed") as folder:
         folder.log("metrics", {"step": 1}, trajectory_records(group, tokenizer, {}, row=0))
 
     page.goto(f"{url}/#trajectories")
-    attempt = page.get_by_role("article", name="Attempt 1")
+    attempt = page.get_by_role("article", name="Attempt 1", exact=True)
     expect(attempt.locator(".reward")).to_have_text("-1")
     expect(attempt.locator(".problem")).to_have_text("ValueError: no number")
     expect(attempt.locator(".text")).to_have_text("four")

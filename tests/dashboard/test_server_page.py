@@ -15,11 +15,11 @@ from tinsmith.store.keys import KeyStore
 needs.modules("playwright")
 from playwright.sync_api import expect  # noqa: E402
 
-# Of their 24 tokens, the first 6 are computed once in the place of three times.
+# Of their 24 tokens, the first 6 are computed once instead of three times.
 SEQUENCES = [[1, 2, 3, 4, 5, 6, start, 8, 9] for start in (10, 11, 12)]
 
 
-def script(server, key):
+def train_with_sdk(server, key):
     losses, norms = [], []
     inputs = [{"target_tokens": each[1:], "weights": [2.0] * 8} for each in SEQUENCES]
     data = [
@@ -47,9 +47,8 @@ def served(model_folder, tmp_path_factory):
         serving.serve(model_folder, folder) as server,
         concurrent.futures.ThreadPoolExecutor() as threads,
     ):
-        trained = threads.submit(
-            script, server, keys["ada"]
-        ).result()  # the browser's driver has a loop on this one
+        # The browser's driver runs an event loop on this thread, so the SDK needs another.
+        trained = threads.submit(train_with_sdk, server, keys["ada"]).result()
         with httpx.Client(base_url=server.url, headers={"X-Api-Key": keys["ada"]}) as http:
             yield SimpleNamespace(
                 url=server.url, model=server.model, keys=keys, http=http, **vars(trained)
@@ -58,8 +57,10 @@ def served(model_folder, tmp_path_factory):
 
 
 def sign_in(page, key):
-    page.get_by_label("Key").fill(key)
-    page.keyboard.press("Enter")
+    # A chart's label mentions its arrow keys, so only the form is searched.
+    field = page.locator("form.sign-in").get_by_label("Key", exact=True)
+    field.fill(key)
+    field.press("Enter")
 
 
 def test_a_script_gets_its_curves_with_no_logging_code(served):
@@ -102,9 +103,10 @@ def test_each_user_sees_their_own_and_can_ask_a_checkpoint(page, served):
     expect(page.locator(".path")).to_have_text(served.path)
 
     page.get_by_role("button", name=f"Ask {served.path}").click()
-    page.get_by_label("Most tokens").fill("8")
-    page.get_by_label("Prompt").press_sequentially("Hello")
-    page.keyboard.press("Control+Enter")
+    page.get_by_label("Most tokens", exact=True).fill("8")
+    prompt = page.get_by_label("Prompt", exact=True)
+    prompt.press_sequentially("Hello")
+    prompt.press("Control+Enter")
     expect(page.locator(".reply [role=status]")).to_have_text([re.compile(r"\d+ token")] * 2)
     chat = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "max_tokens": 8}
     replies = [
@@ -112,7 +114,8 @@ def test_each_user_sees_their_own_and_can_ask_a_checkpoint(page, served):
         for each in (served.model, served.path)
     ]
     texts = [each.json()["choices"][0]["message"]["content"] for each in replies]
-    assert (page.locator(".reply .text").all_text_contents(), texts[0] != texts[1]) == (texts, True)
+    assert page.locator(".reply .text").all_text_contents() == texts
+    assert texts[0] != texts[1]
 
     page.get_by_role("link", name="<i>mine").click()
     expect(page.locator(".chart:has(canvas) h3")).to_have_text(

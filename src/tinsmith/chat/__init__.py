@@ -1,1 +1,1 @@
-"""Conversations: their messages, the prompt that they make, and the text and tool calls of a reply."""
+"""Turns conversations into prompts, and sampled tokens into text, reasoning and tool calls."""

@@ -1,4 +1,9 @@
-"""Tells that a text is far too long from its beginning alone, since tokenizing takes over 100 bytes a character."""
+"""Detects a text that is far too long for the context, by tokenizing only its beginning.
+
+Tokenizing takes over 100 bytes of memory a character, so a huge text must not be tokenized whole.
+A ratio of characters to tokens would not do, because one token may stand for hundreds of
+characters.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,14 +11,17 @@ from collections.abc import Iterator
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 
-_CHUNK = 2**15  # characters
-_BYTES_PER_TOKEN = 6  # more than ordinary text has, so a prompt that fits is seldom counted twice
+_CHUNK_CHARACTERS = 2**15
+# Ordinary text has fewer bytes a token, so a prompt that fits is seldom tokenized twice.
+_BYTES_PER_TOKEN = 6
+_MAX_BYTES_PER_CHARACTER = 4
 
-# A cut changes only the tokens next to it. Both margins are far more than that.
-_TOKENS_PER_CUT = 32
-_MARGIN = 1.125
+# Cutting a text into chunks changes only the tokens next to each cut. Both of these margins are far
+# larger than that error.
+_SLACK_TOKENS_PER_CHUNK = 32
+_SLACK_FACTOR = 1.125
 
-_LONG_SPACE = re.compile(r"(?<!\s)\s{16,}")
+_LONG_WHITESPACE = re.compile(r"(?<!\s)\s{16,}")
 
 
 class TooLongError(UserError):
@@ -25,51 +33,55 @@ class TooLongError(UserError):
 
 
 def max_unchecked_bytes(max_tokens: int) -> int:
-    """Returns the bytes up to which a text is simply tokenized."""
-    return _BYTES_PER_TOKEN * max_tokens + _CHUNK
+    """Returns the size in bytes up to which a text is cheap enough to be tokenized whole."""
+    return _BYTES_PER_TOKEN * max_tokens + _CHUNK_CHARACTERS
 
 
 def check_length(tokenizer: Tokenizer, text: str, max_tokens: int | None) -> None:
-    """Raises `TooLongError` for a text that cannot fit. One that passes may still be a little too long."""
-    if (
-        max_tokens is not None
-        and overflowing_prefix_length(tokenizer, text, max_tokens) is not None
-    ):
+    """Raises `TooLongError` if the text cannot fit. A text that passes may still be too long."""
+    if max_tokens is None:
+        return
+    if overflowing_prefix_length(tokenizer, text, max_tokens) is not None:
         raise TooLongError(max_tokens)
 
 
 def overflowing_prefix_length(tokenizer: Tokenizer, text: str, max_tokens: int) -> int | None:
-    """Returns the length of a prefix that is not small and surely has over `max_tokens` tokens, or None.
+    """Returns the length of a prefix that surely has over `max_tokens` tokens, or None.
 
-    A ratio of characters to tokens could not tell: one token may stand for hundreds of characters.
+    The length is above `max_unchecked_bytes`, so the prefix itself fails `check_length`.
     """
-    small = max_unchecked_bytes(max_tokens)
-    if len(text) <= small // 4 or (
-        len(text) <= small and len(text.encode(errors="replace")) <= small
-    ):
+    unchecked_bytes = max_unchecked_bytes(max_tokens)
+    if _has_at_most_bytes(text, unchecked_bytes):
         return None
-    # An added token that is cut in two may become a token for each of its bytes.
-    per_cut = _TOKENS_PER_CUT + max(
-        (len(each.text.encode()) for each in tokenizer.added_tokens.values()), default=0
-    )
-    count = 0
-    start = 0
-    for end, resume in _counted_spans(tokenizer, text):
-        for cut in range(start, end, _CHUNK):
-            chunk = text[cut : min(cut + _CHUNK, end)]
-            count += max(len(tokenizer.encode(chunk)) - per_cut, 1)
-            if count > _MARGIN * max_tokens:
-                return max(cut + len(chunk), small + 1)
-        start = resume
+    # An added token that is cut in two may become one token for each of its bytes.
+    added_sizes = [len(token.text.encode()) for token in tokenizer.added_tokens.values()]
+    slack = _SLACK_TOKENS_PER_CHUNK + max(added_sizes, default=0)
+    num_tokens = 0
+    for start, end in _spans_to_count(tokenizer, text):
+        for chunk_start in range(start, end, _CHUNK_CHARACTERS):
+            chunk_end = min(chunk_start + _CHUNK_CHARACTERS, end)
+            chunk_tokens = tokenizer.encode(text[chunk_start:chunk_end])
+            num_tokens += max(len(chunk_tokens) - slack, 1)
+            if num_tokens > _SLACK_FACTOR * max_tokens:
+                return max(chunk_end, unchecked_bytes + 1)
     return None
 
 
-def _counted_spans(tokenizer: Tokenizer, text: str) -> Iterator[tuple[int, int]]:
-    """Yields where the count breaks off and resumes, around white space that an added token swallows."""
-    swallowers = tuple(
-        token.text for token in tokenizer.added_tokens.values() if token.strips_space
-    )
-    for space in _LONG_SPACE.finditer(text) if swallowers else ():
-        if text.endswith(swallowers, 0, space.start()) or text.startswith(swallowers, space.end()):
-            yield space.span()
-    yield len(text), len(text)
+def _has_at_most_bytes(text: str, limit: int) -> bool:
+    """Compares a text's UTF-8 size with the limit, encoding it only if its length cannot tell."""
+    if len(text) <= limit // _MAX_BYTES_PER_CHARACTER:
+        return True
+    return len(text) <= limit and len(text.encode(errors="replace")) <= limit
+
+
+def _spans_to_count(tokenizer: Tokenizer, text: str) -> Iterator[tuple[int, int]]:
+    """Yields the start and end of each span between the whitespace that added tokens strip."""
+    stripping = tuple(token.text for token in tokenizer.added_tokens.values() if token.strips_space)
+    start = 0
+    if stripping:
+        for space in _LONG_WHITESPACE.finditer(text):
+            follows_token = text.endswith(stripping, 0, space.start())
+            if follows_token or text.startswith(stripping, space.end()):
+                yield start, space.start()
+                start = space.end()
+    yield start, len(text)

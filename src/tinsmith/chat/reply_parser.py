@@ -4,28 +4,33 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from tinsmith.chat.detokenize import undecided_from
-from tinsmith.chat.tool_calls import CLOSE, OPEN, CallFormat, Schemas, ToolCall
+from tinsmith.chat.detokenize import partial_match_start
+from tinsmith.chat.tool_calls import CALL_END, CALL_START, CallFormat, ParameterSchemas, ToolCall
 from tinsmith.core.sampling import StopReason
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 
 
 @dataclass(frozen=True)
 class Reasoning:
+    """Text from between a reply's think tags."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Content:
+    """Text from outside a reply's reasoning and tool calls."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class BrokenCall:
-    """`text` is all that the model wrote for it, markup included, and `problem` says what is wrong."""
+    """A tool call that could not be parsed."""
 
-    text: str
+    text: str  # all that the model wrote for the call, markup included
     kind: Literal["malformed", "cut_short"]
     problem: str
 
@@ -35,108 +40,136 @@ Part: TypeAlias = Reasoning | Content | ToolCall | BrokenCall
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """The markup to look for. `opening` is the start of the reply, where the prompt already holds it."""
+    """The markup that a `ReplyParser` looks for."""
 
-    reasoning: bool = False
+    reasoning: bool = False  # whether the reply may begin with `<think>`
     calls: CallFormat | None = None
-    schemas: Schemas = field(default_factory=dict)
-    opening: str = ""
+    schemas: ParameterSchemas = field(default_factory=dict)
+    prefill: str = ""  # the start of the reply, if the prompt already ends with it
 
 
 class ReplyParser:
-    """How the text is cut into pushes changes only how reasoning and content are cut into parts.
+    """An incremental parser of one reply.
 
-    A call is held back until it ends, since only then is it known to be one. White space that only sets markup apart is
-    dropped.
+    How the text is divided among calls of `push` changes only how reasoning and content are divided
+    into parts. A tool call is held back until it ends, because only then is it known to be valid.
+    Whitespace that only separates markup from text is dropped.
     """
 
-    def __init__(self, form: ReplyFormat) -> None:
-        self._form = form
-        self._state: Literal["start", "reasoning", "content", "call"] = (
-            "start" if form.reasoning else "content"
-        )
-        self._unread = form.opening
-        self._space: list[str] = []  # kept only if text follows
-        self._call: list[str] = []
-        self._after: Literal["text", "thought", "call"] = "text"  # what the white space follows
+    def __init__(self, reply_format: ReplyFormat) -> None:
+        self._format = reply_format
+        self._state: Literal["start", "reasoning", "content", "call"] = "content"
+        if reply_format.reasoning:
+            self._state = "start"
+        self._unparsed = reply_format.prefill
+        self._call_pieces: list[str] = []
+        # Trailing whitespace is held back, and is output only if more text follows it.
+        self._pending_space: list[str] = []
+        self._space_follows: Literal["text", "think_tag", "call"] = "text"
 
     def push(self, text: str, stop_reason: StopReason | None = None) -> list[Part]:
-        """The parts that this text makes certain. Only the last text has a `stop_reason`."""
-        self._unread += text
-        parts = list(self._read(final=stop_reason is not None))
-        if stop_reason and self._state == "call":
-            parts.append(self._end_call("", cut_short=stop_reason == "length"))
-        elif (
-            stop_reason
-            and self._state == "content"
-            and self._after == "text"
-            and (space := self._take_space())
-        ):
-            parts.append(Content(space))
+        """Returns the parts that this text makes final. Only the last has a `stop_reason`."""
+        self._unparsed += text
+        parts = list(self._parse(is_final=stop_reason is not None))
+        if stop_reason is None:
+            return parts
+        if self._state == "call":
+            parts.append(self._finish_call("", cut_short=stop_reason == "length"))
+        elif self._state == "content" and self._space_follows == "text":
+            trailing_space = self._take_pending_space()
+            if trailing_space:
+                parts.append(Content(trailing_space))
         return parts
 
-    def _read(self, *, final: bool) -> Iterator[Part]:
+    def _parse(self, *, is_final: bool) -> Iterator[Part]:
+        """Yields parts until the unparsed text is used up, or may be the start of a tag."""
         if self._state == "start":
-            self._read_start(final=final)
+            self._parse_start(is_final=is_final)
         while self._state != "start":
-            mark = {
-                "reasoning": END_THINK,
-                "content": OPEN if self._form.calls else "",
-                "call": CLOSE,
-            }[self._state]
-            end = self._unread.find(mark) if mark else -1
-            if not (found := end >= 0):
-                end = len(self._unread) if final else undecided_from(self._unread, [mark])
-            text, self._unread = self._unread[:end], self._unread[end + len(mark) * found :]
+            text, reached_tag = self._take_until(self._next_tag(), is_final=is_final)
             if self._state == "call":
-                self._call.append(text)
-            elif text := self._spaced(text):
-                yield Reasoning(text) if self._state == "reasoning" else Content(text)
-            if not found:
+                self._call_pieces.append(text)
+            else:
+                text = self._hold_back_space(text)
+                if text:
+                    yield Reasoning(text) if self._state == "reasoning" else Content(text)
+            if not reached_tag:
                 return
             if self._state == "call":
-                yield self._end_call(CLOSE, cut_short=False)
+                yield self._finish_call(CALL_END, cut_short=False)
             elif self._state == "reasoning":
-                self._state, self._after, self._space = "content", "thought", []
+                self._pass_think_tag("content")
             else:
                 self._state = "call"
 
-    def _read_start(self, *, final: bool) -> None:
-        """Only a reply's first word can open its reasoning."""
-        text = self._unread.lstrip()
-        self._space.append(self._unread.removesuffix(text))
-        self._unread = text.removeprefix(THINK)
+    def _parse_start(self, *, is_final: bool) -> None:
+        """Decides whether the reply has reasoning, which only its first word can open."""
+        text = self._unparsed.lstrip()
+        self._pending_space.append(self._unparsed.removesuffix(text))
+        self._unparsed = text.removeprefix(THINK)
         if text.startswith(THINK):
-            self._state, self._after, self._space = "reasoning", "thought", []
-        elif final or not THINK.startswith(text):
+            self._pass_think_tag("reasoning")
+        elif is_final or not THINK.startswith(text):
             self._state = "content"
 
-    def _spaced(self, text: str) -> str:
-        """The text with the white space before it, and without that after it."""
-        if self._after == "thought":
-            text = text.lstrip()
-        if not (body := text.rstrip()):
-            self._space.append(text)
-            return ""
-        before, self._space, self._after = self._take_space(), [text[len(body) :]], "text"
-        return before + body
+    def _next_tag(self) -> str:
+        """Returns the tag that ends the current state, or "" if none does."""
+        if self._state == "reasoning":
+            return END_THINK
+        if self._state == "call":
+            return CALL_END
+        return CALL_START if self._format.calls else ""
 
-    def _take_space(self) -> str:
-        space, self._space = "".join(self._space), []
+    def _take_until(self, tag: str, *, is_final: bool) -> tuple[str, bool]:
+        """Consumes text up to and including the tag. Returns that text and whether the tag came.
+
+        An ending that may be the start of the tag stays unparsed, unless the reply has ended.
+        """
+        unparsed = self._unparsed
+        if tag and tag in unparsed:
+            text, _, self._unparsed = unparsed.partition(tag)
+            return text, True
+        end = len(unparsed) if is_final else partial_match_start(unparsed, [tag])
+        self._unparsed = unparsed[end:]
+        return unparsed[:end], False
+
+    def _pass_think_tag(self, next_state: Literal["reasoning", "content"]) -> None:
+        self._state = next_state
+        self._pending_space = []
+        self._space_follows = "think_tag"
+
+    def _hold_back_space(self, text: str) -> str:
+        """Returns the text with the pending whitespace before it, and without that after it."""
+        if self._space_follows == "think_tag":
+            text = text.lstrip()
+        stripped = text.rstrip()
+        if not stripped:
+            self._pending_space.append(text)
+            return ""
+        leading_space = self._take_pending_space()
+        self._pending_space = [text[len(stripped) :]]
+        self._space_follows = "text"
+        return leading_space + stripped
+
+    def _take_pending_space(self) -> str:
+        space = "".join(self._pending_space)
+        self._pending_space = []
         return space
 
-    def _end_call(self, closing: str, *, cut_short: bool) -> ToolCall | BrokenCall:
-        assert self._form.calls
-        body, self._call = "".join(self._call), []
-        text = self._take_space() + OPEN + body + closing
-        self._state, self._after = "content", "text"
+    def _finish_call(self, end_tag: str, *, cut_short: bool) -> ToolCall | BrokenCall:
+        """Parses the call that has just ended. `end_tag` is "" if the reply ended first."""
+        assert self._format.calls
+        body = "".join(self._call_pieces)
+        self._call_pieces = []
+        text = self._take_pending_space() + CALL_START + body + end_tag
+        self._state = "content"
+        self._space_follows = "text"
         if cut_short:
-            return BrokenCall(
-                text, "cut_short", "the reply ran out of tokens before the call ended"
-            )
+            problem = "the reply ran out of tokens before the call ended"
+            return BrokenCall(text, "cut_short", problem)
         try:
-            call = self._form.calls.parse(body, self._form.schemas)
+            call = self._format.calls.parse(body, self._format.schemas)
         except ValueError as error:
             return BrokenCall(text, "malformed", str(error))
-        self._after = "call"
+        self._space_follows = "call"
         return call

@@ -1,13 +1,14 @@
-"""Makes a prompt of a conversation, and refuses whatever the model's chat template would drop."""
+"""Turns a conversation into a prompt, and refuses whatever the chat template would drop."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tinsmith.chat.escaping import Escaper, RenderedText
 from tinsmith.chat.introspection import dummy_chats
-from tinsmith.chat.introspection.dropped_content import OmissionFinder
-from tinsmith.chat.introspection.template_info import find_dialect
+from tinsmith.chat.introspection.dropped_content import DroppedContentFinder
+from tinsmith.chat.introspection.template_info import inspect_template
 from tinsmith.chat.length_check import (
     TooLongError,
     check_length,
@@ -15,40 +16,44 @@ from tinsmith.chat.length_check import (
     overflowing_prefix_length,
 )
 from tinsmith.chat.messages import Message, ToolSchema
-from tinsmith.chat.pretemplated import Openers, check_templated, is_templated
+from tinsmith.chat.pretemplated import PretemplatedDetector, check_templated, is_templated
 from tinsmith.chat.reply_parser import END_THINK, THINK, ReplyFormat
-from tinsmith.chat.template_input import as_template_input, map_strings
+from tinsmith.chat.template_input import map_strings, to_template_input
 from tinsmith.core.errors import UserError
 from tinsmith.core.images import Image
 from tinsmith.core.protocols import Tokenizer
 
-_WHERE = "--chat-template for a server, chat_template in a run's config"
-_ADVICE = f"Name a Jinja file that does ({_WHERE})"
-_QUESTION = Message.model_validate(dummy_chats.QUESTION)
-_MARKED_ANSWER = Message.model_validate(dummy_chats.MARKED_ANSWER)
+_TEMPLATE_OPTIONS = "--chat-template for a server, chat_template in a run's config"
+_USE_ANOTHER_TEMPLATE = f"Name a Jinja file that does ({_TEMPLATE_OPTIONS})"
+_DUMMY_QUESTION = Message.model_validate(dummy_chats.QUESTION)
+_DUMMY_ANSWER = Message.model_validate(dummy_chats.MARKED_ANSWER)
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
+    """An encoded conversation, with what is needed to stop and to parse the reply to it."""
+
     tokens: list[int]
     images: Sequence[Image]
-    stop_tokens: tuple[
-        int, ...
-    ]  # the template's end of turn, which a model's config does not always list
-    reply: ReplyFormat
+    # The template's end-of-turn token, which a model's config does not always list.
+    stop_tokens: tuple[int, ...]
+    reply_format: ReplyFormat
 
 
 class ChatTemplate:
-    """Making one and using it both take time, so keep them off an event loop. Threads may share one."""
+    """A tokenizer's chat template, together with the checks and the escaping around it.
+
+    It is thread-safe. Creating one and rendering are both slow, so keep them off an event loop.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        prober = dummy_chats.Prober(tokenizer)
-        self.info = find_dialect(prober)
+        renderer = dummy_chats.DummyRenderer(tokenizer)
+        self.info = inspect_template(renderer)
         self.escaper = Escaper(tokenizer, self.info.delimiters)
-        self.pretemplated_detector = Openers(prober, self.info.delimiters.values())
-        self._omissions = OmissionFinder(prober)
+        self.pretemplated_detector = PretemplatedDetector(renderer, self.info.delimiters.values())
         self.stop_tokens = () if self.info.end_of_turn is None else (self.info.end_of_turn,)
+        self._dropped_content = DroppedContentFinder(renderer)
 
     def prompt(
         self,
@@ -59,40 +64,22 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         max_tokens: int | None = None,
     ) -> ChatPrompt:
-        """Makes the prompt of a client's request, whose variables are text like its messages.
+        """Renders and encodes a client's request.
 
-        `must_call` starts the reply for the model with a call: of the tool that it names, or of any if true.
+        The `variables` come from the client too, so delimiters in them are escaped like those in
+        messages. `must_call` forces a tool call, as in `tool_call_prefill`.
         """
         variables = {
             name: map_strings(value, self.escaper.escape)
             for name, value in (variables or {}).items()
         }
         rendered = self.render(messages, tools, variables=variables, max_tokens=max_tokens)
-        start = self.call_start(rendered.text, tools, must_call)
-        opening = self.reasoning_prefill(rendered.text).rstrip() + start
-        pictures = [data for each in messages for data in each.images]
-        tokens, images = self._place(
-            self.escaper.encode(rendered + self.escaper.as_text(start)), pictures
-        )
-        return ChatPrompt(tokens, images, self.stop_tokens, self.reply_format(tools, opening))
-
-    def call_start(self, prompt: str, tools: Sequence[ToolSchema], must_call: bool | str) -> str:
-        """What to put after the prompt, so that the reply is a call."""
-        names = list(self.reply_format(tools).schemas)
-        if not must_call:
-            return ""
-        return (
-            f"\n{END_THINK}\n\n" if self.reasoning_prefill(prompt) else ""
-        ) + self._call_opening(must_call, names)
-
-    def reply_format(self, tools: Sequence[ToolSchema], opening: str = "") -> ReplyFormat:
-        if tools and not self.info.calls:
-            raise UserError(
-                "tools: this model's chat template does not use Hermes JSON or Qwen3-Coder XML. "
-                f"{_ADVICE}"
-            )
-        schemas = {tool.function.name: tool.function.parameters for tool in tools}
-        return ReplyFormat(self.info.reasons, self.info.calls if tools else None, schemas, opening)
+        call_prefill = self.tool_call_prefill(rendered.text, tools, must_call)
+        prefill = self.reasoning_prefill(rendered.text).rstrip() + call_prefill
+        tokens = self.escaper.encode(rendered + self.escaper.as_text(call_prefill))
+        image_files = [file for message in messages for file in message.images]
+        tokens, images = self._extract_images(tokens, image_files)
+        return ChatPrompt(tokens, images, self.stop_tokens, self.reply_format(tools, prefill))
 
     def render(
         self,
@@ -104,9 +91,11 @@ class ChatTemplate:
         max_tokens: int | None = None,
         already_shown: Collection[int] = (),
     ) -> RenderedText:
-        """Renders the conversation, or raises `TooLongError` if it surely has more than `max_tokens` tokens.
+        """Renders a conversation as text.
 
-        The template may leave out parts of the messages whose places are `already_shown`, and of no other.
+        Raises `TooLongError` if the text surely has more than `max_tokens` tokens. Raises
+        `UserError` if the template drops a tool or any part of a message, except of the messages
+        whose indices are in `already_shown`.
         """
         variables = variables or {}
         if max_tokens is not None and len(messages) + len(tools) > max_tokens:
@@ -114,66 +103,101 @@ class ChatTemplate:
         if any(map(is_templated, messages)):
             check_templated(messages, tools)
             return self._continue_templated(messages, variables, max_tokens)
-        self.check(messages, tools, variables)
-        given = [as_template_input(message, self.info) for message in messages]
+
+        self._check_messages(messages, tools)
+        self.check_variables(variables)
+        inputs = [to_template_input(message, self.info) for message in messages]
         schemas = [tool.model_dump(exclude_none=True) for tool in tools]
         if max_tokens is not None:
-            self._refuse_if_far_too_long(
-                given, schemas, variables, add_generation_prompt, max_tokens
-            )
-        rendered = self._render_escaped(given, schemas, variables, add_generation_prompt)
+            self._check_length_early(inputs, schemas, variables, add_generation_prompt, max_tokens)
+        rendered = self._render_escaped(inputs, schemas, variables, add_generation_prompt)
         check_length(self._tokenizer, rendered.text, max_tokens)
-        for omission in self._omissions.find(given, len(tools), variables, add_generation_prompt):
-            if omission.message not in already_shown:
-                place = "tools" if omission.message is None else f"messages.{omission.message}"
-                raise UserError(
-                    f"{place}: this model's chat template does not show {omission.what}. {_ADVICE}"
-                )
+
+        dropped = self._dropped_content.find(inputs, len(tools), variables, add_generation_prompt)
+        for message_index, description in dropped:
+            if message_index not in already_shown:
+                place = "tools" if message_index is None else f"messages.{message_index}"
+                raise _not_shown_error(place, description)
         return rendered
 
     def reasoning_prefill(self, prompt: str) -> str:
-        """The start of the reply, where the prompt has opened the reasoning for the model."""
-        return (
-            prompt[prompt.rindex(THINK) :]
-            if self.info.reasons and prompt.rstrip().endswith(THINK)
-            else ""
-        )
+        """Returns the `<think>` and any whitespace that a prompt ends with, or else ""."""
+        if self.info.uses_think_tags and prompt.rstrip().endswith(THINK):
+            return prompt[prompt.rindex(THINK) :]
+        return ""
 
-    def check(
-        self, messages: Sequence[Message], tools: Sequence[ToolSchema], variables: Mapping[str, Any]
-    ) -> None:
-        dialect = self.info
-        if not self._tokenizer.chat_template:
-            raise UserError(f"this model has no chat template. Name a Jinja file ({_WHERE})")
-        if tools and not dialect.shows_tools:
+    def tool_call_prefill(
+        self, prompt: str, tools: Sequence[ToolSchema], must_call: bool | str
+    ) -> str:
+        """Returns the text to append to a prompt so that the reply is a tool call.
+
+        `must_call` is the name of the tool to call, True for any tool, or False to force nothing.
+        """
+        tool_names = list(self.reply_format(tools).schemas)
+        if not must_call:
+            return ""
+        call_format = self.info.call_format
+        if not tool_names or not call_format:
+            raise UserError("tool_choice asks for a call, but there are no tools")
+        if isinstance(must_call, str):
+            if must_call not in tool_names:
+                raise UserError(
+                    f"tool_choice names {must_call[:80]!r}, which is not among the tools"
+                )
+            name: str | None = must_call
+        else:
+            name = tool_names[0] if len(tool_names) == 1 else None
+        end_of_reasoning = f"\n{END_THINK}\n\n" if self.reasoning_prefill(prompt) else ""
+        return end_of_reasoning + call_format.prefill(name)
+
+    def reply_format(self, tools: Sequence[ToolSchema], prefill: str = "") -> ReplyFormat:
+        """Returns how to parse a reply, or raises `UserError` if its calls could not be parsed."""
+        if tools and not self.info.call_format:
             raise UserError(
-                f"tools: this model's chat template does not show tools to the model. {_ADVICE}"
+                "tools: this model's chat template does not use Hermes JSON or Qwen3-Coder XML. "
+                f"{_USE_ANOTHER_TEMPLATE}"
             )
+        schemas = {tool.function.name: tool.function.parameters for tool in tools}
+        call_format = self.info.call_format if tools else None
+        return ReplyFormat(self.info.uses_think_tags, call_format, schemas, prefill)
+
+    def check_variables(self, variables: Mapping[str, Any]) -> None:
+        """Raises `UserError` if the model has no template, or its template lacks a variable."""
+        self._require_template()
+        for name, value in variables.items():
+            # Turning thinking off is honoured by a template that never thinks.
+            turns_thinking_off = name == "enable_thinking" and value is False
+            is_default = turns_thinking_off and not self.info.uses_think_tags
+            if name not in self.info.source_words and not is_default:
+                raise UserError(f"this model's chat template has no variable {name[:80]!r}")
+
+    def _require_template(self) -> None:
+        if not self._tokenizer.chat_template:
+            raise UserError(
+                f"this model has no chat template. Name a Jinja file ({_TEMPLATE_OPTIONS})"
+            )
+
+    def _check_messages(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> None:
+        """Raises `UserError` for a kind of content that the template never shows."""
+        self._require_template()
+        info = self.info
+        if tools and not info.shows_tools:
+            raise _not_shown_error("tools", "tools to the model")
         for index, message in enumerate(messages):
-            if dialect.reasoning is None and (message.reasoning_content or "").strip():
+            if info.reasoning is None and (message.reasoning_content or "").strip():
                 raise UserError(
                     f"messages.{index}: this model's chat template drops its reasoning "
-                    "(reasoning_content, reasoning "
-                    f"or thinking). Take it out, or name a Jinja file that shows it ({_WHERE})"
+                    "(reasoning_content, reasoning or thinking). Take it out, or name a Jinja file "
+                    f"that shows it ({_TEMPLATE_OPTIONS})"
                 )
-            if message.tool_calls and not dialect.shows_calls:
-                raise UserError(
-                    f"messages.{index}: this model's chat template does not show tool_calls. "
-                    f"{_ADVICE}"
-                )
-            if message.role == "tool" and not dialect.shows_results:
-                raise UserError(
-                    f"messages.{index}: this model's chat template does not show tool results. "
-                    f"{_ADVICE}"
-                )
-            if message.images and dialect.image_token is None:
+            if message.tool_calls and not info.shows_tool_calls:
+                raise _not_shown_error(f"messages.{index}", "tool_calls")
+            if message.role == "tool" and not info.shows_tool_results:
+                raise _not_shown_error(f"messages.{index}", "tool results")
+            if message.images and info.image_token is None:
                 raise UserError(
                     f"messages.{index}: this model's chat template has no place for an image_url"
                 )
-        for name, value in variables.items():
-            already_so = name == "enable_thinking" and value is False and not dialect.reasons
-            if name not in dialect.words and not already_so:
-                raise UserError(f"this model's chat template has no variable {name[:80]!r}")
 
     def _render_escaped(
         self,
@@ -182,12 +206,16 @@ class ChatTemplate:
         variables: Mapping[str, Any],
         add_generation_prompt: bool,
     ) -> RenderedText:
+        """Runs the template so that delimiters in the messages and tools stay ordinary text."""
         messages = map_strings(messages, self.escaper.escape)
         tools = map_strings(tools, self.escaper.escape)
         for message in messages:
-            parts = message["content"][:-1] if isinstance(message["content"], list) else ()
-            for part in (each for each in parts if "text" in each):
-                part["text"] = self.escaper.escape_ending(part["text"])
+            if not isinstance(message["content"], list):
+                continue
+            # The template may join neighbouring parts, and with them two halves of a delimiter.
+            for part in message["content"][:-1]:
+                if "text" in part:
+                    part["text"] = self.escaper.escape_ending(part["text"])
         try:
             text = self._tokenizer.render_chat(
                 messages,
@@ -199,7 +227,7 @@ class ChatTemplate:
             raise UserError(self.escaper.unescape(str(error)).text) from error
         return self.escaper.unescape(text)
 
-    def _refuse_if_far_too_long(
+    def _check_length_early(
         self,
         messages: list[Any],
         tools: list[Any],
@@ -207,28 +235,29 @@ class ChatTemplate:
         add_generation_prompt: bool,
         max_tokens: int,
     ) -> None:
-        """Tries a large conversation unescaped and with its longest texts cut, since rendering makes several copies.
+        """Raises `TooLongError` for a huge conversation before rendering makes copies of it.
 
-        Only the rendered text can be judged, because the template may trim or drop a text.
+        Only rendered text can be judged, because the template may trim or drop a text. So a large
+        conversation is rendered without escaping and with its longest texts truncated.
         """
         reasoning_end = self.info.reasoning.after.strip() if self.info.reasoning else ""
-        size = 0
+        total_characters = 0
 
-        def shortened(text: str) -> str:
-            nonlocal size
-            size += len(text)
+        def truncate(text: str) -> str:
+            nonlocal total_characters
+            total_characters += len(text)
             length = overflowing_prefix_length(self._tokenizer, text, max_tokens)
             if length is None:
                 return text
-            answer_start = (
-                text.rfind(reasoning_end) if reasoning_end else -1
-            )  # a template may drop what is before it
+            answer_start = text.rfind(reasoning_end) if reasoning_end else -1
             if answer_start < 0:
                 return text[:length]
+            # The template may drop the reasoning, so the start of the answer is kept too.
             return text[: min(length, answer_start)] + text[answer_start : answer_start + length]
 
-        messages, tools = map_strings([messages, tools], shortened)
-        if size > max_unchecked_bytes(max_tokens):
+        messages = map_strings(messages, truncate)
+        tools = map_strings(tools, truncate)
+        if total_characters > max_unchecked_bytes(max_tokens):
             text = self._tokenizer.render_chat(
                 messages,
                 tools=tools,
@@ -240,54 +269,47 @@ class ChatTemplate:
     def _continue_templated(
         self, messages: Sequence[Message], variables: Mapping[str, Any], max_tokens: int | None
     ) -> RenderedText:
-        """Takes the first message as the whole first prompt. The template writes only what follows its reply."""
+        """Renders a conversation whose first message is a whole, already templated prompt.
+
+        The first reply is appended as it is, and the template writes only what follows that.
+        """
         rendered = RenderedText(messages[0].text)
         if len(messages) > 1:
-            reply = (
-                messages[1]
-                .text.removeprefix(self.reasoning_prefill(rendered.text))
-                .removesuffix(self.info.answer_footer)
-            )
-            stand_in = [_QUESTION, _MARKED_ANSWER, *messages[2:]]
-            later = self.render(stand_in, variables=variables, max_tokens=max_tokens)
-            rendered += self.escaper.as_text(reply) + later.after(
-                later.text.index(dummy_chats.MARK) + len(dummy_chats.MARK)
-            )
+            reply = messages[1].text.removeprefix(self.reasoning_prefill(rendered.text))
+            reply = reply.removesuffix(self.info.answer_footer)
+            dummy_chat = [_DUMMY_QUESTION, _DUMMY_ANSWER, *messages[2:]]
+            with_dummies = self.render(dummy_chat, variables=variables, max_tokens=max_tokens)
+            reply_end = with_dummies.text.index(dummy_chats.MARK) + len(dummy_chats.MARK)
+            rendered += self.escaper.as_text(reply) + with_dummies.after(reply_end)
         check_length(self._tokenizer, rendered.text, max_tokens)
         return rendered
 
-    def _call_opening(self, wanted: bool | str, names: Sequence[str]) -> str:
-        if not names or not self.info.calls:
-            raise UserError("tool_choice asks for a call, but there are no tools")
-        if not isinstance(wanted, str):
-            return self.info.calls.opening(names[0] if len(names) == 1 else None)
-        if wanted not in names:
-            raise UserError(f"tool_choice names {wanted[:80]!r}, which is not among the tools")
-        return self.info.calls.opening(wanted)
-
-    def _place(self, tokens: list[int], images: Sequence[bytes]) -> tuple[list[int], list[Image]]:
-        """Takes each image's token out, and notes where it was."""
-        if not images:
+    def _extract_images(
+        self, tokens: list[int], files: Sequence[bytes]
+    ) -> tuple[list[int], list[Image]]:
+        """Returns the tokens without image tokens, and each image with its position among them."""
+        if not files:
             return tokens, []
-        places = [index for index, token in enumerate(tokens) if token == self.info.image_token]
-        if len(places) != len(images):
+        image_token = self.info.image_token
+        positions = [index for index, token in enumerate(tokens) if token == image_token]
+        if len(positions) != len(files):
             raise UserError(
-                f"the messages have {len(images)} images, "
-                f"but their prompt has {len(places)} image tokens: "
-                "a text holds that token, or the chat template drops the images of some role"
+                f"the messages have {len(files)} images, but their prompt has {len(positions)} "
+                "image tokens: a text holds that token, or the chat template drops the images of "
+                "some role"
             )
-        placed = [
-            Image(place - count, data)
-            for count, (place, data) in enumerate(zip(places, images, strict=True))
-        ]
-        return [token for token in tokens if token != self.info.image_token], placed
+        # Each earlier image token that is removed moves the position down by one.
+        images = [Image(positions[index] - index, file) for index, file in enumerate(files)]
+        return [token for token in tokens if token != image_token], images
 
 
-_templates: dict[Tokenizer, ChatTemplate] = {}
-
-
+@functools.cache
 def get_chat_template(tokenizer: Tokenizer) -> ChatTemplate:
-    """Slow the first time."""
-    if tokenizer not in _templates:
-        _templates[tokenizer] = ChatTemplate(tokenizer)
-    return _templates[tokenizer]
+    """Returns the tokenizer's `ChatTemplate`. The first call for a tokenizer is slow."""
+    return ChatTemplate(tokenizer)
+
+
+def _not_shown_error(place: str, description: str) -> UserError:
+    return UserError(
+        f"{place}: this model's chat template does not show {description}. {_USE_ANOTHER_TEMPLATE}"
+    )

@@ -1,4 +1,4 @@
-"""Reads a chat template that a user names, and refuses a broken one before any model loads."""
+"""Reads a user's chat template file, and refuses a broken one before any model loads."""
 
 import io
 import json
@@ -7,31 +7,37 @@ from pathlib import Path
 
 import jinja2
 
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, translate_os_errors
+
+# `transformers` adds this tag to Jinja, so plain Jinja cannot parse it.
+_GENERATION_TAG = re.compile(r"{%[-+]?\s*(end)?generation\s*[-+]?%}")
 
 
 def read_template(file: Path, option: str) -> str:
-    try:
+    """Returns the template in a Jinja or JSON file. Errors name the `option` that gave the file."""
+    label = f"{option} {file}"
+    with translate_os_errors(f"{label} cannot be read"):
         content = file.expanduser().read_bytes()
+    try:
         text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
-        text = _unwrapped(text, f"{option} {file}")
-        standard = re.sub(
-            r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", text
-        )  # a tag that `transformers` adds
-        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(standard)
-    except (OSError, UnicodeError) as error:
-        raise UserError(
-            f"{option} {file} cannot be read: {getattr(error, 'strerror', error)}"
-        ) from error
+    except UnicodeError as error:
+        raise UserError(f"{label} cannot be read: {error}") from error
+    template = _extract_from_json(text, label)
+    environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+    try:
+        environment.parse(_GENERATION_TAG.sub("", template))
     except jinja2.TemplateSyntaxError as error:
-        raise UserError(f"{option} {file}, line {error.lineno}: {error.message}") from error
-    if not text.strip():
-        raise UserError(f"{option} {file} is empty")
-    return text
+        raise UserError(f"{label}, line {error.lineno}: {error.message}") from error
+    if not template.strip():
+        raise UserError(f"{label} is empty")
+    return template
 
 
-def _unwrapped(text: str, where: str) -> str:
-    """Takes the template out of `chat_template.json` or `tokenizer_config.json`, which would pass for Jinja too."""
+def _extract_from_json(text: str, label: str) -> str:
+    """Returns the template within a file such as `tokenizer_config.json`, or else the text itself.
+
+    JSON is also valid Jinja, so such a file would otherwise be taken for the template.
+    """
     try:
         decoded = json.loads(text)
     except ValueError:
@@ -39,6 +45,6 @@ def _unwrapped(text: str, where: str) -> str:
     template = decoded.get("chat_template") if isinstance(decoded, dict) else decoded
     if not isinstance(template, str):
         raise UserError(
-            f'{where} is JSON, and has no text as its "chat_template". Name a Jinja file'
+            f'{label} is JSON, and has no text as its "chat_template". Name a Jinja file'
         )
     return template

@@ -1,4 +1,4 @@
-"""Puts a message into the form in which a chat template reads it."""
+"""Converts a `Message` into the plain dict that a particular chat template expects."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,56 +7,64 @@ from tinsmith.chat.introspection.template_info import TemplateInfo
 from tinsmith.chat.messages import Message, TextPart
 
 
-def as_template_input(message: Message, dialect: TemplateInfo) -> dict[str, Any]:
-    """Returns the message with no empty fields, arguments as objects, and content as a string if it is all text."""
-    plain = message.model_dump(
+def to_template_input(message: Message, info: TemplateInfo) -> dict[str, Any]:
+    """Returns the message as the template reads it.
+
+    The result has no empty fields, and has tool arguments as objects. Its content is a string,
+    unless it has an image or the template reads only lists of parts.
+    """
+    fields = message.model_dump(
         exclude={"content", "tool_calls", "reasoning_content"}, exclude_none=True
     )
-    if message.role == "developer" and not dialect.knows_developer:
-        plain["role"] = "system"
+    if message.role == "developer" and not info.has_developer_role:
+        fields["role"] = "system"
     if message.tool_calls:
-        plain["tool_calls"] = [call.model_dump(exclude_none=True) for call in message.tool_calls]
-    plain |= (
-        _reply_fields(message, dialect)
-        if message.role == "assistant"
-        else {"content": message.text}
-    )
+        fields["tool_calls"] = [call.model_dump(exclude_none=True) for call in message.tool_calls]
+    if message.role == "assistant":
+        fields |= _assistant_fields(message, info)
+    else:
+        fields["content"] = message.text
     if message.images:
-        parts = [
+        fields["content"] = [
             part.model_dump() if isinstance(part, TextPart) else {"type": "image"}
             for part in message.content
         ]
-        plain["content"] = parts
-    elif dialect.needs_parts and isinstance(plain["content"], str):
-        plain["content"] = [{"type": "text", "text": plain["content"]}]
-    return plain
+    elif info.needs_content_parts and isinstance(fields["content"], str):
+        fields["content"] = [{"type": "text", "text": fields["content"]}]
+    return fields
 
 
-def split_reasoning(message: Message, dialect: TemplateInfo) -> tuple[str | None, str]:
-    """Returns a reply's reasoning, from its field or from the start of its text, and the rest of its text."""
-    given = message.reasoning_content
-    inline, answer = (
-        dialect.reasoning.split(message.text) if dialect.reasoning else (None, message.text)
-    )
-    if inline is None or (given and given.strip() != inline.strip()):
-        return given, dialect.bare_answer(message.text)
-    return inline, answer.removesuffix(dialect.answer_footer)
+def split_reasoning(message: Message, info: TemplateInfo) -> tuple[str | None, str]:
+    """Returns an assistant message's reasoning (or None) and its answer.
+
+    The reasoning may be in `reasoning_content` or at the start of the text. If both have some and
+    they differ, the field is the reasoning and the whole text is the answer.
+    """
+    in_field = message.reasoning_content
+    if info.reasoning:
+        in_text, answer = info.reasoning.split(message.text)
+        if in_text is not None and (not in_field or in_field.strip() == in_text.strip()):
+            return in_text, answer.removesuffix(info.answer_footer)
+    return in_field, info.strip_header_and_footer(message.text)
 
 
-def _reply_fields(message: Message, dialect: TemplateInfo) -> dict[str, Any]:
-    form = dialect.reasoning
-    if form is None or not (message.reasoning_content or form.needs_split):
-        return {"content": dialect.bare_answer(message.text)}
-    reasoning, answer = split_reasoning(message, dialect)
-    return form.fields(reasoning, answer) if reasoning else {"content": answer}
+def _assistant_fields(message: Message, info: TemplateInfo) -> dict[str, Any]:
+    """Returns an assistant message's content, with its reasoning where the template reads it."""
+    reasoning_format = info.reasoning
+    if reasoning_format is None or not (message.reasoning_content or reasoning_format.needs_split):
+        return {"content": info.strip_header_and_footer(message.text)}
+    reasoning, answer = split_reasoning(message, info)
+    return reasoning_format.message_fields(reasoning, answer) if reasoning else {"content": answer}
 
 
-def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """Returns a copy of a JSON value with each string changed, keys included."""
+def map_strings(value: Any, function: Callable[[str], str]) -> Any:
+    """Returns a copy of a JSON value with the function applied to each string, keys included."""
     if isinstance(value, str):
-        return change(value)
+        return function(value)
     if isinstance(value, dict):
-        return {map_strings(key, change): map_strings(each, change) for key, each in value.items()}
+        return {
+            map_strings(key, function): map_strings(item, function) for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [map_strings(each, change) for each in value]
+        return [map_strings(item, function) for item in value]
     return value

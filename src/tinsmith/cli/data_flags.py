@@ -42,7 +42,7 @@ class FlagSource(DataSource):
             )
             raise UserError(message) from None
 
-    def setting(self, key: str, value: Any) -> str:
+    def format_setting(self, key: str, value: Any) -> str:
         """Returns the flags that would give the key this value."""
         values = value if isinstance(value, list) else [value]
         return " ".join(f"{_FLAGS_BY_KEY[key]} {shlex.quote(str(each))}" for each in values)

@@ -1,4 +1,7 @@
-"""Finds run folders, and says how each stands. What is wrong with one becomes a sentence beside what could be read."""
+"""Finds run folders, and reads each one's status and metrics for the page.
+
+A damaged file never raises. It becomes a sentence in `problems`, beside whatever could be read.
+"""
 
 import contextlib
 import functools
@@ -14,95 +17,130 @@ from typing import Any
 
 from tinsmith.core.diagnostics import DiagnosticsMonitor
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.dashboard.metrics_log import FollowedLog, last_row
+from tinsmith.dashboard.metrics_log import MetricsLog, read_last_row
 from tinsmith.store.run_folder.layout import CONFIG, LOGS, is_run_folder, log_file, read_manifest
 
-_DEPTH = 2  # of the folders in which runs are looked for
-_FIRST_SHOWN = 3  # as in the page's runs.js
-_QUIET_SECONDS, _QUIET_STEPS = 60, 3  # a run is live until it has been quiet for both
+_SEARCH_DEPTH = 2  # how many levels below a root runs are looked for
+_NUM_PRELOADED_RUNS = 3  # as many as the page's runs.js selects at first
+# A run is live until it has logged nothing for both so many seconds and so many steps' time.
+_LIVE_SECONDS = 60
+_LIVE_STEPS = 3
 
-_parse_toml = functools.lru_cache(maxsize=1024)(tomllib.loads)  # every poll asks for every run's
+# Every poll asks for the config of every run.
+_parse_toml = functools.lru_cache(maxsize=1024)(tomllib.loads)
 
 
-class Run:
+class RunReader:
+    """Reads one run folder, and keeps its metrics in memory. It is thread-safe."""
+
     def __init__(self, folder: Path, name: str) -> None:
-        self.folder, self.name = folder, name
+        self.folder = folder
+        self.name = name
         self.id = hashlib.sha256(os.fsencode(folder.absolute())).hexdigest()[:8]
-        self._reading = threading.RLock()
-        self._forget()
+        self._lock = threading.RLock()
+        self._reset()
 
     def summary(self) -> dict[str, Any]:
-        config, last, age = self._config()[0], last_row(self.folder / log_file("metrics")), None
+        """Returns the run's entry in the list of runs.
+
+        `age` is the seconds since it last logged.
+        """
+        config, _ = self._read_config()
+        metrics_file = self.folder / log_file("metrics")
+        last_row = read_last_row(metrics_file)
+        age = None
         with contextlib.suppress(OSError):
-            age = time.time() - (self.folder / log_file("metrics")).stat().st_mtime
-        step, steps = int(last.get("step", 0)), self._steps(config)
-        patience = max(_QUIET_SECONDS, _QUIET_STEPS * last.get("time/step", 0))
-        is_live = age is not None and age < patience and step != steps
-        about = {"id": self.id, "name": self.name, "model": str(config.get("model", ""))}
-        return about | {"step": step, "steps": steps, "age": age, "live": is_live}
+            age = time.time() - metrics_file.stat().st_mtime
+        step = int(last_row.get("step", 0))
+        total_steps = self._total_steps(config)
+        max_live_age = max(_LIVE_SECONDS, _LIVE_STEPS * last_row.get("time/step", 0))
+        return {
+            "id": self.id,
+            "name": self.name,
+            "model": str(config.get("model", "")),
+            "step": step,
+            "steps": total_steps,
+            "age": age,
+            "live": age is not None and age < max_live_age and step != total_steps,
+        }
 
     def curves(self, cursor: str, only: Collection[str]) -> dict[str, Any]:
-        """The rows that follow the cursor of an earlier reply. They are `whole` if it no longer holds."""
-        config, problems = self._config()
+        """Returns the rows that follow the `cursor` of an earlier response, and the run's warnings.
+
+        If the cursor is not valid, or the logs have been rewritten since, all the rows are returned
+        and `whole` is true. `only` selects metrics, unless it is empty.
+        """
+        config, problems = self._read_config()
         try:
             read_manifest(self.folder)
         except UserError as error:
             problems.append(f"{error}.")
         is_live = self.summary()["live"]
-        with self._reading:
-            self.catch_up()
-            version, *counts = cursor.split("-")
-            whole = (
-                version != self._version
-                or len(counts) != len(LOGS)
-                or not all(map(str.isdecimal, counts))
-            )
-            starts = (
-                dict.fromkeys(LOGS, 0) if whole else dict(zip(LOGS, map(int, counts), strict=True))
-            )
+        with self._lock:
+            self.refresh()
+            starts = self._parse_cursor(cursor)
+            tables = {}
+            names = []
+            for log_name, log in self._logs.items():
+                tables[log_name] = log.columns(starts[log_name] if starts else 0, only)
+                names += log.names
+                problems += log.problems(is_live=is_live)
+            findings = self._monitor.findings.values() if self._monitor else ()
             return {
-                "cursor": "-".join(
-                    [self._version, *(str(log.count) for log in self._logs.values())]
-                ),
-                "whole": whole,
-                "tables": {
-                    name: log.columns(starts[name], only) for name, log in self._logs.items()
-                },
-                "names": [name for log in self._logs.values() for name in log.names],
+                "cursor": self._make_cursor(),
+                "whole": starts is None,
+                "tables": tables,
+                "names": names,
                 "settings": config,
-                "warnings": [
-                    each.as_json()
-                    for each in (self._watch.findings.values() if self._watch else ())
-                ],
-                "problems": problems
-                + [each for log in self._logs.values() for each in log.problems(is_live=is_live)],
+                "warnings": [finding.as_json() for finding in findings],
+                "problems": problems,
             }
 
-    def catch_up(self) -> None:
-        with self._reading:
-            while not self._read(self._config()[0]):
-                self._forget()
+    def refresh(self) -> None:
+        """Reads what has been logged since the last call, or everything if a log was rewritten."""
+        with self._lock:
+            while not self._read_new_rows():
+                self._reset()
 
-    def _forget(self) -> None:
-        self._version = uuid.uuid4().hex
-        self._logs = {log: FollowedLog(self.folder / log_file(log)) for log in LOGS}
-        self._watch: DiagnosticsMonitor | None = None
+    def _reset(self) -> None:
+        self._version = uuid.uuid4().hex  # This makes all earlier cursors invalid.
+        self._logs = {name: MetricsLog(self.folder / log_file(name)) for name in LOGS}
+        self._monitor: DiagnosticsMonitor | None = None
 
-    def _read(self, config: dict[str, Any]) -> bool:
-        """False if what was read before no longer holds."""
-        rows = self._logs["metrics"].read()
-        for row in rows or ():
-            self._watch = self._watch or DiagnosticsMonitor(self._steps(config))
-            self._watch.observe(int(row["step"]), row)
-        return rows is not None and self._logs["eval"].read() is not None
+    def _make_cursor(self) -> str:
+        """Returns the version and the number of rows in each log, joined by hyphens."""
+        row_counts = [str(log.num_rows) for log in self._logs.values()]
+        return "-".join([self._version, *row_counts])
 
-    def _steps(self, config: dict[str, Any]) -> int | None:
+    def _parse_cursor(self, cursor: str) -> dict[str, int] | None:
+        """Returns how many rows of each log the page has, or None if its cursor is not valid."""
+        version, *row_counts = cursor.split("-")
+        if version != self._version or len(row_counts) != len(LOGS):
+            return None
+        if not all(map(str.isdecimal, row_counts)):
+            return None
+        return dict(zip(LOGS, map(int, row_counts), strict=True))
+
+    def _read_new_rows(self) -> bool:
+        """Reads both logs, and returns False if either has been rewritten."""
+        rows = self._logs["metrics"].read_new_rows()
+        if rows is None:
+            return False
+        for row in rows:
+            if self._monitor is None:
+                config, _ = self._read_config()
+                self._monitor = DiagnosticsMonitor(self._total_steps(config))
+            self._monitor.observe(int(row["step"]), row)
+        return self._logs["eval"].read_new_rows() is not None
+
+    def _total_steps(self, config: dict[str, Any]) -> int | None:
         steps = config.get("steps")
-        with contextlib.suppress(UserError):  # which `curves` reports
+        with contextlib.suppress(UserError):  # `curves` reports a damaged manifest.
             steps = steps or read_manifest(self.folder).steps
         return steps if type(steps) is int and steps > 0 else None
 
-    def _config(self) -> tuple[dict[str, Any], list[str]]:
+    def _read_config(self) -> tuple[dict[str, Any], list[str]]:
+        """Returns the run's config, or {} if it cannot be read, and a list of any problem."""
         try:
             return _parse_toml((self.folder / CONFIG).read_text(encoding="utf-8-sig")), []
         except FileNotFoundError:
@@ -112,7 +150,7 @@ class Run:
 
 
 class RunIndex:
-    """Each root is a run's folder, or one in which runs are or will be."""
+    """The runs under some roots. A root is a run's folder, or one in which runs are or will be."""
 
     def __init__(self, roots: Sequence[Path]) -> None:
         for root in roots:
@@ -121,48 +159,52 @@ class RunIndex:
                     f"{root} is not a folder. Give a run's folder, or one that holds runs"
                 )
         self._roots = roots
-        self._runs: dict[Path, Run] = {}
+        self._runs: dict[Path, RunReader] = {}  # by their resolved folder
 
-    def scan(self) -> list[Run]:
-        found: dict[Path, Run] = {}
+    def scan(self) -> list[RunReader]:
+        """Searches the roots again, and returns the runs. Known runs keep what they have read."""
+        runs: dict[Path, RunReader] = {}
         for root in self._roots:
-            for folder in _find(root, _DEPTH):
-                if (place := folder.resolve()) not in found:
-                    found[place] = self._runs.get(place) or Run(folder, self._name(folder))
-        self._runs = found
-        return list(found.values())
+            for folder in _find_run_folders(root, _SEARCH_DEPTH):
+                resolved = folder.resolve()
+                if resolved not in runs:
+                    known = self._runs.get(resolved)
+                    runs[resolved] = known or RunReader(folder, self._display_name(folder))
+        self._runs = runs
+        return list(runs.values())
 
-    def read_ahead(self) -> None:
-        """Reads the runs that the page opens with, so that they are ready by the time that someone opens it."""
-        for run in sorted(self.scan(), key=lambda run: run.summary()["age"] or 0)[:_FIRST_SHOWN]:
-            run.catch_up()
+    def preload(self) -> None:
+        """Reads the runs that the page shows first, so that they are ready when it is opened."""
+        newest_first = sorted(self.scan(), key=lambda run: run.summary()["age"] or 0)
+        for run in newest_first[:_NUM_PRELOADED_RUNS]:
+            run.refresh()
 
-    def __getitem__(self, run_id: str) -> Run:
-        for known in (self._runs.values, self.scan):
-            for run in known():
+    def __getitem__(self, run_id: str) -> RunReader:
+        """Returns a run by its id, and searches the roots again if it is not known."""
+        for list_runs in (self._runs.values, self.scan):
+            for run in list_runs():
                 if run.id == run_id:
                     return run
         raise NotFoundError("this run is no longer in the folders that are being shown")
 
-    def _name(self, folder: Path) -> str:
-        """Its path, less what all the roots share."""
-        shared = Path(os.path.commonpath([os.path.abspath(root) for root in self._roots]))
-        name = os.path.relpath(folder, shared.parent if _is_run(shared) else shared)
-        return os.fsencode(shared.name if name == "run" else name.removesuffix("/run")).decode(
-            errors="replace"
-        )
+    def _display_name(self, folder: Path) -> str:
+        """Returns a run's path without the start that all roots share, or a final `/run`."""
+        common_root = Path(os.path.commonpath([os.path.abspath(root) for root in self._roots]))
+        base = common_root.parent if _is_run(common_root) else common_root
+        relative = os.path.relpath(folder, base)
+        name = common_root.name if relative == "run" else relative.removesuffix("/run")
+        return os.fsencode(name).decode(errors="replace")  # A path need not be valid UTF-8.
 
 
 def _is_run(folder: Path) -> bool:
     return is_run_folder(folder) or os.path.exists(folder / log_file("metrics"))
 
 
-def _find(folder: Path, depth: int) -> Iterator[Path]:
+def _find_run_folders(folder: Path, depth: int) -> Iterator[Path]:
     if _is_run(folder):
         yield folder
     elif depth:
         with contextlib.suppress(OSError):
-            for inner in sorted(
-                each.path for each in os.scandir(folder) if each.is_dir() and each.name[0] != "."
-            ):
-                yield from _find(Path(inner), depth - 1)
+            entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+            for subfolder in sorted(entry.path for entry in entries if entry.is_dir()):
+                yield from _find_run_folders(Path(subfolder), depth - 1)

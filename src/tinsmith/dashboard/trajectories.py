@@ -1,8 +1,7 @@
-"""Reads one step's trajectory file as groups, and lays each attempt's turns over its messages."""
+"""Reads one step's trajectory file, and pairs each attempt's sampled turns with its messages."""
 
 import codecs
 import functools
-import itertools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,182 +10,216 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tinsmith.chat.reply_parser import BrokenCall, ReplyFormat, ReplyParser
-from tinsmith.chat.tool_calls import FORMATS, OPEN, ToolCall
-from tinsmith.core.errors import NotFoundError
-from tinsmith.dashboard.metrics_log import left_out
+from tinsmith.chat.reply_parser import BrokenCall, Part, ReplyFormat, ReplyParser
+from tinsmith.chat.tool_calls import CALL_FORMATS, CALL_START, ToolCall
+from tinsmith.core.errors import NotFoundError, translate_os_errors
+from tinsmith.dashboard.metrics_log import describe_damaged_lines
 
 _PREVIEW_CHARACTERS = 160
 
 
-class _Turn(BaseModel):
-    """Earlier releases wrote only the first three."""
+class _StoredTurn(BaseModel):
+    """A turn in a trajectory file. Earlier releases wrote only the first three fields."""
 
     tokens: int = 0
     stop: str = ""
     reward: float = 0
-    pieces: list[str] = []
+    pieces: list[str] = []  # the text of each token
     logprobs: list[float] = []
     masked: list[int] = []
 
-    def opening(self, reply: str) -> str | None:
-        """The start of the reply, if the prompt held one. None if this turn did not write the reply."""
+    def prefill_in(self, reply: str) -> str | None:
+        """Returns a reply's text before this turn's tokens, or None unless it ends in them."""
         endings = ["".join(self.pieces)]
-        if (
-            self.stop != "length"
-        ):  # the last token may only end the turn, and its piece hold an unfinished character
-            body = "".join(self.pieces[:-1])
-            endings += [body + "\ufffd", body]
-        return next((reply.removesuffix(each) for each in endings if reply.endswith(each)), None)
+        if self.stop != "length":
+            # The last token may only end the turn, and its piece may hold an incomplete character.
+            without_last = "".join(self.pieces[:-1])
+            endings += [without_last + "\ufffd", without_last]
+        for ending in endings:
+            if reply.endswith(ending):
+                return reply.removesuffix(ending)
+        return None
 
 
-class _Attempt(BaseModel):
+class _StoredAttempt(BaseModel):
+    """One line of a trajectory file."""
+
     row: int
     origin: Any = None
     data_source: Any = None
     answer: Any = None
     reward: float | None = None
     failure: str | None = None
-    trained: bool = False  # whether its group was in the update
-    advantage: float | None = None  # None if it had no loss. Earlier releases did not say.
+    trained: bool = False  # whether the attempt's group was in the update
+    advantage: float | None = None  # None if the attempt had no loss
     messages: list[dict[str, Any]] = []
-    turns: list[_Turn] = []
+    turns: list[_StoredTurn] = []
     metrics: dict[str, Any] = {}
 
     @property
     def has_loss(self) -> bool:
-        return self.advantage is not None if "advantage" in self.model_fields_set else self.trained
+        if "advantage" not in self.model_fields_set:  # Earlier releases did not write it.
+            return self.trained
+        return self.advantage is not None
 
 
 @dataclass(frozen=True)
-class Step:
-    groups: Mapping[int, Sequence[_Attempt]]
+class StepTrajectories:
+    """The attempts of one step, grouped by their row's number."""
+
+    groups: Mapping[int, Sequence[_StoredAttempt]]
     problems: list[str]
 
     def overview(self) -> dict[str, Any]:
-        groups = [
-            {
-                "row": row,
-                "prompt": _preview(attempts),
-                "rewards": [each.reward for each in attempts],
-            }
-            for row, attempts in self.groups.items()
-        ]
-        failed = [
-            row for row, attempts in self.groups.items() if any(each.failure for each in attempts)
-        ]
-        return {"groups": groups, "failed": failed, "problems": self.problems}
+        """Returns each group's prompt preview and rewards, and the rows that had a failure."""
+        groups = []
+        failed_rows = []
+        for row, attempts in self.groups.items():
+            rewards = [attempt.reward for attempt in attempts]
+            groups.append({"row": row, "prompt": _preview(attempts), "rewards": rewards})
+            if any(attempt.failure for attempt in attempts):
+                failed_rows.append(row)
+        return {"groups": groups, "failed": failed_rows, "problems": self.problems}
 
     def group(self, row: int) -> dict[str, Any]:
-        """`prompt` has the messages that every attempt begins with."""
-        if not (attempts := self.groups.get(row)):
+        """Returns a group's transcripts, with the messages that all begin with as its `prompt`."""
+        attempts = self.groups.get(row)
+        if not attempts:
             raise NotFoundError(f"this step has no group {row}")
-        transcripts = list(map(_transcript, attempts))
-        alike = itertools.takewhile(
-            lambda same: all(each == same[0] and "turn" not in each for each in same),
-            zip(*filter(None, transcripts), strict=False),
-        )
-        prompt = [same[0] for same in alike]
-        described = [
-            each.model_dump(include={"reward", "failure", "advantage", "metrics"})
-            | {"trained": each.has_loss, "messages": messages[len(prompt) :]}
-            for each, messages in zip(attempts, transcripts, strict=True)
-        ]
-        about = attempts[0].model_dump(include={"row", "origin", "data_source", "answer"})
-        return about | {"prompt": prompt, "attempts": described}
+        transcripts = [_transcript(attempt) for attempt in attempts]
+        prompt = _shared_prompt(transcripts)
+        entries = []
+        for attempt, transcript in zip(attempts, transcripts, strict=True):
+            entry = attempt.model_dump(include={"reward", "failure", "advantage", "metrics"})
+            entry["trained"] = attempt.has_loss
+            entry["messages"] = transcript[len(prompt) :]
+            entries.append(entry)
+        row_fields = attempts[0].model_dump(include={"row", "origin", "data_source", "answer"})
+        return row_fields | {"prompt": prompt, "attempts": entries}
 
 
-def read_step(file: Path) -> Step:
-    try:
-        return _read(file, file.stat().st_mtime_ns)
-    except OSError as error:
-        raise NotFoundError(f"{file.name} cannot be read: {error.strerror}") from None
+def read_step(file: Path) -> StepTrajectories:
+    """Reads a trajectory file, or raises `NotFoundError`. Damaged lines become `problems`."""
+    with translate_os_errors(f"{file.name} cannot be read", NotFoundError):
+        return _read_cached(file, file.stat().st_mtime_ns)
 
 
 @functools.lru_cache(maxsize=2)
-def _read(file: Path, modified: int) -> Step:
-    groups: dict[int, list[_Attempt]] = {}
-    damaged = []
-    for number, line in enumerate(file.read_bytes().removeprefix(codecs.BOM_UTF8).split(b"\n"), 1):
+def _read_cached(file: Path, modified_ns: int) -> StepTrajectories:
+    """Parses the file. `modified_ns` is only part of the cache's key."""
+    lines = file.read_bytes().removeprefix(codecs.BOM_UTF8).split(b"\n")
+    groups: dict[int, list[_StoredAttempt]] = {}
+    damaged_lines = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
         try:
-            if line.strip():
-                attempt = _Attempt.model_validate_json(_well_formed(line))
-                groups.setdefault(attempt.row, []).append(attempt)
+            attempt = _StoredAttempt.model_validate_json(_replace_lone_surrogates(line))
         except (ValueError, RecursionError):
-            damaged.append(number)
-    return Step(groups, left_out(file.name, damaged, "a rollout"))
+            damaged_lines.append(number)
+        else:
+            groups.setdefault(attempt.row, []).append(attempt)
+    return StepTrajectories(groups, describe_damaged_lines(file.name, damaged_lines, "a rollout"))
 
 
-def _well_formed(line: bytes) -> bytes:
-    """The trainer keeps half of a surrogate pair, which pydantic refuses."""
-    return (
-        json.dumps(json.loads(line), ensure_ascii=False).encode(errors="replace")
-        if b"\\ud" in line
-        else line
-    )
+def _replace_lone_surrogates(line: bytes) -> bytes:
+    """Replaces halves of surrogate pairs, which the trainer writes but pydantic rejects."""
+    if b"\\ud" not in line:
+        return line
+    return json.dumps(json.loads(line), ensure_ascii=False).encode(errors="replace")
 
 
-def _preview(attempts: Sequence[_Attempt]) -> str:
-    """The question tells groups apart better than a system prompt does."""
+def _preview(attempts: Sequence[_StoredAttempt]) -> str:
+    """Returns the start of the question, which tells groups apart better than a system prompt."""
     for attempt in attempts:
-        before = attempt.messages[: min(_places(attempt).values(), default=None)]
-        if asked := [each for each in before if each.get("role") == "user"] or before:
-            return _text(asked[-1])[:_PREVIEW_CHARACTERS]
+        first_reply_index = min(_match_turns(attempt).values(), default=None)
+        prompt = attempt.messages[:first_reply_index]
+        if prompt:
+            user_messages = [message for message in prompt if message.get("role") == "user"]
+            question = (user_messages or prompt)[-1]
+            return _message_text(question)[:_PREVIEW_CHARACTERS]
     return str(attempts[0].origin or "")
 
 
-def _transcript(attempt: _Attempt) -> list[dict[str, Any]]:
-    """A turn that is in no message, such as one that a harness threw away, comes last."""
-    shown: list[dict[str, Any]] = [
-        {"role": str(each.get("role", "")), "text": _text(each), "calls": _calls(each)}
-        for each in attempt.messages
-    ]
-    places = _places(attempt)
-    for index, turn in enumerate(attempt.turns):
-        if index not in places:
-            places[index] = len(shown)
-            shown.append({"role": "assistant, not in the conversation", "text": "", "calls": []})
-        message = shown[places[index]]
-        message["turn"] = turn.model_dump() | {
-            "number": index + 1,
-            "opening": turn.opening(message["text"]),
-        }
-    return shown
+def _shared_prompt(transcripts: Sequence[list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """Returns the messages that all non-empty transcripts begin with, before any sampled turn."""
+    prompt = []
+    for first, *others in zip(*filter(None, transcripts), strict=False):
+        if "turn" in first or any(message != first for message in others):
+            break
+        prompt.append(first)
+    return prompt
 
 
-def _places(attempt: _Attempt) -> dict[int, int]:
-    """Each turn's message. They are paired from the end, because a prompt may have replies of its own."""
+def _transcript(attempt: _StoredAttempt) -> list[dict[str, Any]]:
+    """Returns an attempt's messages for the page, each with the `turn` that wrote it, if any.
+
+    A turn that is in no message, such as one that a harness threw away, comes last.
+    """
+    transcript = [_transcript_entry(message) for message in attempt.messages]
+    message_indices = _match_turns(attempt)
+    for turn_index, turn in enumerate(attempt.turns):
+        if turn_index in message_indices:
+            entry = transcript[message_indices[turn_index]]
+        else:
+            entry = {"role": "assistant, not in the conversation", "text": "", "calls": []}
+            transcript.append(entry)
+        prefill = turn.prefill_in(entry["text"])
+        entry["turn"] = turn.model_dump() | {"number": turn_index + 1, "opening": prefill}
+    return transcript
+
+
+def _transcript_entry(message: Mapping[str, Any]) -> dict[str, Any]:
+    role = str(message.get("role", ""))
+    return {"role": role, "text": _message_text(message), "calls": _tool_calls(message)}
+
+
+def _match_turns(attempt: _StoredAttempt) -> dict[int, int]:
+    """Returns the index of each turn's message, by the turn's index.
+
+    They are paired from the end, because a prompt may have assistant messages of its own.
+    """
     replies = [
-        (at, _text(each))
-        for at, each in enumerate(attempt.messages)
-        if each.get("role") == "assistant"
+        (index, _message_text(message))
+        for index, message in enumerate(attempt.messages)
+        if message.get("role") == "assistant"
     ]
-    places = {}
-    for index, turn in reversed(list(enumerate(attempt.turns))):
-        for found in reversed(range(len(replies))):
-            if turn.opening(replies[found][1]) is not None:
-                places[index], replies = replies[found][0], replies[:found]
+    message_indices = {}
+    for turn_index in reversed(range(len(attempt.turns))):
+        for position in reversed(range(len(replies))):
+            message_index, text = replies[position]
+            if attempt.turns[turn_index].prefill_in(text) is not None:
+                message_indices[turn_index] = message_index
+                del replies[position:]
                 break
-    return places
+    return message_indices
 
 
-def _text(message: Mapping[str, Any]) -> str:
+def _message_text(message: Mapping[str, Any]) -> str:
+    """Returns a message's text. Content that is not text is shown as JSON."""
     content = message.get("content") or ""
-    parts = content if isinstance(content, list) else [content]
-    texts = (each.get("text", each) if isinstance(each, dict) else each for each in parts)
-    return "".join(
-        each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in texts
-    )
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        value = part.get("text", part) if isinstance(part, dict) else part
+        texts.append(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    return "".join(texts)
 
 
-def _calls(message: Mapping[str, Any]) -> list[Any]:
-    """Those in a prompt are fields, and those that the model wrote are text, in a format that was not recorded."""
-    if isinstance(given := message.get("tool_calls"), list):
-        return [each.get("function") or each for each in given if isinstance(each, dict)]
-    if message.get("role") != "assistant" or OPEN not in (text := _text(message)):
+def _tool_calls(message: Mapping[str, Any]) -> list[Any]:
+    """Returns a message's calls, which are a field in a prompt, and text in a sampled reply."""
+    calls = message.get("tool_calls")
+    if isinstance(calls, list):
+        return [call.get("function") or call for call in calls if isinstance(call, dict)]
+    if message.get("role") != "assistant":
         return []
-    readings = (
-        ReplyParser(ReplyFormat(reasoning=True, calls=form)).push(text, "stop") for form in FORMATS
-    )
-    parts = max(readings, key=lambda parts: sum(isinstance(part, ToolCall) for part in parts))
+    text = _message_text(message)
+    if CALL_START not in text:
+        return []
+    # The call format was not recorded, so the one that finds the most valid calls is taken.
+    parsers = [ReplyParser(ReplyFormat(reasoning=True, calls=each)) for each in CALL_FORMATS]
+    parts = max((parser.push(text, "stop") for parser in parsers), key=_count_valid_calls)
     return [vars(part) for part in parts if isinstance(part, ToolCall | BrokenCall)]
+
+
+def _count_valid_calls(parts: Sequence[Part]) -> int:
+    return sum(isinstance(part, ToolCall) for part in parts)

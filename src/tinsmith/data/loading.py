@@ -1,4 +1,4 @@
-"""Reads a source for a run, and says which of its columns the reader gave no meaning."""
+"""Loads a data source for a run, and reports which of its columns were given no meaning."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,19 +6,17 @@ from dataclasses import dataclass
 from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.rows import Example, Row, is_blank
 from tinsmith.data.record import Record
-from tinsmith.data.rl_rows import RunsOwnCode, to_rows
+from tinsmith.data.rl_rows import RunsUserCode, to_rows
 from tinsmith.data.sft_examples import to_examples
 from tinsmith.data.sources import DataSource
 
 
 @dataclass(frozen=True)
-class Loaded:
-    """The rows of a source that could be read, and the columns that the reader did not use.
-
-    The columns have the source's own names. In RL they have gone into `Row.extras`, where an environment may read them.
-    """
+class LoadedSource:
+    """The rows of a source that could be read, and the columns that the reader did not use."""
 
     rows: Sequence[Row] | Sequence[Example]
+    # The source's own names. In RL these columns are in `Row.extras`, for an environment to read.
     unread_columns: tuple[str, ...]
 
 
@@ -27,11 +25,12 @@ def read_source(
     *,
     sft: bool,
     problems: ErrorCollector,
-    runs_own_code: RunsOwnCode | None = None,
-) -> Loaded:
-    """Returns the source's good rows, and adds every bad one to `problems`. It raises no `UserError`."""
+    runs_own_code: RunsUserCode | None = None,
+) -> LoadedSource:
+    """Returns a source's good rows, and adds an error to `problems` for each bad one."""
+    records = source.records(problems)
     return load_from_records(
-        source.records(problems), source, sft=sft, problems=problems, runs_own_code=runs_own_code
+        records, source, sft=sft, problems=problems, runs_own_code=runs_own_code
     )
 
 
@@ -41,20 +40,23 @@ def load_from_records(
     *,
     sft: bool,
     problems: ErrorCollector,
-    runs_own_code: RunsOwnCode | None = None,
-) -> Loaded:
+    runs_own_code: RunsUserCode | None = None,
+) -> LoadedSource:
     """Does the work of `read_source` for records that have been read already."""
-    rows = (
-        to_examples(records, source, problems)
-        if sft
-        else to_rows(records, source, problems, runs_own_code)
-    )
-    return Loaded(rows, _unread_columns(records) if rows else ())
+    rows: Sequence[Row] | Sequence[Example]
+    if sft:
+        rows = to_examples(records, source, problems)
+    else:
+        rows = to_rows(records, source, problems, runs_own_code)
+    return LoadedSource(rows, _unread_columns(records) if rows else ())
 
 
 def _unread_columns(records: Sequence[Record]) -> tuple[str, ...]:
-    filled = dict.fromkeys(
-        key for record in records for key, value in record.fields.items() if not is_blank(value)
-    )
-    used = {key for record in records for key in record.used}
-    return tuple(key for key in filled if key not in used)
+    """Returns the columns that have a value in some record and were used in none."""
+    used_keys = {key for record in records for key in record.used_keys}
+    unread: dict[str, None] = {}  # an ordered set
+    for record in records:
+        for key, value in record.fields.items():
+            if key not in used_keys and not is_blank(value):
+                unread[key] = None
+    return tuple(unread)

@@ -1,69 +1,85 @@
-"""Turns records into the examples of supervised training, and back."""
+"""Turns records into the examples of supervised training, and examples back into fields.
+
+A record may be a chat, a prompt with its completion, an Alpaca instruction, a preference pair, or
+token ids.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import REWARD_COLUMNS, Conversation, Example, TokenizedExample
 from tinsmith.data.columns import feedback
 from tinsmith.data.columns.multiple_choice import ANSWER_COLUMNS
-from tinsmith.data.columns.prompts import Prompt, PromptReader
-from tinsmith.data.columns.token_ids import read_tokenised
-from tinsmith.data.columns.unused import is_shown, refuse_media_columns, refuse_unseen_columns
+from tinsmith.data.columns.prompts import PromptReader, RecordPrompt
+from tinsmith.data.columns.token_ids import read_tokenized
+from tinsmith.data.columns.unused import is_shown, reject_media_columns, reject_unseen_columns
 from tinsmith.data.conversations.content import message_text
-from tinsmith.data.conversations.message_fields import untrained, with_standard_fields
-from tinsmith.data.conversations.messages import Message, check_conversation, holds_messages
+from tinsmith.data.conversations.message_fields import mark_untrained, normalize_fields
+from tinsmith.data.conversations.messages import MessageDict, check_conversation, holds_messages
 from tinsmith.data.conversations.tools import functions_column, read_tools
 from tinsmith.data.record import Record, column_name
-from tinsmith.data.sources import EXAMPLE_COLUMNS, PROMPT_COLUMNS, DataSource
+from tinsmith.data.sources import PROMPT_COLUMNS, SFT_COLUMNS, DataSource
 
-_CHATS = ("messages", "conversations")
-_OUTPUTS = ("output", "response")
+_CHAT_COLUMNS = ("messages", "conversations")
+_OUTPUT_COLUMNS = ("output", "response")
 
 
 def load_examples(source: DataSource) -> list[Example]:
-    """Returns the source's examples, or raises all of its problems together."""
-    problems = ErrorCollector()
-    examples = to_examples(source.records(problems), source, problems)
-    problems.raise_if_any()
+    """Returns a source's examples, or raises all of its errors together."""
+    errors = ErrorCollector()
+    examples = to_examples(source.records(errors), source, errors)
+    errors.raise_if_any()
     return examples
 
 
 def to_examples(
-    records: Sequence[Record], source: DataSource, problems: ErrorCollector
+    records: Sequence[Record], source: DataSource, errors: ErrorCollector
 ) -> list[Example]:
+    """Returns an example for each valid record, and adds an error for each of the others."""
     if source.env_class:
-        problems.add(
+        errors.add(
             UserError(f"{source.name}: env_class has no effect on supervised training. Remove it")
         )
-    return problems.map(records, _ExampleReader(records, source).example)
+    return errors.map(records, _ExampleReader(records, source).read)
 
 
 def example_fields(example: Example) -> dict[str, Any]:
-    """What `load_examples` reads as the same example."""
+    """Returns the columns that would be loaded as the same example again."""
     if isinstance(example, TokenizedExample):
         return {"input_ids": example.input_ids, "loss_mask": example.loss_mask}
-    return {"messages": example.messages, **({"tools": example.tools} if example.tools else {})}
+    tools = {"tools": example.tools} if example.tools else {}
+    return {"messages": example.messages, **tools}
 
 
 def has_target(example: Example) -> bool:
-    """Says whether anything in the example is to be trained. Nothing comes before the first token to predict it."""
+    """Returns whether anything in the example is trained.
+
+    The first token or message never is, because nothing comes before it to predict it from.
+    """
     if isinstance(example, TokenizedExample):
         return any(example.loss_mask[1:])
     return any(
-        each["role"] == "assistant" and each.get("weight") != 0 for each in example.messages[1:]
+        message["role"] == "assistant" and message.get("weight") != 0
+        for message in example.messages[1:]
     )
 
 
 def is_sft_record(record: Record) -> bool:
-    """Whether the record is in a form that only supervised training reads."""
-    has_pair = bool(feedback.rejected_column(record))
+    """Returns whether a record is in a form that only supervised training reads."""
+    is_pair = bool(feedback.rejected_column(record))
     if record.find(*PROMPT_COLUMNS):
-        has_reply = has_pair or record.find(*_CHATS, "completion", "chosen")
+        has_reply = is_pair or record.find(*_CHAT_COLUMNS, "completion", "chosen")
         return bool(has_reply) and not record.find("answer", *REWARD_COLUMNS)
-    return has_pair or any(record.columns(name) for name in (*EXAMPLE_COLUMNS, "chosen"))
+    return is_pair or record.has_column(*SFT_COLUMNS, "chosen")
+
+
+class _RecordMessages(NamedTuple):
+    messages: list[MessageDict]
+    # The columns whose text made the user's message. There are none if it came as messages.
+    prompt_keys: Sequence[str] = ()
 
 
 class _ExampleReader:
@@ -72,215 +88,250 @@ class _ExampleReader:
     def __init__(self, records: Sequence[Record], source: DataSource) -> None:
         self._source = source
         self._prompts = PromptReader(records, source, sft=True)
-        self._messages = self._prompts.messages
-        self._classes = feedback.class_columns(records)
-        self._is_named = bool(source.columns.prompt or source.columns.answer)
+        self._messages = self._prompts.message_reader
+        self._class_columns = feedback.find_class_columns(records)
+        self._has_named_columns = bool(source.columns.prompt or source.columns.answer)
 
-    def example(self, given: Record) -> Example:
-        record = _with_input_unpacked(given)
-        has_ids = not self._is_named and record.find("input_ids")
-        if has_ids and (record.find("loss_mask", "labels") or not record.find(*_CHATS)):
-            return self._tokenised(record)
-        messages, prompt_columns = self._conversation(record)
-        as_written = self._prompts.with_system(record, messages)
-        tools = read_tools(
-            record, [key for key in (record.find("tools"), functions_column(record)) if key]
-        )
-        is_bad = feedback.is_marked_bad(
-            record, message_text(as_written[-1]), self._source, self._classes
-        )
-        refuse_unseen_columns(record, as_written, self._source, prompt_columns)
+    def read(self, record: Record) -> Example:
+        """Converts one record, or raises `UserError`."""
+        record = _unpack_input_column(record)
+        has_ids = not self._has_named_columns and record.find("input_ids")
+        if has_ids and (record.find("loss_mask", "labels") or not record.find(*_CHAT_COLUMNS)):
+            return self._read_tokenized(record)
+        return self._read_conversation(record)
+
+    def _read_tokenized(self, record: Record) -> TokenizedExample:
+        example = read_tokenized(record, self._source)
+        reject_media_columns(record, self._source)
+        if feedback.is_marked_bad(record, "", self._source, self._class_columns):
+            return dataclasses.replace(example, loss_mask=[0] * len(example.loss_mask))
+        feedback.reject_unused_feedback(record, [], self._source)
+        return example
+
+    def _read_conversation(self, record: Record) -> Conversation:
+        source = self._source
+        messages, prompt_keys = self._read_messages(record)
+        as_written = self._prompts.add_system_message(record, messages)
+        tool_keys = [key for key in (record.find("tools"), functions_column(record)) if key]
+        tools = read_tools(record, tool_keys)
+
+        last_text = message_text(as_written[-1])
+        is_bad = feedback.is_marked_bad(record, last_text, source, self._class_columns)
+        reject_unseen_columns(record, as_written, source, prompt_keys)
         if not is_bad:
-            feedback.refuse_unread_feedback(record, as_written, self._source)
-        as_written = self._prompts.with_templated_mark(record, as_written)
-        messages = with_standard_fields(as_written, self._source.message_fields)
+            feedback.reject_unused_feedback(record, as_written, source)
+
+        as_written = self._prompts.mark_if_templated(record, as_written)
+        messages = normalize_fields(as_written, source.message_fields)
         if is_bad:
-            messages = untrained(messages)
-            as_written = untrained(as_written)
+            messages = mark_untrained(messages)
+            as_written = mark_untrained(as_written)
         check_conversation(record, messages, tools)
         return Conversation(
             messages, tools, record.origin, None if messages == as_written else as_written
         )
 
-    def _tokenised(self, record: Record) -> TokenizedExample:
-        example = read_tokenised(record, self._source)
-        refuse_media_columns(record, self._source)
-        if feedback.is_marked_bad(record, "", self._source, self._classes):
-            return dataclasses.replace(example, loss_mask=[0] * len(example.loss_mask))
-        feedback.refuse_unread_feedback(record, [], self._source)
-        return example
+    def _read_messages(self, record: Record) -> _RecordMessages:
+        """Works out which form a record has, and reads its messages."""
+        chosen_key = None if self._source.columns.answer else feedback.chosen_column(record)
+        chat_key = None if self._has_named_columns else record.find(*_CHAT_COLUMNS)
+        if chat_key:
+            return _RecordMessages(self._read_chat(record, chat_key, chosen_key))
+        if chosen_key and not self._has_prompt(record):
+            return _RecordMessages(self._read_chosen_conversation(record, chosen_key))
 
-    def _conversation(self, record: Record) -> tuple[list[Message], Sequence[str]]:
-        """Returns the messages, and the columns whose text made the user's message."""
-        chosen = None if self._source.columns.answer else feedback.chosen_column(record)
-        chat = None if self._is_named else record.find(*_CHATS)
-        if chat:
-            return self._chat(record, chat, chosen), ()
-        if chosen and not self._has_prompt(record):
-            return self._whole_pair(record, chosen), ()
         is_alpaca = self._is_alpaca(record)
-        prompt = self._prompt(record, is_alpaca=is_alpaca)
-        if not chosen and self._names_a_chat(record, prompt):
-            return self._chat(record, prompt.columns[0], None), ()
-        key = chosen or self._reply_column(record, prompt, is_alpaca=is_alpaca)
-        if holds_messages(record.fields[key]):
-            reply = self._messages.column(record, key)
-        else:
-            reply = [{"role": "assistant", "content": self._text_reply(record, key, prompt)}]
-        if chosen and _is_whole(reply) and prompt.is_text:
-            return self._whole_pair(record, chosen, prompt), ()
-        if is_alpaca and not chosen and not _is_whole(reply):  # Alpaca's `history` is trained too
-            return prompt.messages + reply, prompt.text_columns
-        return _joined(record, prompt.messages, reply, key), prompt.text_columns
+        prompt = self._read_alpaca_prompt(record) if is_alpaca else self._read_prompt(record)
+        if not chosen_key and self._is_prompt_a_whole_chat(record, prompt):
+            return _RecordMessages(self._read_chat(record, prompt.keys[0], None))
 
-    def _chat(self, record: Record, key: str, chosen: str | None) -> list[Message]:
+        reply_key = chosen_key or self._find_reply_key(record, prompt, is_alpaca=is_alpaca)
+        reply = self._read_reply(record, reply_key, prompt)
+        if chosen_key and _starts_conversation(reply) and prompt.is_text:
+            return _RecordMessages(self._read_chosen_conversation(record, chosen_key, prompt))
+        if is_alpaca and not chosen_key and not _starts_conversation(reply):
+            # The replies in Alpaca's `history` are trained too.
+            return _RecordMessages(prompt.messages + reply, prompt.text_keys)
+        messages = _append_reply(record, prompt.messages, reply, reply_key)
+        return _RecordMessages(messages, prompt.text_keys)
+
+    def _read_chat(self, record: Record, key: str, chosen_key: str | None) -> list[MessageDict]:
         """Reads a column of messages, whose last reply may be in another column."""
-        messages = self._messages.column(record, key)
+        messages = self._messages.read_column(record, key)
         last_role = messages[-1]["role"]
-        if last_role != "assistant":
-            replies = (
-                ("completion", *_OUTPUTS, "answer")
-                if last_role == "user"
-                else ("completion", *_OUTPUTS)
-            )
-            reply = chosen or record.find(*replies)
-            return (
-                _joined(record, messages, self._turn(record, reply), reply) if reply else messages
-            )
-        rejected = feedback.rejected_column(record)
-        if chosen is None:
-            return untrained(messages[:-1]) + messages[-1:] if rejected else messages
-        better = self._turn(record, chosen)
-        if _same(better[-1:], messages[-1:]):
-            return messages if _is_whole(better) else untrained(messages[:-1]) + messages[-1:]
-        if rejected and _same(self._turn(record, rejected)[-1:], messages[-1:]):
-            return _joined(record, messages[:-1], better, chosen)
+        if last_role == "assistant":
+            return self._apply_preference(record, key, messages, chosen_key)
+        reply_names = ["completion", *_OUTPUT_COLUMNS]
+        if last_role == "user":
+            reply_names.append("answer")
+        reply_key = chosen_key or record.find(*reply_names)
+        if not reply_key:
+            return messages
+        return _append_reply(record, messages, self._read_assistant(record, reply_key), reply_key)
+
+    def _apply_preference(
+        self, record: Record, key: str, messages: list[MessageDict], chosen_key: str | None
+    ) -> list[MessageDict]:
+        """Reconciles a chat that ends in a reply with any `chosen` and `rejected` beside it.
+
+        A preference pair judges only the last reply, so earlier replies are not trained.
+        """
+        rejected_key = feedback.rejected_column(record)
+        if chosen_key is None:
+            return _train_only_last(messages) if rejected_key else messages
+        chosen = self._read_assistant(record, chosen_key)
+        if _are_same(chosen[-1:], messages[-1:]):
+            return messages if _starts_conversation(chosen) else _train_only_last(messages)
+        if rejected_key:
+            rejected = self._read_assistant(record, rejected_key)
+            if _are_same(rejected[-1:], messages[-1:]):
+                return _append_reply(record, messages[:-1], chosen, chosen_key)
         raise record.error(
-            f"{key!r} ends in a reply that is not the one in {chosen!r}. Remove one of them"
+            f"{key!r} ends in a reply that is not the one in {chosen_key!r}. Remove one of them"
         )
 
-    def _whole_pair(
-        self, record: Record, chosen: str, prompt: Prompt | None = None
-    ) -> list[Message]:
-        """Reads a `chosen` that is the whole conversation. What it shares with the rejected one is the prompt."""
-        better = self._turn(record, chosen)
-        if not _is_whole(better):
-            raise record.error(
-                f"{chosen!r} has a reply, but no column has its prompt. Name that column with "
-                f"{self._source.setting('columns.prompt', 'NAME')}, "
-                f"or make {chosen!r} a list of all the messages"
-            )
-        if prompt and not is_shown(message_text(prompt.messages[-1]), better):
-            raise record.error(
-                f"the messages of {chosen!r} lack the text of {prompt.columns[0]!r}. Put it in them"
-            )
-        shared = max(
-            index for index, message in enumerate(better) if message["role"] != "assistant"
-        )
-        rejected = feedback.rejected_column(record)
-        if rejected and holds_messages(record.fields[rejected]):
-            worse = self._messages.column(record, rejected)
-            differing = (
-                index
-                for index in range(shared)
-                if not _same(better[: index + 1], worse[: index + 1])
-            )
-            shared = next(differing, shared) if _is_whole(worse) else shared
-        return untrained(better[:shared]) + better[shared:]
+    def _read_chosen_conversation(
+        self, record: Record, chosen_key: str, prompt: RecordPrompt | None = None
+    ) -> list[MessageDict]:
+        """Reads a `chosen` that is a whole conversation, and leaves its prompt untrained.
 
-    def _turn(self, record: Record, key: str) -> list[Message]:
-        return self._messages.turn(record, key, "assistant")
+        The prompt is what it shares with `rejected`, or else all before its last replies.
+        """
+        chosen = self._read_assistant(record, chosen_key)
+        if not _starts_conversation(chosen):
+            raise record.error(
+                f"{chosen_key!r} has a reply, but no column has its prompt. Name that column with "
+                f"{self._source.format_setting('columns.prompt', 'NAME')}, "
+                f"or make {chosen_key!r} a list of all the messages"
+            )
+        if prompt and not is_shown(message_text(prompt.messages[-1]), chosen):
+            raise record.error(
+                f"the messages of {chosen_key!r} lack the text of {prompt.keys[0]!r}. "
+                "Put it in them"
+            )
+        roles = [message["role"] for message in chosen]
+        prompt_end = max(index for index, role in enumerate(roles) if role != "assistant")
+        rejected_key = feedback.rejected_column(record)
+        if rejected_key and holds_messages(record.fields[rejected_key]):
+            rejected = self._messages.read_column(record, rejected_key)
+            if _starts_conversation(rejected):
+                prompt_end = _common_prefix_length(chosen[:prompt_end], rejected)
+        return mark_untrained(chosen[:prompt_end]) + chosen[prompt_end:]
+
+    def _read_assistant(self, record: Record, key: str) -> list[MessageDict]:
+        return self._messages.read_messages_or_text(record, key, "assistant")
 
     def _has_prompt(self, record: Record) -> bool:
         return bool(self._source.columns.prompt or record.find(*PROMPT_COLUMNS, "instruction"))
 
-    def _names_a_chat(self, record: Record, prompt: Prompt) -> bool:
-        """Says whether `columns.prompt` names a whole conversation, which no other column has a reply to."""
+    def _is_prompt_a_whole_chat(self, record: Record, prompt: RecordPrompt) -> bool:
+        """Returns whether `columns.prompt` names a chat that has the record's only reply."""
         columns = self._source.columns
-        has_reply = columns.answer or record.find("completion", "answer", *_OUTPUTS)
+        has_reply = columns.answer or record.find("completion", "answer", *_OUTPUT_COLUMNS)
         return bool(columns.prompt) and prompt.messages[-1]["role"] == "assistant" and not has_reply
 
     def _is_alpaca(self, record: Record) -> bool:
-        has_output = any(record.columns(name) for name in _OUTPUTS)
-        named = self._source.columns.prompts
-        if named:
+        """Returns whether the prompt is Alpaca's `instruction`, with any `input` after it."""
+        has_output = record.has_column(*_OUTPUT_COLUMNS)
+        names = self._source.columns.prompt_columns
+        if names:
             has_reply = has_output or self._source.columns.answer or feedback.chosen_column(record)
-            return [column_name(name) for name in named] == ["instruction"] and bool(has_reply)
+            return [column_name(name) for name in names] == ["instruction"] and bool(has_reply)
         return bool(record.find("instruction")) and (has_output or not record.find(*PROMPT_COLUMNS))
 
-    def _prompt(self, record: Record, *, is_alpaca: bool) -> Prompt:
-        if is_alpaca:
-            answer = (
-                record.find(self._source.columns.answer) if self._source.columns.answer else None
-            )
-            parts = (record.require("instruction"), record.find("input"), record.find("context"))
-            return self._prompts.prompt(record, [key for key in parts if key and key != answer])
-        if not (self._is_named or record.find("test_list")):
-            prompt = self._source.setting("columns.prompt", "NAME")
-            remedy = (
-                f"Name yours with {prompt}, and {self._source.setting('columns.answer', 'NAME')}"
-            )
-            record.require(*EXAMPLE_COLUMNS, *PROMPT_COLUMNS, remedy=remedy)
-        return self._prompts.prompt(record, self._prompts.columns(record))
+    def _read_alpaca_prompt(self, record: Record) -> RecordPrompt:
+        answer_name = self._source.columns.answer
+        answer_key = record.find(answer_name) if answer_name else None
+        keys = [record.require("instruction"), *record.find_all("input", "context")]
+        return self._prompts.read_prompt(record, [key for key in keys if key != answer_key])
 
-    def _reply_column(self, record: Record, prompt: Prompt, *, is_alpaca: bool) -> str:
+    def _read_prompt(self, record: Record) -> RecordPrompt:
+        if not (self._has_named_columns or record.find("test_list")):
+            # For a record of no known form, this raises an error that lists every form's columns.
+            name_prompt = self._source.format_setting("columns.prompt", "NAME")
+            name_answer = self._source.format_setting("columns.answer", "NAME")
+            remedy = f"Name yours with {name_prompt}, and {name_answer}"
+            record.require(*SFT_COLUMNS, *PROMPT_COLUMNS, remedy=remedy)
+        return self._prompts.read_prompt(record, self._prompts.find_prompt_keys(record))
+
+    def _find_reply_key(self, record: Record, prompt: RecordPrompt, *, is_alpaca: bool) -> str:
         if self._source.columns.answer:
             return record.require(self._source.columns.answer)
         if is_alpaca:
-            return record.require(*_OUTPUTS)
-        if (
-            prompt.choices
-            and not record.find("completion", "answer")
-            and record.find(*ANSWER_COLUMNS)
-        ):
-            return record.require(*ANSWER_COLUMNS)
-        remedy = f"Name the answer's with {self._source.setting('columns.answer', 'NAME')}"
+            return record.require(*_OUTPUT_COLUMNS)
+        key = record.find("completion", "answer")
+        if not key and prompt.choices:
+            key = record.find(*ANSWER_COLUMNS)
+        if key:
+            return key
+        remedy = f"Name the answer's with {self._source.format_setting('columns.answer', 'NAME')}"
         return record.require("completion", "answer", remedy=remedy)
 
-    def _text_reply(self, record: Record, key: str, prompt: Prompt) -> str:
-        record.text(key)  # refuses an object, which RL would take
-        reply: str = self._prompts.answer(record, key, prompt.choices)
-        return reply
+    def _read_reply(self, record: Record, key: str, prompt: RecordPrompt) -> list[MessageDict]:
+        if holds_messages(record.fields[key]):
+            return self._messages.read_column(record, key)
+        record.text(key)  # This rejects an object, which `read_answer` accepts for RL.
+        text = self._prompts.read_answer(record, key, prompt.choices)
+        return [{"role": "assistant", "content": text}]
 
 
-def _with_input_unpacked(record: Record) -> Record:
-    """Gives the `messages` and `tools` within `input` columns of their own. OpenAI's preference pairs have them so."""
-    given = record.fields.get("input")
-    if not (isinstance(given, Mapping) and "messages" in given) or record.find(*_CHATS):
+def _unpack_input_column(record: Record) -> Record:
+    """Turns the `messages` and `tools` in the `input` of OpenAI's pairs into columns."""
+    value = record.fields.get("input")
+    if not (isinstance(value, Mapping) and "messages" in value) or record.find(*_CHAT_COLUMNS):
         return record
     unpacked = record.nested_without_padding("input")
-    fields = {key: value for key, value in record.fields.items() if key != "input"} | unpacked
+    other_fields = {key: cell for key, cell in record.fields.items() if key != "input"}
 
-    def unpadded(key: str) -> Any:
+    def get_unpadded(key: str) -> Any:
         return unpacked[key] if key in unpacked else record.nested_without_padding(key)
 
-    return dataclasses.replace(record, fields=fields, unpadded=unpadded)
+    return dataclasses.replace(record, fields=other_fields | unpacked, get_unpadded=get_unpadded)
 
 
-def _is_whole(reply: Sequence[Message]) -> bool:
-    """Says whether messages that were given as a reply are a conversation from its start."""
+def _starts_conversation(reply: Sequence[MessageDict]) -> bool:
+    """Returns whether the messages in a reply's column are a conversation from its start."""
     return reply[0]["role"] in ("system", "developer", "user")
 
 
-def _same(first: Sequence[Message], second: Sequence[Message]) -> bool:
-    def essence(messages: Sequence[Message]) -> list[Any]:
-        return [
-            (each["role"], message_text(each).strip(), each.get("tool_calls")) for each in messages
-        ]
-
-    return essence(first) == essence(second)
+def _train_only_last(messages: list[MessageDict]) -> list[MessageDict]:
+    return mark_untrained(messages[:-1]) + messages[-1:]
 
 
-def _joined(record: Record, prompt: list[Message], reply: list[Message], key: str) -> list[Message]:
-    """Puts a reply after its prompt, whose own replies are not trained. The reply's column may repeat the prompt."""
-    if _is_whole(reply):
-        for start in (0, 1):  # the prompt's system message may not be repeated
-            repeated = prompt[start:]
-            if repeated and _same(reply[: len(repeated)], repeated):
-                return untrained(prompt) + reply[len(repeated) :]
+def _is_same_message(first: MessageDict, second: MessageDict) -> bool:
+    """Compares two messages by their role, stripped text and tool calls."""
+    if first["role"] != second["role"] or first.get("tool_calls") != second.get("tool_calls"):
+        return False
+    return message_text(first).strip() == message_text(second).strip()
+
+
+def _common_prefix_length(first: Sequence[MessageDict], second: Sequence[MessageDict]) -> int:
+    length = 0
+    for pair in zip(first, second, strict=False):
+        if not _is_same_message(*pair):
+            break
+        length += 1
+    return length
+
+
+def _are_same(first: Sequence[MessageDict], second: Sequence[MessageDict]) -> bool:
+    return len(first) == len(second) == _common_prefix_length(first, second)
+
+
+def _append_reply(
+    record: Record, prompt: list[MessageDict], reply: list[MessageDict], reply_key: str
+) -> list[MessageDict]:
+    """Puts a reply after its prompt, whose own replies are not trained.
+
+    The reply's column may repeat the prompt, with or without its first (system) message.
+    """
+    if _starts_conversation(reply):
+        for repeated in (prompt, prompt[1:]):
+            if repeated and _are_same(reply[: len(repeated)], repeated):
+                return mark_untrained(prompt) + reply[len(repeated) :]
         if prompt[-1]["role"] == "user":
             raise record.error(
-                f"{key!r} should be the reply, or the prompt and then the reply, "
+                f"{reply_key!r} should be the reply, or the prompt and then the reply, "
                 "but it begins otherwise"
             )
-    return untrained(prompt) + reply
+    return mark_untrained(prompt) + reply

@@ -1,4 +1,4 @@
-"""The config's description of where rows come from, and the records that it stands for."""
+"""`DataSource`: the config's description of where rows come from, and how to read them."""
 
 import json
 import os
@@ -22,16 +22,17 @@ from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError, error_prefix, reject_unknown
 from tinsmith.core.settings import Settings
 from tinsmith.data.order import check_weights
-from tinsmith.data.readers.gym_tasks import generated_records
-from tinsmith.data.readers.locations import REASONING_GYM, on_hub, parse_name_and_split
+from tinsmith.data.readers.gym_tasks import gym_records
+from tinsmith.data.readers.locations import REASONING_GYM, is_on_hub, parse_name_and_split
 from tinsmith.data.readers.options import MAX_ROW_MB, ReadOptions
 from tinsmith.data.readers.scan import scan_records
 from tinsmith.data.readers.text_encoding import check_encoding
-from tinsmith.data.record import Record, Scanned, column_name
+from tinsmith.data.record import Record, RecordOrError, column_name
 
 PROMPT_COLUMNS = ("prompt", "question", "problem")
-EXAMPLE_COLUMNS = ("messages", "conversations", "input_ids", "instruction")
-_COMPANION_COLUMNS = (
+SFT_COLUMNS = ("messages", "conversations", "input_ids", "instruction")
+# A table's header is recognised by these columns too.
+_OTHER_KNOWN_COLUMNS = (
     "answer",
     "completion",
     "output",
@@ -41,70 +42,80 @@ _COMPANION_COLUMNS = (
     "test_list",
 )
 
-Name = Annotated[str, Field(min_length=1)]
 
-
-def _name_or_rows(given: Any) -> str | list[dict[str, Any]]:
-    if isinstance(given, str | os.PathLike) and os.fspath(given):
-        return str(os.fspath(given))
-    if not (isinstance(given, list | tuple) and given):
+def _validate_source(value: Any) -> str | list[dict[str, Any]]:
+    """Returns a source's name or path as text, or its list of rows as plain Python values."""
+    if isinstance(value, str | os.PathLike) and os.fspath(value):
+        return str(os.fspath(value))
+    if not (isinstance(value, list | tuple) and value):
         raise ValueError(
             f"should be a file, a Hub name, {REASONING_GYM}TASK or a list of rows, "
-            f"not {given!r:.80}"
+            f"not {value!r:.80}"
         )
-    for number, row in enumerate(given, 1):
+    for number, row in enumerate(value, 1):
         if not (isinstance(row, Mapping) and all(isinstance(key, str) for key in row)):
             raise ValueError(f"row {number} should be a dict of columns by name, not {row!r:.80}")
-    # pandas gives NumPy's arrays and numbers.
-    return [
-        {key: each.tolist() if hasattr(each, "tolist") else each for key, each in row.items()}
-        for row in given
-    ]
+    return [_without_numpy(row) for row in value]
 
 
-def _as_list(given: Any) -> Any:
-    return [given] if isinstance(given, str) else given
+def _without_numpy(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Converts the NumPy arrays and numbers that pandas gives into lists and Python numbers."""
+    return {key: cell.tolist() if hasattr(cell, "tolist") else cell for key, cell in row.items()}
 
 
-def _one_or_several(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-    """A lone name stays text, which is how run folders have it stored."""
-    names = _as_list(given)
-    if not (
-        isinstance(names, list) and names and all(isinstance(name, str) and name for name in names)
-    ):
-        raise ValueError(f"should be a column's name, or a list of them, not {given!r:.80}")
-    return handler(given)
+def _string_to_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
-Names = Annotated[list[Name], BeforeValidator(_as_list)]
-OneOrSeveral = Annotated[str | list[str], WrapValidator(_one_or_several)]
+def _validate_name_or_names(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    """Accepts a name or a list of names. A lone name stays text, as run folders have it stored."""
+    names = _string_to_list(value)
+    is_list = isinstance(names, list) and bool(names)
+    if not (is_list and all(isinstance(name, str) and name for name in names)):
+        raise ValueError(f"should be a column's name, or a list of them, not {value!r:.80}")
+    return handler(value)
+
+
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(_string_to_list)]
+NameOrNames = Annotated[str | list[str], WrapValidator(_validate_name_or_names)]
 
 
 class Columns(Settings):
-    prompt: OneOrSeveral | None = None
-    """Your name for the column of prompts, or a list of columns whose texts are joined by blank lines."""
+    """A source's `columns` table, which says what the user's own column names mean."""
+
+    prompt: NameOrNames | None = None
+    """Your name for the column of prompts, or a list of columns whose texts are joined by blank
+    lines.
+    """
     answer: Name | None = None
     """Your name for the column of answers."""
-    choices: OneOrSeveral | None = None
-    """Your name for the column of a multiple-choice question's choices, or a list of columns with one choice each."""
+    choices: NameOrNames | None = None
+    """Your name for the column of a multiple-choice question's choices, or a list of columns with
+    one choice each.
+    """
     ignore: Names = Field(default_factory=list)
-    """Columns that are given no meaning, whatever their names. In RL they still reach the environment in `extras`."""
+    """Columns that are given no meaning, whatever their names.
+
+    In RL they still reach the environment in `extras`.
+    """
 
     @property
-    def prompts(self) -> list[str]:
-        return _as_list(self.prompt) or []
+    def prompt_columns(self) -> list[str]:
+        return _string_to_list(self.prompt) or []
 
     @property
     def choice_columns(self) -> list[str]:
-        return _as_list(self.choices) or []
+        return _string_to_list(self.choices) or []
 
     @property
     def named(self) -> list[str]:
-        """The columns that are to be read."""
-        return [*self.prompts, *(_as_list(self.answer) or []), *self.choice_columns]
+        """All the columns that the user has named to be read."""
+        answer_columns = [self.answer] if self.answer else []
+        return [*self.prompt_columns, *answer_columns, *self.choice_columns]
 
     @model_validator(mode="after")
-    def _refuse_reading_what_is_ignored(self) -> Self:
+    def _reject_contradictions(self) -> Self:
         for name in self.ignore:
             if name in self.named:
                 raise ValueError(f"the column {name!r} cannot be both read and ignored")
@@ -112,13 +123,18 @@ class Columns(Settings):
 
 
 class MessageFields(Settings):
+    """A source's `message_fields` table, which says what to do with unknown fields of messages."""
+
     to_template: Names = Field(default_factory=list)
-    """Fields of messages that go to the chat template as they are. A field that is not known is otherwise refused."""
+    """Fields of messages that go to the chat template as they are.
+
+    A field that is not known is otherwise refused.
+    """
     ignore: Names = Field(default_factory=list)
     """Fields of messages that are left out."""
 
     @model_validator(mode="after")
-    def _refuse_contradictions(self) -> Self:
+    def _reject_contradictions(self) -> Self:
         for name in (*self.to_template, *self.ignore):
             if name in ("role", "content"):
                 raise ValueError(f"a message's {name} is always read")
@@ -130,33 +146,48 @@ class MessageFields(Settings):
 
 
 class DataSource(Settings):
-    source: Annotated[Any, PlainValidator(_name_or_rows)]  # a str, or a list of dicts
-    """A file, a Hub data set as `owner/name[:split]`, a data set's folder as `folder[:split]`, a folder of Harbor
-    tasks, `reasoning-gym:TASK`, or from Python a list of rows. The default split is `train`."""
+    """One entry of `data.train` or `eval.data`."""
+
+    source: Annotated[Any, PlainValidator(_validate_source)]  # a str, or a list of dicts
+    """A file, a Hub data set as `owner/name[:split]`, a data set's folder as `folder[:split]`, a
+    folder of Harbor tasks, `reasoning-gym:TASK`, or from Python a list of rows. The default split
+    is `train`.
+    """
     subset: Name | None = None
     """Of a Hub data set or a folder."""
     weight: float | None = Field(None, gt=0)
     """The source's share of a mixture. Give one to every source, or to none."""
     env_class: Name | None = None
-    """For RL, the environment of every row: an id, `module:Class`, or `"default"` for the one in `[environment]`.
-    Unset, each row's own."""
+    """For RL, the environment of every row: an id, `module:Class`, or `"default"` for the one in
+    `[environment]`. Unset, each row's own.
+    """
     data_source: Name | None = None
-    """Groups the metrics of evaluation. Unset, the row's own, or else the file's stem, the Hub name or the task."""
+    """Groups the metrics of evaluation.
+
+    Unset, the row's own, or else the file's stem, the Hub name or the task.
+    """
     limit: int | None = Field(None, gt=0)
     """Reads only the first so many rows."""
     encoding: Annotated[str, AfterValidator(check_encoding)] | None = None
-    """The encoding of a CSV or JSON file that is not Unicode, such as `windows-1250`, `gbk` or `shift-jis`."""
+    """The encoding of a CSV or JSON file that is not Unicode, such as `windows-1250`, `gbk` or
+    `shift-jis`.
+    """
     max_row_mb: int = Field(MAX_ROW_MB, gt=0)
-    """The most megabytes in one row of a file or a data set. A larger row is refused before it is read whole."""
+    """The most megabytes in one row of a file or a data set.
+
+    A larger row is refused before it is read whole.
+    """
     templated: bool = False
-    """The prompts have been through the chat template already, and are encoded as they are, as are completions."""
+    """The prompts have been through the chat template already, and are encoded as they are, as are
+    completions.
+    """
     columns: Columns = Columns()
     message_fields: MessageFields = MessageFields()
     options: dict[str, Any] = Field(default_factory=dict)
     """A reasoning-gym task's own settings. `size` is 500 and `seed` is 0 unless they are given."""
 
     @model_validator(mode="after")
-    def _refuse_idle_keys(self) -> Self:
+    def _reject_ineffective_keys(self) -> Self:
         if self.task is None:
             self.reject_ineffective(["options"], f"the source is {REASONING_GYM}TASK")
         else:
@@ -175,93 +206,110 @@ class DataSource(Settings):
 
     @property
     def task(self) -> str | None:
-        """Of reasoning-gym."""
-        generated = isinstance(self.source, str) and self.source.startswith(REASONING_GYM)
-        return self.source.removeprefix(REASONING_GYM) if generated else None
+        """The name of the reasoning-gym task, or None for any other kind of source."""
+        if isinstance(self.source, str) and self.source.startswith(REASONING_GYM):
+            return self.source.removeprefix(REASONING_GYM)
+        return None
 
     @property
     def name(self) -> str:
         """The `data_source` of a row that has none of its own."""
-        given = self.data_source or self.task
-        if given:
-            return given
+        explicit_name = self.data_source or self.task
+        if explicit_name:
+            return explicit_name
         if not isinstance(self.source, str):
             return "default"
         name, _ = parse_name_and_split(self.source)
-        if on_hub(self.source):
+        if is_on_hub(self.source):
             return name
         path = Path(os.path.abspath(name))
-        return (
-            path.name
-            if os.path.isdir(path)
-            else Path(path.stem if path.suffix.lower() == ".gz" else path).stem
-        )
+        if os.path.isdir(path):
+            return path.name
+        if path.suffix.lower() == ".gz":
+            path = Path(path.stem)
+        return path.stem
 
-    def setting(self, key: str, value: Any) -> str:
-        """Words one of the source's settings as the user would give it, for a message that advises it."""
+    def format_setting(self, key: str, value: Any) -> str:
+        """Formats one of a source's settings as the user would write it, for an error message."""
         return f"{key} = {json.dumps(value, ensure_ascii=False)} in the source's table"
 
     def how_to_ignore(self, *columns: str) -> str:
-        return self.setting("columns.ignore", [*self.columns.ignore, *columns])
+        """Formats the setting that would ignore these columns too, for an error message."""
+        return self.format_setting("columns.ignore", [*self.columns.ignore, *columns])
 
-    def records(self, problems: ErrorCollector) -> list[Record]:
-        """Returns the records that can be read, and adds what cannot to `problems`."""
+    def records(self, errors: ErrorCollector) -> list[Record]:
+        """Returns the records that can be read, and adds an error for each one that cannot."""
         records = []
-        with problems.collect():
-            for scanned in islice(self._scan(), self.limit):
-                if isinstance(scanned, UserError):
-                    problems.add(scanned)
+        with errors.collect():
+            for record in islice(self._scan(), self.limit):
+                if isinstance(record, UserError):
+                    errors.add(record)
                 else:
-                    records.append(scanned)
+                    records.append(record)
         if not (self.columns.ignore and records):
             return records
+        # With a limit, a column to ignore may be in the rows that were not read.
         if self.limit is None:
-            with problems.collect(), error_prefix(self.name):
-                _refuse_absent(self.columns.ignore, records)
+            with errors.collect(), error_prefix(self.name):
+                _reject_absent_columns(self.columns.ignore, records)
         return [record.ignoring(self.columns.ignore) for record in records]
 
-    def _scan(self) -> Iterator[Scanned]:
+    def _scan(self) -> Iterator[RecordOrError]:
         if self.task is not None:
-            return generated_records(self.task, self.options)
+            return gym_records(self.task, self.options)
         if not isinstance(self.source, str):
-            return (
-                Record(row, f"row {number} of the list")
-                for number, row in enumerate(self.source, 1)
-            )
-        expected = (*self.columns.named, *PROMPT_COLUMNS, *EXAMPLE_COLUMNS, *_COMPANION_COLUMNS)
-        options = ReadOptions(self.subset, expected, self.encoding, self.max_row_mb, self.setting)
+            numbered_rows = enumerate(self.source, 1)
+            return (Record(row, f"row {number} of the list") for number, row in numbered_rows)
+        expected = (*self.columns.named, *PROMPT_COLUMNS, *SFT_COLUMNS, *_OTHER_KNOWN_COLUMNS)
+        options = ReadOptions(
+            subset=self.subset,
+            expected_columns=expected,
+            encoding=self.encoding,
+            max_row_mb=self.max_row_mb,
+            format_setting=self.format_setting,
+        )
         return scan_records(self.source, options)
 
 
-def _refuse_absent(ignored: Sequence[str], records: Sequence[Record]) -> None:
-    absent = [name for name in ignored if not any(record.columns(name) for record in records)]
+def absent_columns(names: Sequence[str], records: Sequence[Record]) -> list[str]:
+    """Returns the names for which no record has a column."""
+    absent = []
+    for name in names:
+        if not any(record.has_column(name) for record in records):
+            absent.append(name)
+    return absent
+
+
+def _reject_absent_columns(ignored: Sequence[str], records: Sequence[Record]) -> None:
+    absent = absent_columns(ignored, records)
     if absent:
-        reject_unknown(
-            "column to ignore", absent, {key for record in records for key in record.fields}
-        )
+        present = {key for record in records for key in record.fields}
+        reject_unknown("column to ignore", absent, present)
 
 
-def is_row(given: Any) -> bool:
-    """A row is known by its prompt, since many data sets have a column named `source`."""
-    if not isinstance(given, Mapping):
+def is_row(value: Any) -> bool:
+    """Tells a row of data from a source's table.
+
+    A row is known by its prompt column, because many data sets also have a column named `source`.
+    """
+    if not isinstance(value, Mapping):
         return False
-    prompts = [
-        each
-        for key, each in given.items()
-        if column_name(str(key)) in PROMPT_COLUMNS + EXAMPLE_COLUMNS
-    ]
-    # As in {source = "a.csv", prompt = "problem"}, where `columns.prompt` was meant.
-    misplaced = re.search("[./]", str(given.get("source", ""))) and all(
-        str(each).isidentifier() for each in prompts
-    )
-    return bool(prompts) and not misplaced
+    prompt_names = PROMPT_COLUMNS + SFT_COLUMNS
+    prompts = [cell for key, cell in value.items() if column_name(str(key)) in prompt_names]
+    # A table such as {source = "a.csv", prompt = "problem"} has `prompt` for `columns.prompt`.
+    source_is_path = re.search("[./]", str(value.get("source", "")))
+    is_mistaken_table = source_is_path and all(str(prompt).isidentifier() for prompt in prompts)
+    return bool(prompts) and not is_mistaken_table
 
 
-def _as_tables(given: Any) -> list[Any]:
-    listed = list(given) if isinstance(given, list | tuple) else [given]
-    if isinstance(given, list | tuple) and given and is_row(given[0]):
-        listed = [listed]
-    return [each if isinstance(each, dict | DataSource) else {"source": each} for each in listed]
+def _to_source_tables(value: Any) -> list[Any]:
+    """Converts each form that `Sources` accepts into a list of sources' tables."""
+    is_list = isinstance(value, list | tuple)
+    is_list_of_rows = is_list and bool(value) and is_row(value[0])
+    if is_list_of_rows:
+        return [{"source": list(value)}]
+    sources = value if is_list else [value]
+    return [each if isinstance(each, dict | DataSource) else {"source": each} for each in sources]
 
 
 def _check_mixture(sources: list[DataSource]) -> list[DataSource]:
@@ -269,5 +317,7 @@ def _check_mixture(sources: list[DataSource]) -> list[DataSource]:
     return sources
 
 
-# Takes a name, a path, a table, a list of any of those, or a list of rows.
-Sources = Annotated[list[DataSource], BeforeValidator(_as_tables), AfterValidator(_check_mixture)]
+# The type of `data.train`. It accepts a name, a path, a table, a list of those, or a list of rows.
+Sources = Annotated[
+    list[DataSource], BeforeValidator(_to_source_tables), AfterValidator(_check_mixture)
+]

@@ -1,4 +1,4 @@
-"""Takes one rollout through its stages against the clock, and turns whatever goes wrong into a `Failure`."""
+"""Runs one rollout under a time limit, and turns whatever goes wrong in it into a `Failure`."""
 
 import asyncio
 import contextlib
@@ -14,11 +14,11 @@ from tinsmith.system.tracebacks import cause_of
 
 
 class FatalError(UserError):
-    """It is the run's and not one attempt's, so it ends the run where any other error would be a `Failure`."""
+    """An error that ends the whole run, where any other error would only fail its attempt."""
 
 
 class StageSemaphores(NamedTuple):
-    """The bound on each stage, which all attempts share. Each is first come, first served."""
+    """The concurrency limit of each stage, which all attempts share, first come first served."""
 
     setup: asyncio.Semaphore
     generation: asyncio.Semaphore
@@ -26,137 +26,162 @@ class StageSemaphores(NamedTuple):
 
 
 class Attempt:
-    """Its clock stops while it waits for a slot or for the model, because that time says only how busy they are."""
+    """One try at a row, which goes through set-up, generation and grading.
 
-    def __init__(self, seconds: float, slots: StageSemaphores) -> None:
-        self._seconds = self._left = seconds
-        self._allowed = seconds  # with every extension
-        self._external_seconds = (
-            0.0  # on the clock, but spent in the set-up or in waits for services that have ended
-        )
-        self._external_waits: list[
-            float
-        ] = []  # for each that goes on, the time on the clock from which it counts
-        self._slots = slots
-        self._held: asyncio.Semaphore | None = None
-        self._moving = asyncio.Lock()
-        self._over = False
-        self._clock: asyncio.Timeout | None = None
-        self._pauses = 0
-        self.hindrance = (
-            ""  # the proxy's refusal of the latest request, which may be what the rollout fails by
-        )
+    An attempt holds a slot of the stage that it is in. Its clock stops while it waits for a slot or
+    for the model, because that time says only how busy they are. The clock keeps running during the
+    set-up and while it waits for outside services, but that time is counted as *external*: if it is
+    most of the limit, a time-out is not blamed on the model's reply.
+    """
+
+    def __init__(self, seconds: float, stages: StageSemaphores) -> None:
+        self._time_limit = seconds
+        self._extended_limit = seconds
+        self._seconds_left = seconds  # up to date only while the clock is stopped
+        self._timeout: asyncio.Timeout | None = None
+        self._num_pauses = 0
+        # The external time of the set-up and of the waits that have ended.
+        self._external_seconds = 0.0
+        # For each wait that is still going on, the time on the clock from which it is external.
+        self._external_wait_starts: list[float] = []
+
+        self._stages = stages
+        self._stage: asyncio.Semaphore | None = None  # the one whose slot the attempt holds
+        self._stage_change_lock = asyncio.Lock()
+        self._has_ended = False
+
+        # Why the recording proxy rejected the latest request, which may be why the rollout fails.
+        self.proxy_error = ""
 
     async def run(self, rollout: Callable[[], Awaitable[Trajectory]]) -> Trajectory | Failure:
-        """The rollout is a task that is never waited for once cancelled, so it cannot hold on by ignoring that."""
-        await self._slots.setup.acquire()
-        self._held = self._slots.setup
-        task = asyncio.create_task(self._guarded(rollout))
+        """Waits for a set-up slot, and runs the rollout until it ends or its time is up.
+
+        The rollout is a task that is not awaited once it is cancelled, so it cannot hold up the run
+        by ignoring the cancellation.
+        """
+        await self._stages.setup.acquire()
+        self._stage = self._stages.setup
+        task = asyncio.create_task(self._run_catching_errors(rollout))
         try:
-            async with asyncio.timeout(self._seconds) as self._clock:
+            async with asyncio.timeout(self._time_limit) as self._timeout:
                 await asyncio.wait([task])
         except TimeoutError:
-            return self._time_out()
+            return self._timeout_failure()
         finally:
-            self._clock, self._over = None, True
-            self._hold(None)
+            self._timeout = None
+            self._has_ended = True
+            self._release_slot()
             task.cancel()
         return task.result()
 
-    async def _guarded(self, rollout: Callable[[], Awaitable[Trajectory]]) -> Trajectory | Failure:
+    async def enter_generation(self) -> None:
+        """Moves from set-up to generation. Raises `CancelledError` if the attempt has ended.
+
+        The set-up slot is kept until a generation slot is free, so that no more episodes stand
+        ready than there are set-up slots.
+        """
+        async with self._stage_change_lock:
+            if self._stage is self._stages.setup:
+                self._external_seconds = self._seconds_past(0)
+                await self._enter(self._stages.generation)
+            if self._has_ended:
+                raise asyncio.CancelledError
+
+    async def enter_grading(self) -> None:
+        """Moves to grading.
+
+        The current slot is freed first, so slow graders never stall sampling.
+        """
+        async with self._stage_change_lock:
+            if self._stage is not self._stages.grading:
+                self._release_slot()
+                await self._enter(self._stages.grading)
+
+    def seconds_left(self) -> float:
+        """Returns the time until the attempt times out."""
+        with self.paused():
+            return self._seconds_left
+
+    def extend(self, seconds: float) -> None:
+        """Adds time to the clock, for work that has a time limit of its own."""
+        with self.paused():
+            self._seconds_left += seconds
+            self._extended_limit += seconds
+
+    @contextlib.contextmanager
+    def external(self, after: float) -> Iterator[None]:
+        """Counts the time that the block takes beyond `after` seconds as external."""
+        start = self._seconds_past(0) + after
+        self._external_wait_starts.append(start)
+        try:
+            yield
+        finally:
+            self._external_wait_starts.remove(start)
+            self._external_seconds += self._seconds_past(start)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stops the clock for the length of the block. Several pauses may overlap."""
+        loop = asyncio.get_running_loop()
+        if self._timeout and not self._timeout.expired():
+            deadline = self._timeout.when()
+            if deadline is not None:
+                self._seconds_left = deadline - loop.time()
+                self._timeout.reschedule(None)
+        self._num_pauses += 1
+        try:
+            yield
+        finally:
+            self._num_pauses -= 1
+            if self._timeout and not self._timeout.expired() and not self._num_pauses:
+                self._timeout.reschedule(loop.time() + self._seconds_left)
+
+    async def _run_catching_errors(
+        self, rollout: Callable[[], Awaitable[Trajectory]]
+    ) -> Trajectory | Failure:
         attempt_clock.current.set(self)
         try:
             return await rollout()
         except (FatalError, KeyboardInterrupt, GeneratorExit):
             raise
-        except (
-            BaseException
-        ) as error:  # a user's code may exit, and math-verify's time-out is no Exception
-            left_out = is_external_fault(error, proxy_refused=bool(self.hindrance))
-            return Failure(cause_of(error), isinstance(error, GraderTimeoutError), left_out)
+        # A user's code may call `sys.exit`, and math-verify's time-out is not an `Exception`.
+        except BaseException as error:
+            return Failure(
+                cause_of(error),
+                timed_out=isinstance(error, GraderTimeoutError),
+                left_out=is_external_fault(error, proxy_refused=bool(self.proxy_error)),
+            )
 
-    def _time_out(self) -> Failure:
-        """The reply is not to blame if the set-up and services took most of the time."""
+    def _timeout_failure(self) -> Failure:
         cause = (
-            f"the environment took more than {self._seconds:g} s in one episode (rollout.timeout)"
+            f"the environment took more than {self._time_limit:g} s in one episode "
+            "(rollout.timeout)"
         )
-        if self.hindrance:
-            cause += f": {self.hindrance}"
-        external_seconds = self._external_seconds + sum(
-            map(self._seconds_since, self._external_waits)
-        )
-        return Failure(cause, timed_out=True, left_out=external_seconds > self._allowed / 2)
-
-    async def enter_generation(self) -> None:
-        """It keeps its set-up slot until it has the next, so that no more episodes stand ready than those slots."""
-        async with self._moving:
-            if self._held is self._slots.setup:
-                self._external_seconds = self._seconds_since(0)
-                await self._enter(self._slots.generation)
-            if self._over:
-                raise asyncio.CancelledError
-
-    async def enter_grading(self) -> None:
-        """It gives up its slot first, so that slow graders never hold up sampling."""
-        async with self._moving:
-            if self._held is not self._slots.grading:
-                self._hold(None)
-                await self._enter(self._slots.grading)
+        if self.proxy_error:
+            cause += f": {self.proxy_error}"
+        ongoing_seconds = sum(map(self._seconds_past, self._external_wait_starts))
+        is_mostly_external = self._external_seconds + ongoing_seconds > self._extended_limit / 2
+        return Failure(cause, timed_out=True, left_out=is_mostly_external)
 
     async def _enter(self, stage: asyncio.Semaphore) -> None:
         with self.paused():
             await stage.acquire()
-        self._hold(stage)
-        if self._over:
-            self._hold(None)
+        self._release_slot()
+        self._stage = stage
+        # A rollout that ignores its cancellation must not keep a slot.
+        if self._has_ended:
+            self._release_slot()
 
-    def _hold(self, stage: asyncio.Semaphore | None) -> None:
-        if self._held:
-            self._held.release()
-        self._held = stage
+    def _release_slot(self) -> None:
+        if self._stage:
+            self._stage.release()
+        self._stage = None
 
-    def seconds_left(self) -> float:
-        with self.paused():
-            return self._left
-
-    def extend(self, seconds: float) -> None:
-        """For work that a limit of its own bounds."""
-        with self.paused():
-            self._left += seconds
-            self._allowed += seconds
-
-    def _seconds_since(self, start: float) -> float:
-        """Returns how far the clock has run past `start` seconds, or 0."""
-        deadline = self._clock.when() if self._clock else None
-        left = self._left if deadline is None else deadline - asyncio.get_running_loop().time()
-        return max(0, self._allowed - left - start)
-
-    @contextlib.contextmanager
-    def external(self, after: float) -> Iterator[None]:
-        """Counts the time that the body takes beyond `after` seconds as a service's."""
-        start = self._seconds_since(0) + after
-        self._external_waits.append(start)
-        try:
-            yield
-        finally:
-            self._external_waits.remove(start)
-            self._external_seconds += self._seconds_since(start)
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Pauses may overlap."""
-        loop = asyncio.get_running_loop()
-        if (
-            self._clock
-            and not self._clock.expired()
-            and (deadline := self._clock.when()) is not None
-        ):
-            self._left = deadline - loop.time()
-            self._clock.reschedule(None)
-        self._pauses += 1
-        try:
-            yield
-        finally:
-            self._pauses -= 1
-            if self._clock and not self._clock.expired() and not self._pauses:
-                self._clock.reschedule(loop.time() + self._left)
+    def _seconds_past(self, start: float) -> float:
+        """Returns how far the clock has run past `start` seconds, or 0 if it has not."""
+        deadline = self._timeout.when() if self._timeout else None
+        if deadline is None:
+            seconds_left = self._seconds_left
+        else:
+            seconds_left = deadline - asyncio.get_running_loop().time()
+        return max(0, self._extended_limit - seconds_left - start)

@@ -1,4 +1,4 @@
-"""The rollout of a text environment: the model and the environment take turns."""
+"""The rollout of a text environment, in which the model and the environment take turns."""
 
 import asyncio
 import contextlib
@@ -17,37 +17,40 @@ from tinsmith.system.terminal import shortened
 
 logger = logging.getLogger(__name__)
 
-_closing: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
+# The event loop holds its tasks only weakly, so these are kept here until they are done.
+_closing_tasks: set[asyncio.Task[None]] = set()
 
 
 async def run_text_episode(
     environments: EnvironmentRegistry, row: Row, policy: Recorder, max_turns: int | None = None
 ) -> Trajectory:
-    """`max_turns` cuts the episode short, and the environment is not told of it."""
+    """Runs one episode of a row's environment.
+
+    `max_turns` can cut the episode short of the environment's own limit, without telling it.
+    """
     episode = await environments.open(row)
     messages = list(episode.prompt)
-    seen = len(messages)  # how many of them the model has read or written
+    num_seen = len(messages)  # how many messages the model has read or written
     out_of_context = False
     policy.wrong_reward = episode.wrong_reward or 0.0
     policy.trajectory_so_far = lambda: episode_trajectory(
         episode, policy, messages, out_of_context=out_of_context
     )
     with close_on_failure(episode):
-        for left in reversed(range(min(episode.max_turns, max_turns or episode.max_turns))):
+        num_turns = min(episode.max_turns, max_turns or episode.max_turns)
+        for turn_number in range(1, num_turns + 1):
             try:
                 reply = await policy(messages, row.tools, episode.stop)
             except OutOfContextError:
                 if not policy.turns:
                     raise
                 out_of_context = True
-                messages[seen:] = [
-                    _shortened(each, max_unchecked_bytes(policy.max_context))
-                    for each in messages[seen:]
-                ]
+                max_length = max_unchecked_bytes(policy.max_context)
+                messages[num_seen:] = [_truncate(each, max_length) for each in messages[num_seen:]]
                 break
             messages.append(reply.message)
-            seen = len(messages)
-            if not left:
+            num_seen = len(messages)
+            if turn_number == num_turns:
                 await policy.attempt.enter_grading()
             step = await episode.step(reply.text)
             policy.add_reward(step.reward)
@@ -57,15 +60,18 @@ async def run_text_episode(
         await policy.attempt.enter_grading()
     policy.graded = True
     metrics = await episode.close()
-    # An episode that fills the context before it earns anything must not fare better than a wrong answer.
+    # An episode that fills the context before it earns anything must not fare better than a wrong
+    # answer, so it counts as ungraded.
     graded = not out_of_context or any(turn.reward for turn in policy.turns)
     return dataclasses.replace(policy.trajectory_so_far(), metrics=metrics, graded=graded)
 
 
-def _shortened(observation: Mapping[str, Any], most: int) -> Mapping[str, Any]:
-    """Keeps both ends of an observation that did not fit, since a run holds and saves a batch of transcripts."""
+def _truncate(observation: Mapping[str, Any], max_length: int) -> Mapping[str, Any]:
+    """Keeps only both ends of a huge observation, because a run holds and saves its transcripts."""
     text = message_text(observation)
-    return observation if len(text) <= most else {**observation, "content": shortened(text, most)}
+    if len(text) <= max_length:
+        return observation
+    return {**observation, "content": shortened(text, max_length)}
 
 
 def episode_trajectory(
@@ -84,16 +90,21 @@ def episode_trajectory(
 
 @contextlib.contextmanager
 def close_on_failure(episode: Episode) -> Iterator[None]:
+    """Closes the episode in the background if the block raises or is cancelled.
+
+    An environment that has hung or failed may hang in `close` too, and must hide neither the error
+    nor a cancellation.
+    """
     try:
         yield
     except BaseException:
-        # An environment that has hung or failed may hang here too, and must hide neither the cause nor a cancellation.
-        _closing.add(task := asyncio.create_task(_close(episode)))
-        task.add_done_callback(_closing.discard)
+        task = asyncio.create_task(_close_quietly(episode))
+        _closing_tasks.add(task)
+        task.add_done_callback(_closing_tasks.discard)
         raise
 
 
-async def _close(episode: Episode) -> None:
+async def _close_quietly(episode: Episode) -> None:
     try:
         await episode.close()
     except Exception:

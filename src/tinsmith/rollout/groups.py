@@ -1,4 +1,4 @@
-"""Runs the attempts at a row, with a bound on how many are in each stage over all rows."""
+"""Runs groups of attempts, with a limit on how many attempts of all groups are in each stage."""
 
 import asyncio
 import dataclasses
@@ -17,89 +17,101 @@ from tinsmith.rollout.trajectory import Failure, Group, Trajectory
 from tinsmith.system.tasks import gather_or_cancel
 
 
-class _Watched:
-    """Remembers a fault of the sampler, which is the run's and not the rollout's, even if the rollout hides it."""
+class _ErrorTrackingClient:
+    """A `SamplingClient` that remembers a sampling error, even if the rollout swallows it.
 
-    def __init__(self, source: SamplingClient) -> None:
-        self.fault: Exception | None = None
-        self._source = source
+    Such an error must stop the run, and not merely fail one attempt.
+    """
+
+    def __init__(self, client: SamplingClient) -> None:
+        self.error: Exception | None = None
+        self._client = client
 
     async def score(self, tokens: Array, last_n: int) -> Array:
-        return await self._source.score(tokens, last_n)
+        return await self._client.score(tokens, last_n)
 
     async def sample(self, prompt: Array, params: SamplingParams) -> Sample:
         try:
-            return await self._source.sample(prompt, params)
+            return await self._client.sample(prompt, params)
         except Exception as error:
-            self.fault = error
+            self.error = error
             raise
 
 
 class RolloutRunner:
+    """Runs a `Rollout` several times for each row. `base_client` samples from the base model."""
+
     def __init__(
         self,
         settings: RolloutSettings,
         rollout: Rollout,
         tokenizer: Tokenizer,
         context_length: int,
-        base: SamplingClient,
+        base_client: SamplingClient,
     ) -> None:
-        """`base` has the weights of the base model."""
         self.settings = settings
         self._max_context = settings.context(context_length)
         self.prompt_builder = PromptBuilder(tokenizer, settings.chat_template_kwargs)
         self._rollout = rollout
-        self._base = base
-        bounds = settings.setup_concurrency, settings.concurrency, settings.grading_concurrency
-        self._slots = StageSemaphores(
-            *(asyncio.Semaphore(bound or settings.concurrency) for bound in bounds)
+        self._base_client = base_client
+        self._stages = StageSemaphores(
+            setup=asyncio.Semaphore(settings.setup_concurrency or settings.concurrency),
+            generation=asyncio.Semaphore(settings.concurrency),
+            grading=asyncio.Semaphore(settings.grading_concurrency or settings.concurrency),
         )
 
-    async def group(self, row: Row, source: SamplingClient, seed: Sequence[int]) -> Group:
-        attempts = range(self.settings.n_samples_per_prompt)
+    async def group(self, row: Row, sampling_client: SamplingClient, seed: Sequence[int]) -> Group:
+        """Runs all the attempts at a row concurrently. Each one's seed is `seed` and its index."""
         outcomes = await gather_or_cancel(
-            self._attempt(row, source, (*seed, index)) for index in attempts
+            self._run_attempt(row, sampling_client, (*seed, index))
+            for index in range(self.settings.n_samples_per_prompt)
         )
-        trajectories = [each for each in outcomes if isinstance(each, Trajectory)]
-        failures = [each if isinstance(each, Failure) else each.failure for each in outcomes]
-        return Group(row, trajectories, [failure for failure in failures if failure])
+        trajectories = []
+        failures = []
+        for outcome in outcomes:
+            if isinstance(outcome, Failure):
+                failures.append(outcome)
+                continue
+            trajectories.append(outcome)
+            if outcome.failure:
+                failures.append(outcome.failure)
+        return Group(row, trajectories, failures)
 
-    async def _attempt(
-        self, row: Row, source: SamplingClient, seed: Sequence[int]
+    async def _run_attempt(
+        self, row: Row, sampling_client: SamplingClient, seed: Sequence[int]
     ) -> Trajectory | Failure:
-        attempt, watched, base = (
-            Attempt(self.settings.timeout, self._slots),
-            _Watched(source),
-            _Watched(self._base),
-        )
+        attempt = Attempt(self.settings.timeout, self._stages)
+        client = _ErrorTrackingClient(sampling_client)
+        base_client = _ErrorTrackingClient(self._base_client)
         policy = Recorder(
-            watched,
+            client,
             self.prompt_builder,
             self.settings.sampling,
             self._max_context,
             seed,
             attempt,
-            base,
+            base_client,
         )
         outcome = await attempt.run(lambda: self._rollout(row, policy))
-        if fault := watched.fault or base.fault:
-            raise fault
-        return _after_failure(outcome, policy) if isinstance(outcome, Failure) else outcome
+        sampling_error = client.error or base_client.error
+        if sampling_error:
+            raise sampling_error
+        return _resolve_failure(outcome, policy) if isinstance(outcome, Failure) else outcome
 
 
-def _after_failure(failure: Failure, policy: Recorder) -> Trajectory | Failure:
-    """Returns the trajectory that a failed attempt counts as, or the failure alone if the attempt is left out."""
+def _resolve_failure(failure: Failure, policy: Recorder) -> Trajectory | Failure:
+    """Returns the trajectory that a failed attempt counts as, or the failure if it is left out."""
     if not policy.graded and (failure.left_out or not policy.turns):
         return dataclasses.replace(failure, left_out=True)
-    so_far = policy.trajectory_so_far()
+    partial = policy.trajectory_so_far()
+    # The lists are copied, because a rollout that has timed out may still append to its own.
     trajectory = dataclasses.replace(
-        so_far,
-        turns=list(so_far.turns),  # a rollout that has timed out may still add to its own lists
-        messages=list(so_far.messages),
+        partial,
+        turns=list(partial.turns),
+        messages=list(partial.messages),
         failure=dataclasses.replace(failure, left_out=False),
     )
     if policy.graded:
         return trajectory
-    return trajectory.as_wrong(
-        min(policy.wrong_reward, trajectory.reward)
-    )  # failing undoes no earlier penalty
+    # Failing must not undo a penalty from an earlier turn.
+    return trajectory.as_wrong(min(policy.wrong_reward, trajectory.reward))

@@ -1,4 +1,8 @@
-"""Makes the tokens that the model sees of a conversation, keeping the ids of the replies that it drew."""
+"""Tokenizes each turn's prompt so that earlier replies keep the token ids that were sampled.
+
+Encoding a reply's text again may give other tokens than the model sampled. Training would then see
+a context that the model never had, and consecutive turns could not be joined into one sequence.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,96 +20,99 @@ from tinsmith.core.training import Array
 
 
 @dataclass(frozen=True, eq=False)
-class Spelled:
-    """A text, and one of the many lists of tokens that spell it."""
+class TokenizedText:
+    """A text, and one of the many token sequences that decode to it."""
 
     text: str
     tokens: Array
-    escaped: tuple[int, ...] = ()  # the offsets of the delimiters that are spelled as ordinary text
-    sampled_delimiters: frozenset[int] = (
-        frozenset()
-    )  # the offsets of those that the model wrote as their own tokens
+    # The offsets in `text` of the delimiters that are encoded as ordinary text.
+    escaped: tuple[int, ...] = ()
+    # The offsets of the delimiters that the model sampled as their own tokens.
+    sampled_delimiters: frozenset[int] = frozenset()
 
-    def begins(self, other: RenderedText) -> bool:
-        """Says whether these tokens can stand for the start of the other text.
+    def is_prefix_of(self, rendered: RenderedText) -> bool:
+        """Returns whether these tokens can stand for the start of a rendered text.
 
-        Both must keep the same delimiters as text, apart from the sampled ones: those come back within a message.
+        Both must have the same delimiters as ordinary text. Sampled delimiters are an exception:
+        they come back within a message, and so are escaped in the rendered text.
         """
-        if not other.text.startswith(self.text):
+        if not rendered.text.startswith(self.text):
             return False
-        shared = [offset for offset in other.escaped if offset < len(self.text)]
-        return (
-            tuple(offset for offset in shared if offset not in self.sampled_delimiters)
-            == self.escaped
+        escaped = tuple(
+            offset
+            for offset in rendered.escaped
+            if offset < len(self.text) and offset not in self.sampled_delimiters
         )
+        return escaped == self.escaped
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Prompt(Spelled):
-    reply: ReplyFormat
+class TokenizedPrompt(TokenizedText):
+    """A turn's prompt, and how to parse the reply to it."""
+
+    reply_format: ReplyFormat
 
 
 class PromptBuilder:
-    """The template alone decides a prompt's text. Threads may share one."""
+    """Builds prompts whose text is decided by the chat template alone. It is thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, variables: Mapping[str, Any]) -> None:
         self.tokenizer = tokenizer
         self.template = get_chat_template(tokenizer)
-        self.template.check([], [], variables)
+        self.template.check_variables(variables)
         self.variables = variables
 
     def prompt(
         self,
         messages: Messages,
         tools: Sequence[Mapping[str, Any]] = (),
-        known: Sequence[Spelled] = (),
+        known: Sequence[TokenizedText] = (),
         must_call: bool | str = False,
         *,
         max_tokens: int | None = None,
         is_row: bool = False,
-    ) -> Prompt:
-        """Reuses the tokens of the longest `known` text that the prompt starts with, and encodes only the rest.
+    ) -> TokenizedPrompt:
+        """Renders and tokenizes a conversation.
 
-        A prompt far over `max_tokens` raises `TooLongError`. A data set's row is refused if it is already templated.
+        The tokens of the longest `known` text that the prompt starts with are reused, and only the
+        rest is encoded. A prompt far over `max_tokens` raises `TooLongError`. A data set's row
+        (`is_row`) raises `UserError` if it has been through the chat template already.
         """
         template = self.template
-        conversation, offered = parse_conversation(messages, tools)
+        conversation, schemas = parse_conversation(messages, tools)
         if is_row:
             template.pretemplated_detector.refuse_undeclared(conversation)
         rendered = template.render(
-            conversation, offered, variables=self.variables, max_tokens=max_tokens
+            conversation, schemas, variables=self.variables, max_tokens=max_tokens
         )
-        forced = template.call_start(rendered.text, offered, must_call)
-        reply = template.reply_format(offered, template.reasoning_prefill(rendered.text) + forced)
-        rendered += template.escaper.as_text(forced)
-        start = max(
-            (each for each in known if each.begins(rendered)),
-            key=lambda each: len(each.text),
-            default=None,
-        )
-        if start is None:
-            return Prompt(
-                rendered.text,
-                np.array(template.escaper.encode(rendered), np.int64),
-                rendered.escaped,
-                reply=reply,
-            )
-        rest = template.escaper.encode(rendered.after(len(start.text)), continuation=True)
-        tokens = np.concatenate([start.tokens, np.array(rest, np.int64)])
-        escaped = tuple(
-            offset for offset in rendered.escaped if offset not in start.sampled_delimiters
-        )
-        return Prompt(rendered.text, tokens, escaped, start.sampled_delimiters, reply=reply)
+        call_prefill = template.tool_call_prefill(rendered.text, schemas, must_call)
+        prefill = template.reasoning_prefill(rendered.text) + call_prefill
+        reply_format = template.reply_format(schemas, prefill)
+        rendered += template.escaper.as_text(call_prefill)
 
-    def extended(self, prompt: Prompt, sampled: Array) -> Spelled:
-        """Returns the prompt followed by tokens that the model drew after it."""
+        prefixes = [each for each in known if each.is_prefix_of(rendered)]
+        if not prefixes:
+            tokens = np.array(template.escaper.encode(rendered), np.int64)
+            return TokenizedPrompt(
+                rendered.text, tokens, rendered.escaped, reply_format=reply_format
+            )
+        prefix = max(prefixes, key=lambda each: len(each.text))
+        new_tokens = template.escaper.encode(rendered.after(len(prefix.text)), continuation=True)
+        tokens = np.concatenate([prefix.tokens, np.array(new_tokens, np.int64)])
+        escaped = tuple(each for each in rendered.escaped if each not in prefix.sampled_delimiters)
+        return TokenizedPrompt(
+            rendered.text, tokens, escaped, prefix.sampled_delimiters, reply_format=reply_format
+        )
+
+    def append_reply(self, prompt: TokenizedPrompt, reply_tokens: Array) -> TokenizedText:
+        """Returns the prompt followed by the tokens that the model sampled after it."""
         escaper = self.template.escaper
-        written = escaper.as_sampled(sampled.tolist())
-        whole_tokens = set(escaper.as_text(written.text).escaped).difference(written.escaped)
-        delimiters = prompt.sampled_delimiters.union(
-            len(prompt.text) + offset for offset in whole_tokens
+        reply = escaper.decode(reply_tokens.tolist())
+        all_delimiters = set(escaper.as_text(reply.text).escaped)
+        reply_delimiters = all_delimiters.difference(reply.escaped)
+        sampled_delimiters = prompt.sampled_delimiters.union(
+            len(prompt.text) + offset for offset in reply_delimiters
         )
-        whole = RenderedText(prompt.text, prompt.escaped) + written
-        return Spelled(
-            whole.text, np.concatenate([prompt.tokens, sampled]), whole.escaped, delimiters
-        )
+        joined = RenderedText(prompt.text, prompt.escaped) + reply
+        tokens = np.concatenate([prompt.tokens, reply_tokens])
+        return TokenizedText(joined.text, tokens, joined.escaped, sampled_delimiters)

@@ -1,4 +1,4 @@
-"""The policy that a rollout talks to: it answers any conversation, and records each call as tokens."""
+"""The policy that a rollout talks to, which replies to any conversation and records the tokens."""
 
 import asyncio
 import dataclasses
@@ -16,64 +16,76 @@ from tinsmith.core.rows import Messages, Row
 from tinsmith.core.sampling import Sample, SamplingParams
 from tinsmith.core.service import SamplingClient
 from tinsmith.rollout.attempt import Attempt
-from tinsmith.rollout.prompt_builder import Prompt, PromptBuilder, Spelled
+from tinsmith.rollout.prompt_builder import PromptBuilder, TokenizedPrompt, TokenizedText
 from tinsmith.rollout.trajectory import Trajectory, Turn
 
 
 class OutOfContextError(UserError):
-    """The conversation leaves no room for a reply."""
+    """The conversation fills the context, so that not even one token of a reply fits."""
 
 
 @dataclass(frozen=True)
 class Reply:
-    """Neither has the token that ended the turn. Put `message` in the history, so that its ids are kept."""
+    """One reply of the model. Its text and its message lack the token that ended the turn."""
 
-    text: str  # ends with the stop string, if there was one
-    message: Mapping[str, Any]  # may go a little further, to the end of that string's last token
-    parts: Sequence[Part]  # `text` as reasoning, content and, if there were tools, calls
+    # The text ends with the stop string, if one ended the reply.
+    text: str
+    # The message to put in the history, so that the sampled ids are kept. It may go a little
+    # further than `text`, to the end of the stop string's last token.
+    message: Mapping[str, Any]
+    # The text split into reasoning, content and, if there were tools, calls.
+    parts: Sequence[Part]
     turn: Turn
     sample: Sample
     params: SamplingParams
-    spelled: Spelled  # the context and the reply
+    prompt_and_reply: TokenizedText
 
     @property
     def content(self) -> str:
-        """What it says beside its reasoning and its calls."""
+        """The reply's text without its reasoning and its tool calls."""
         return "".join(part.text for part in self.parts if isinstance(part, Content))
 
 
 class Recorder:
-    """One attempt's calls. The n-th call's seed depends on `seed` and n alone. The first one ends the set-up."""
+    """Samples the replies of one attempt, and records each as a `Turn`.
+
+    Calling it runs `prompt`, `sample` and `record`. They are also offered separately, for replies
+    that share a prompt or that may never be read. The first prompt ends the attempt's set-up. The
+    seed of the n-th reply depends only on `seed` and n.
+    """
 
     def __init__(
         self,
-        source: SamplingClient,
+        sampling_client: SamplingClient,
         prompt_builder: PromptBuilder,
         params: SamplingParams,
         max_context: int,
         seed: Sequence[int],
         attempt: Attempt,
-        base: SamplingClient,
+        base_client: SamplingClient,
     ) -> None:
         self.turns: list[Turn] = []
-        self._source = source
         self.prompt_builder = prompt_builder
         self.params = params
         self.max_context = max_context
-        self._seeds = (_seed_of(*seed, call) for call in itertools.count())
         self.attempt = attempt
-        self._base = base
-        self._known: list[Spelled] = []  # each turn's context and reply
-        # If the rollout fails, its trajectory is made from these.
+        self._sampling_client = sampling_client
+        self._base_client = base_client
+        self._seeds = (_derive_seed(*seed, index) for index in itertools.count())
+        self._recorded_texts: list[TokenizedText] = []  # each turn's prompt and reply
+
+        # A rollout keeps these three up to date. If it fails, its trajectory is made from them.
         self.trajectory_so_far: Callable[[], Trajectory] = lambda: Trajectory(self.turns)
         self.wrong_reward = 0.0
-        self.graded = False  # whether every reward is in, and only clearing up is left
+        self.graded = False  # whether every reward is in, and only cleaning up is left
 
     async def __call__(
         self, messages: Messages, tools: Sequence[Mapping[str, Any]] = (), stop: Sequence[str] = ()
     ) -> Reply:
+        """Samples and records a reply to the conversation."""
         seed = self.next_seed()
-        reply = await self.sample(await self.prompt(messages, tools), seed, stop)
+        prompt = await self.prompt(messages, tools)
+        reply = await self.sample(prompt, seed, stop)
         self.record(reply)
         return reply
 
@@ -85,8 +97,8 @@ class Recorder:
         messages: Messages,
         tools: Sequence[Mapping[str, Any]] = (),
         must_call: bool | str = False,
-    ) -> Prompt:
-        """A call is this, `draw` and `record`. They are apart for replies that share a prompt, or may go unread."""
+    ) -> TokenizedPrompt:
+        """Builds a prompt on a worker thread. Raises `OutOfContextError` if it is far too long."""
         await self.attempt.enter_generation()
         try:
             with self.attempt.paused():
@@ -94,7 +106,7 @@ class Recorder:
                     self.prompt_builder.prompt,
                     messages,
                     tools,
-                    tuple(self._known),
+                    tuple(self._recorded_texts),
                     must_call,
                     max_tokens=self.max_context,
                 )
@@ -104,83 +116,96 @@ class Recorder:
             ) from None
 
     async def sample(
-        self, prompt: Prompt, seed: int, stop: Sequence[str] = (), max_tokens: int | None = None
+        self,
+        prompt: TokenizedPrompt,
+        seed: int,
+        stop: Sequence[str] = (),
+        max_tokens: int | None = None,
     ) -> Reply:
-        """`max_tokens` can only lower the run's."""
-        room = self.max_context - len(prompt.tokens)
-        if room < 1:
+        """Samples a reply without recording it. `max_tokens` can only lower the run's own limit."""
+        free_tokens = self.max_context - len(prompt.tokens)
+        if free_tokens < 1:
             raise OutOfContextError(
                 f"the prompt has {len(prompt.tokens)} tokens, "
-                f"so the context of {self.max_context} has no room "
-                "for a reply"
+                f"so the context of {self.max_context} has no room for a reply"
             )
+        token_limits = (self.params.max_tokens, max_tokens, free_tokens)
         params = dataclasses.replace(
             self.params,
-            max_tokens=min(self.params.max_tokens or room, max_tokens or room, room),
+            max_tokens=min(limit for limit in token_limits if limit),
             seed=seed,
             stop_strings=tuple(dict.fromkeys([*self.params.stop_strings, *stop])),
             stop_tokens=(*self.params.stop_tokens, *self.prompt_builder.template.stop_tokens),
         )
         with self.attempt.paused():
-            sample = await self._source.sample(prompt.tokens, params)
-
-        # The template writes its own end of turn. If that is the one that was drawn, the turns join all the same.
-        body = sample.tokens[:-1] if self._ends_with_a_token(sample, params) else sample.tokens
-        spelled = self.prompt_builder.extended(prompt, body)
-        written = spelled.text[len(prompt.text) :]
-        opening = prompt.reply.opening
-        end = min(
-            (written.find(each) + len(each) for each in params.stop_strings if each in written),
-            default=None,
-        )
-        return Reply(
-            opening + written[:end],
-            {"role": "assistant", "content": opening + written},
-            ReplyParser(prompt.reply).push(written[:end], sample.stop_reason),
-            Turn(prompt.tokens, sample.tokens, sample.logprobs, sample.stop_reason),
-            sample,
-            params,
-            spelled,
-        )
+            sample = await self._sampling_client.sample(prompt.tokens, params)
+        return self._to_reply(prompt, sample, params)
 
     def record(self, reply: Reply) -> None:
+        """Adds a reply to the turns, and lets later prompts reuse its tokens."""
         self.turns.append(reply.turn)
-        self._known.append(reply.spelled)
+        self._recorded_texts.append(reply.prompt_and_reply)
+
+    def add_reward(self, amount: float) -> None:
+        """Adds to the reward of the latest turn."""
+        turn = self.turns[-1]
+        self.turns[-1] = dataclasses.replace(turn, reward=turn.reward + amount)
 
     def for_base_model(self, params: SamplingParams) -> "Recorder":
-        """The base model, for a part that is not being learned. Its turns are its own."""
-        seed = [self.next_seed()]
+        """Returns a recorder on the base model, whose turns are its own and are not trained."""
         return Recorder(
-            self._base,
+            self._base_client,
             self.prompt_builder,
             params,
             self.max_context,
-            seed,
+            [self.next_seed()],
             self.attempt,
-            self._base,
+            self._base_client,
         )
 
-    def add_reward(self, amount: float) -> None:
-        """Credits the latest turn."""
-        self.turns[-1] = dataclasses.replace(self.turns[-1], reward=self.turns[-1].reward + amount)
+    def _to_reply(self, prompt: TokenizedPrompt, sample: Sample, params: SamplingParams) -> Reply:
+        # The stop token is dropped, because the template writes its own end of turn. If that is the
+        # token that was sampled, the turns still join into one sequence.
+        tokens = sample.tokens[:-1] if self._ends_with_stop_token(sample, params) else sample.tokens
+        prompt_and_reply = self.prompt_builder.append_reply(prompt, tokens)
+        sampled_text = prompt_and_reply.text[len(prompt.text) :]
+        text_to_stop = _cut_after_stop_string(sampled_text, params.stop_strings)
+        prefill = prompt.reply_format.prefill
+        return Reply(
+            text=prefill + text_to_stop,
+            message={"role": "assistant", "content": prefill + sampled_text},
+            parts=ReplyParser(prompt.reply_format).push(text_to_stop, sample.stop_reason),
+            turn=Turn(prompt.tokens, sample.tokens, sample.logprobs, sample.stop_reason),
+            sample=sample,
+            params=params,
+            prompt_and_reply=prompt_and_reply,
+        )
 
-    def _ends_with_a_token(self, sample: Sample, params: SamplingParams) -> bool:
-        """Which ids end a sample is for the model's config to say, so any stop without a stop string was one."""
+    def _ends_with_stop_token(self, sample: Sample, params: SamplingParams) -> bool:
         if sample.stop_reason == "length":
             return False
-        tokenizer, last = self.prompt_builder.tokenizer, int(sample.tokens[-1])
-        if last in params.stop_tokens:
+        if int(sample.tokens[-1]) in params.stop_tokens:
             return True
-        text = decode_tokens(tokenizer, sample.tokens.tolist())
+        # The model's config has stop tokens of its own, so any stop without a stop string was one.
+        text = decode_tokens(self.prompt_builder.tokenizer, sample.tokens.tolist())
         return not any(string in text for string in params.stop_strings)
 
 
+# Runs one attempt at a row. A text environment's episode is one, and so is each agent.
 Rollout: TypeAlias = Callable[[Row, Recorder], Awaitable[Trajectory]]
 
 
-def _seed_of(*indices: int) -> int:
-    """Of 31 bits, which any server takes. A hash keeps (1,) and (1, 0) apart, as numpy's seed sequences do not."""
-    digest = hashlib.blake2b(
-        repr([int(index) for index in indices]).encode(), digest_size=4
-    ).digest()
+def _cut_after_stop_string(text: str, stop_strings: Sequence[str]) -> str:
+    """Returns the text up to the earliest end of a stop string, or all of it if it has none."""
+    ends = [text.find(stop) + len(stop) for stop in stop_strings if stop in text]
+    return text[: min(ends, default=len(text))]
+
+
+def _derive_seed(*indices: int) -> int:
+    """Hashes indices into a seed of 31 bits, which any server accepts.
+
+    NumPy's seed sequences would not do, because they give the same seed for (1,) and (1, 0).
+    """
+    key = repr([int(index) for index in indices]).encode()
+    digest = hashlib.blake2b(key, digest_size=4).digest()
     return int.from_bytes(digest) >> 1

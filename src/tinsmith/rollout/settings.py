@@ -11,6 +11,8 @@ from tinsmith.core.settings import Settings
 
 
 class RolloutSettings(Settings):
+    """How attempts are sampled, and how many run at once."""
+
     n_samples_per_prompt: int = Field(8, ge=1, le=limits.MAX_SAMPLES)
     """Attempts in a group."""
     max_tokens: int = Field(1024, ge=1)
@@ -20,12 +22,11 @@ class RolloutSettings(Settings):
     temperature: float = Field(1.0, ge=0, le=limits.FLOAT32_MAX)
     """0 is greedy."""
     top_p: float = Field(1.0, gt=0, le=1)
-    """Draws from the likeliest tokens whose probabilities add up to this."""
+    """Samples from the likeliest tokens whose probabilities add up to this."""
     top_k: int = -1
-    """Draws from this many of the likeliest tokens. -1 keeps every token."""
-    stop: list[str] = Field(
-        default_factory=list, max_length=limits.MAX_STOPS // 2
-    )  # an environment adds its own
+    """Samples from this many of the likeliest tokens. -1 keeps every token."""
+    # The other half of the sampler's limit is left for the environment's stop strings.
+    stop: list[str] = Field(default_factory=list, max_length=limits.MAX_STOPS // 2)
     """Strings that end a turn, besides the environment's own."""
     timeout: float = Field(600.0, gt=0)
     """Seconds that an attempt may spend outside the model."""
@@ -36,32 +37,34 @@ class RolloutSettings(Settings):
     grading_concurrency: int | None = Field(None, ge=1)
     """Attempts that are being graded at once. Unset, `concurrency`."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """The template's variables, such as `{ enable_thinking = false }`. One that it lacks is refused."""
+    """The template's variables, such as `{ enable_thinking = false }`.
+
+    One that it lacks is refused.
+    """
 
     @field_validator("top_k")
     @classmethod
-    def _positive_or_off(cls, top_k: int) -> int:
+    def _check_top_k(cls, top_k: int) -> int:
         if top_k < 1 and top_k != -1:
             raise ValueError(f"should be positive, or -1 to keep every token, not {top_k}")
         return top_k
 
     @field_validator("stop")
     @classmethod
-    def _within_the_samplers_limit(cls, stop: list[str]) -> list[str]:
-        if not all(
-            1 <= len(string.encode(errors="replace")) <= limits.MAX_STOP_BYTES for string in stop
-        ):
+    def _check_stop_sizes(cls, stop: list[str]) -> list[str]:
+        sizes = [len(string.encode(errors="replace")) for string in stop]
+        if not all(1 <= size <= limits.MAX_STOP_BYTES for size in sizes):
             raise ValueError(f"each string should have 1 to {limits.MAX_STOP_BYTES} bytes")
         return stop
 
     @model_validator(mode="after")
-    def _greedy_has_no_cut(self) -> Self:
+    def _reject_filters_if_greedy(self) -> Self:
         if self.temperature == 0:
             self.reject_ineffective(["top_p", "top_k"], "temperature is above 0")
         return self
 
     def context(self, context_length: int) -> int:
-        """Returns the most tokens in a turn together with its prompt, on a model with this context."""
+        """Returns the most tokens in a prompt and its reply, for a model with this context."""
         if self.max_context and self.max_context > context_length:
             raise UserError(
                 f"rollout.max_context is {self.max_context}, "
@@ -70,12 +73,16 @@ class RolloutSettings(Settings):
         return self.max_context or context_length
 
     def longest_prompt(self, context_length: int) -> int:
-        """The longest prompt leaves room for a whole turn, or for half of the context if a turn may be longer."""
+        """Returns the most tokens in a row's prompt.
+
+        The context must also fit a reply of `max_tokens`, or of half the context if that is less.
+        """
         context = self.context(context_length)
         return context - min(self.max_tokens, context // 2)
 
     @property
     def sampling(self) -> SamplingParams:
+        """The sampling parameters that every turn starts from."""
         return SamplingParams(
             self.max_tokens, self.temperature, self.top_k, self.top_p, stop_strings=tuple(self.stop)
         )

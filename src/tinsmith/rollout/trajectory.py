@@ -1,4 +1,4 @@
-"""What an episode leaves behind: each of the model's turns, as the tokens that it saw and the tokens that it drew."""
+"""The results of rollouts: turns as tokens, the sequences to train on, failures and groups."""
 
 import dataclasses
 import functools
@@ -14,73 +14,80 @@ from tinsmith.core.training import Array
 
 @dataclass(frozen=True, eq=False)
 class Turn:
-    """One call of the model. `logprobs` are the sampler's, one for each of `tokens`."""
+    """One call of the model: the tokens that it saw, and the tokens that it sampled."""
 
-    context: Array
-    tokens: Array
-    logprobs: Array
+    context: Array  # [prompt_length]
+    tokens: Array  # [reply_length]
+    logprobs: Array  # [reply_length], as the sampler reported them
     stop_reason: StopReason
     reward: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """One sequence to train on. `sampled` marks the tokens that the model drew, and the last token is one of them."""
+    """One sequence to train on, made of turns that extend one another. It ends with a reply."""
 
-    tokens: Array
-    sampled: Array
-    turns: tuple[int, ...] = ()  # the places of the turns that were joined to make it
+    tokens: Array  # [length]
+    sampled: Array  # [length], true for the tokens that the model sampled
+    turns: tuple[int, ...] = ()  # the indices of the turns that were joined to make it
 
 
 def join_turns(turns: Iterable[tuple[Array, Array]]) -> list[Segment]:
-    """Each is a context and a reply. One extends the longest segment so far that its context begins with, if any."""
+    """Joins turns, given as (context, reply) tokens, into as few sequences as their order allows.
+
+    A turn extends the longest segment so far that its context starts with, or else starts a new
+    one.
+    """
     segments: list[Segment] = []
-    for turn, (context, reply) in enumerate(turns):
-        tokens, sampled = (
-            np.concatenate([context, reply]),
-            np.arange(len(context) + len(reply)) >= len(context),
-        )
-        extended = [at for at, each in enumerate(segments) if _begins_with(context, each.tokens)]
-        if not extended:
-            segments.append(Segment(tokens, sampled, (turn,)))
+    for turn_index, (context, reply) in enumerate(turns):
+        tokens = np.concatenate([context, reply])
+        sampled = np.arange(len(tokens)) >= len(context)
+        prefixes = [segment for segment in segments if _starts_with(context, segment.tokens)]
+        if not prefixes:
+            segments.append(Segment(tokens, sampled, (turn_index,)))
             continue
-        at = max(extended, key=lambda at: len(segments[at].tokens))
-        sampled[: len(segments[at].tokens)] = segments[at].sampled
-        segments[at] = Segment(tokens, sampled, (*segments[at].turns, turn))
+        prefix = max(prefixes, key=lambda segment: len(segment.tokens))
+        sampled[: len(prefix.tokens)] = prefix.sampled
+        segments[segments.index(prefix)] = Segment(tokens, sampled, (*prefix.turns, turn_index))
     return segments
 
 
-def _begins_with(tokens: Array, start: Array) -> bool:
-    """Most that do not already differ at the end of `start`, which spares comparing a long common prefix."""
-    return (
-        len(tokens) >= len(start)
-        and tokens[len(start) - 1] == start[-1]
-        and (tokens[: len(start)] == start).all()
-    )
+def _starts_with(tokens: Array, prefix: Array) -> bool:
+    length = len(prefix)
+    # Most mismatches show at the prefix's last token, which spares comparing a long shared prompt.
+    if len(tokens) < length or tokens[length - 1] != prefix[-1]:
+        return False
+    return bool((tokens[:length] == prefix).all())
 
 
 @dataclass(frozen=True)
 class Failure:
-    """Why an attempt raised or timed out. It is `left_out` of training if the reply cannot have caused that."""
+    """Why an attempt raised or timed out."""
 
     cause: str
     timed_out: bool = False
+    # Whether the attempt is left out of training, as it is if the reply cannot have caused this.
     left_out: bool = True
 
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    """An array "for each token" has an entry for each sampled token, turn after turn, and none for any other."""
+    """The record of one episode. Its length is the number of tokens that the model sampled.
+
+    A *per-token array* has one entry for each of those tokens, turn after turn.
+    """
 
     turns: Sequence[Turn]
-    messages: Messages = ()  # for people to read
+    messages: Messages = ()  # the transcript, for people to read
     metrics: Mapping[str, float] = field(default_factory=dict)
-    out_of_context: bool = False  # the episode was not done, but there was no room for another turn
-    built_in: bool = (
-        False  # a built-in environment gives the rewards, and so defines a wrong answer and a pass
-    )
-    can_pass: bool = True  # false where the reward is no grade of the answer, whatever its values
-    graded: bool = True  # if not, its reward stands in for a grade, and is that of a wrong answer
+    # Whether the episode was not done, but no further turn fitted in the context.
+    out_of_context: bool = False
+    # Whether a built-in environment gave the rewards, and so defines a wrong answer and a pass.
+    built_in: bool = False
+    # False if the reward is not a grade of the answer, whatever its values.
+    can_pass: bool = True
+    # False if the reward is that of a wrong answer only because there is no real grade.
+    graded: bool = True
     failure: Failure | None = None
 
     def __len__(self) -> int:
@@ -88,48 +95,56 @@ class Trajectory:
 
     @property
     def reward(self) -> float:
+        """The sum of the turns' rewards."""
         return sum(turn.reward for turn in self.turns)
 
     @property
     def truncated(self) -> bool:
+        """Whether the episode ran out of context, or its last reply ran out of tokens."""
         return self.out_of_context or self.turns[-1].stop_reason == "length"
 
     @property
     def logprobs(self) -> Array:
+        """The sampler's log-probabilities, as a per-token array."""
         return np.concatenate([turn.logprobs for turn in self.turns])
 
     @functools.cached_property
     def segments(self) -> Sequence[Segment]:
+        """The sequences to train on."""
         return join_turns((turn.context, turn.tokens) for turn in self.turns)
 
     def as_wrong(self, reward: float) -> "Trajectory":
-        """Returns an ungraded copy whose whole reward is this one, on its last turn."""
+        """Returns an ungraded copy with this reward on its last turn, and none on the others."""
         turns = [dataclasses.replace(turn, reward=0.0) for turn in self.turns[:-1]]
         turns.append(dataclasses.replace(self.turns[-1], reward=reward))
         return dataclasses.replace(self, turns=turns, graded=False)
 
     def by_turn(self, array: Array) -> list[Array]:
-        """Cuts an array for each token into one for each turn."""
-        return np.split(array, np.cumsum([len(turn.tokens) for turn in self.turns])[:-1])
+        """Splits a per-token array into one array for each turn."""
+        turn_ends = np.cumsum([len(turn.tokens) for turn in self.turns])
+        return np.split(array, turn_ends[:-1])
 
     def by_segment(self, array: Array) -> list[Array]:
-        """Deals an array for each token out to the segments, whose turns may be interleaved."""
-        of_turn = self.by_turn(array)
-        return [
-            np.concatenate([of_turn[turn] for turn in segment.turns]) for segment in self.segments
-        ]
+        """Splits a per-token array into one for each segment, whose turns may be interleaved."""
+        turn_arrays = self.by_turn(array)
+        segment_arrays = []
+        for segment in self.segments:
+            segment_arrays.append(np.concatenate([turn_arrays[turn] for turn in segment.turns]))
+        return segment_arrays
 
     def from_segments(self, parts: Sequence[Array]) -> Array:
-        """Undoes `by_segment`."""
-        joined: Array = np.concatenate(parts)[
-            np.argsort(np.concatenate(self.by_segment(np.arange(len(self)))))
-        ]
-        return joined
+        """Joins one array for each segment into a per-token array, which undoes `by_segment`."""
+        token_indices = np.concatenate(self.by_segment(np.arange(len(self))))
+        array: Array = np.concatenate(parts)[np.argsort(token_indices)]
+        return array
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """The attempts at one row. A failure that is not `left_out` also has a trajectory, as that one's `failure`."""
+    """The attempts at one row.
+
+    A failure that is not `left_out` also has a trajectory, and is that trajectory's `failure`.
+    """
 
     row: Row
     trajectories: Sequence[Trajectory]
@@ -137,10 +152,12 @@ class Group:
 
     @property
     def left_out(self) -> list[Failure]:
+        """The failures of the attempts that have no trajectory."""
         return [failure for failure in self.failures if failure.left_out]
 
     @property
     def attempts(self) -> int:
+        """The number of attempts, with those that are left out."""
         return len(self.trajectories) + len(self.left_out)
 
     @property

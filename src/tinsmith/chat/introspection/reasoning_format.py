@@ -1,151 +1,173 @@
-"""Finds where a chat template takes an assistant's reasoning, and puts a message's reasoning there."""
+"""Finds where a chat template takes an assistant's reasoning, and the markup around it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from tinsmith.chat.introspection import dummy_chats
+from tinsmith.chat.introspection.dummy_chats import (
+    CALL_MESSAGE,
+    MARK,
+    MARKED_ANSWER,
+    QUESTION,
+    DummyRenderer,
+    before_mark,
+)
 from tinsmith.chat.messages import REASONING_FIELDS
 from tinsmith.chat.reply_parser import END_THINK, THINK
 
+# The values of `ReasoningFormat.place` that are not the name of a message's field.
 IN_TEXT = "in the text"
-NOT_SHOWN = "nowhere"  # the model writes it, but the template cuts it out of every message
-_IN_A_PART = "in a content part"
+NOT_SHOWN = "nowhere"  # The model writes reasoning, but the template cuts it from every message.
+_IN_CONTENT_PART = "in a content part"
 
-_THOUGHT = "zqthought"
+_REASONING_MARK = "zqthought"
 _THINKING_ON = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking"}
 
 
 @dataclass(frozen=True)
 class ReasoningFormat:
-    """A reply with reasoning is written as `before`, the reasoning, `after` and the answer.
+    """How a template writes a reply with reasoning: `before`, the reasoning, `after`, the answer.
 
-    `before` and `after` are empty where the template did not reveal them.
+    `before` and `after` are empty if the template did not reveal them.
     """
 
-    place: str  # the name of a message's field, or one of the places above
+    # Where the template reads reasoning: the name of a message's field, or a constant above.
+    place: str
     before: str = f"{THINK}\n"
     after: str = f"\n{END_THINK}\n\n"
-    needs_split: bool = False  # reasoning that is left in the text would be rendered wrongly
+    # Whether reasoning that is left in a message's text would be rendered wrongly.
+    needs_split: bool = False
 
     def split(self, text: str) -> tuple[str | None, str]:
-        """Returns the reasoning that a reply begins with, if any, and the rest. Reasoning may lack its end."""
-        opener = self.before.strip()
-        closer = self.after.strip()
-        if not (opener and closer):
-            return None, text
-        thought, closed, answer = text.partition(closer)
-        if thought.lstrip().startswith(opener):
-            thought = (
-                thought.lstrip().removeprefix(opener).removeprefix(self.before.partition(opener)[2])
-            )
-        elif (
-            not closed
-            or opener in thought
-            or not (thought.endswith("\n") or answer.startswith("\n"))
-        ):
-            return (
-                None,
-                text,
-            )  # without an opener, which a prompt may have held, only a closer at a line break counts
-        space_before, _, space_after = self.after.partition(closer)
-        return thought.removesuffix(space_before), answer.removeprefix(space_after)
+        """Returns the reasoning that a reply begins with (or None), and the rest of the reply.
 
-    def fields(self, reasoning: str, answer: str) -> dict[str, Any]:
-        """Returns the content and the other fields in which the template reads this reply."""
+        The reasoning may lack its closing tag, or its opening tag if the prompt had that.
+        """
+        start_tag = self.before.strip()
+        end_tag = self.after.strip()
+        if not (start_tag and end_tag):
+            return None, text
+        reasoning, has_end_tag, answer = text.partition(end_tag)
+        if reasoning.lstrip().startswith(start_tag):
+            space_after_start = self.before.partition(start_tag)[2]
+            reasoning = reasoning.lstrip().removeprefix(start_tag).removeprefix(space_after_start)
+        else:
+            # Without an opening tag, only a closing tag at a line break counts.
+            is_at_line_break = reasoning.endswith("\n") or answer.startswith("\n")
+            if not has_end_tag or start_tag in reasoning or not is_at_line_break:
+                return None, text
+        space_before_end, _, space_after_end = self.after.partition(end_tag)
+        return reasoning.removesuffix(space_before_end), answer.removeprefix(space_after_end)
+
+    def message_fields(self, reasoning: str, answer: str) -> dict[str, Any]:
+        """Returns the fields of an assistant message, as the template expects to read them."""
         if self.place == IN_TEXT:
             return {"content": self.before + reasoning + self.after + answer}
         if self.place == NOT_SHOWN:
             return {"content": answer}
-        if self.place == _IN_A_PART:
-            return {
-                "content": [
-                    {"type": "thinking", "thinking": reasoning},
-                    {"type": "text", "text": answer},
-                ]
-            }
+        if self.place == _IN_CONTENT_PART:
+            parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": answer}]
+            return {"content": parts}
         return {"content": answer, self.place: reasoning}
 
     def is_open(self, prompt: str) -> bool:
-        """Says whether the prompt has opened the reasoning for the model."""
-        return bool(self.before.strip()) and prompt.rstrip().endswith(self.before.strip())
+        """Returns whether the prompt ends by opening the reasoning for the model."""
+        start_tag = self.before.strip()
+        return bool(start_tag) and prompt.rstrip().endswith(start_tag)
 
     def is_closed(self, prompt: str) -> bool:
-        """Says whether the prompt has ended the reasoning, so that the model can write none."""
-        return bool(self.after.strip()) and prompt.rstrip().endswith(self.after.strip())
+        """Returns whether the prompt ends by closing the reasoning, so the model can write none."""
+        end_tag = self.after.strip()
+        return bool(end_tag) and prompt.rstrip().endswith(end_tag)
 
 
 def find_reasoning_format(
-    prober: dummy_chats.Prober, delimiters: Collection[int]
+    renderer: DummyRenderer, delimiters: Collection[int]
 ) -> ReasoningFormat | None:
-    """Returns None if the template has no place for reasoning."""
-    for place in (*REASONING_FIELDS, _IN_A_PART):
-        reply = dummy_chats.MARKED_ANSWER | ReasoningFormat(place).fields(
-            _THOUGHT, dummy_chats.MARK
-        )
-        found = []
-        for variables in ({}, _THINKING_ON):
-            text = prober.render(dummy_chats.QUESTION, reply, variables=variables)
-            is_printed_as_list = f"'{_THOUGHT}'" in text or f'"{_THOUGHT}"' in text
-            if _THOUGHT in text and not is_printed_as_list:
-                found.append(_format_of(prober, delimiters, place, text, variables))
-        if found:
-            return next((each for each in found if each.before), found[0])
-    for place in REASONING_FIELDS:
-        text = prober.render(
-            dummy_chats.QUESTION, {**dummy_chats.CALLING, place: _THOUGHT}, variables=_THINKING_ON
-        )
-        if _THOUGHT in text:
-            return _format_before_a_call(prober, place, text)
-    source = prober.tokenizer.chat_template
-    if THINK not in source and END_THINK not in source:
-        return None
-    reply = dummy_chats.MARKED_ANSWER | ReasoningFormat(IN_TEXT).fields(_THOUGHT, dummy_chats.MARK)
-    return ReasoningFormat(
-        IN_TEXT if _THOUGHT in prober.render(dummy_chats.QUESTION, reply) else NOT_SHOWN
+    """Returns the template's reasoning format, or None if it has no place for reasoning."""
+    return (
+        _find_format_before_answer(renderer, delimiters)
+        or _find_format_before_tool_call(renderer)
+        or _find_format_in_text(renderer)
     )
 
 
-def _format_before_a_call(prober: dummy_chats.Prober, place: str, text: str) -> ReasoningFormat:
-    """Reads the markup off `text`, from a template that shows reasoning only where a tool call follows it."""
-    head, _, tail = text.partition(_THOUGHT)
-    prompt = prober.render(dummy_chats.QUESTION, variables=_THINKING_ON, add_generation_prompt=True)
-    call = prober.render(
-        dummy_chats.QUESTION, dummy_chats.CALLING, variables=_THINKING_ON
-    ).removeprefix(prompt)
-    if head.startswith(prompt) and tail.endswith(call):
-        return ReasoningFormat(place, head.removeprefix(prompt), tail.removesuffix(call))
-    return ReasoningFormat(place, "", "")
+def _dummy_reply(reasoning_format: ReasoningFormat) -> dict[str, Any]:
+    return MARKED_ANSWER | reasoning_format.message_fields(_REASONING_MARK, MARK)
 
 
-def _format_of(
-    prober: dummy_chats.Prober,
+def _find_format_before_answer(
+    renderer: DummyRenderer, delimiters: Collection[int]
+) -> ReasoningFormat | None:
+    """Looks for a field or content part whose reasoning the template shows before an answer."""
+    for place in (*REASONING_FIELDS, _IN_CONTENT_PART):
+        reply = _dummy_reply(ReasoningFormat(place))
+        candidates = []
+        for variables in ({}, _THINKING_ON):
+            text = renderer.render(QUESTION, reply, variables=variables)
+            # A template that expects a string prints a list of parts as Python or JSON would.
+            is_printed_as_list = f"'{_REASONING_MARK}'" in text or f'"{_REASONING_MARK}"' in text
+            if _REASONING_MARK in text and not is_printed_as_list:
+                candidates.append(_read_markup(renderer, delimiters, place, text, variables))
+        if candidates:
+            return next((each for each in candidates if each.before), candidates[0])
+    return None
+
+
+def _find_format_before_tool_call(renderer: DummyRenderer) -> ReasoningFormat | None:
+    """Looks for a field whose reasoning the template shows only before a tool call."""
+    for place in REASONING_FIELDS:
+        reply = {**CALL_MESSAGE, place: _REASONING_MARK}
+        text = renderer.render(QUESTION, reply, variables=_THINKING_ON)
+        head, is_shown, tail = text.partition(_REASONING_MARK)
+        if not is_shown:
+            continue
+        prompt = renderer.render(QUESTION, variables=_THINKING_ON, add_generation_prompt=True)
+        without_reasoning = renderer.render(QUESTION, CALL_MESSAGE, variables=_THINKING_ON)
+        call = without_reasoning.removeprefix(prompt)
+        if head.startswith(prompt) and tail.endswith(call):
+            return ReasoningFormat(place, head.removeprefix(prompt), tail.removesuffix(call))
+        return ReasoningFormat(place, "", "")
+    return None
+
+
+def _find_format_in_text(renderer: DummyRenderer) -> ReasoningFormat | None:
+    """Returns the format of a template that knows `<think>` only as part of a message's text."""
+    source = renderer.tokenizer.chat_template
+    if THINK not in source and END_THINK not in source:
+        return None
+    text = renderer.render(QUESTION, _dummy_reply(ReasoningFormat(IN_TEXT)))
+    return ReasoningFormat(IN_TEXT if _REASONING_MARK in text else NOT_SHOWN)
+
+
+def _read_markup(
+    renderer: DummyRenderer,
     delimiters: Collection[int],
     place: str,
     text: str,
     variables: dict[str, Any],
 ) -> ReasoningFormat:
-    """Reads the markup off `text`, in which the template has rendered a reply with reasoning."""
-    head, _, tail = text.partition(_THOUGHT)
-    prompt = prober.render(dummy_chats.QUESTION, variables=variables, add_generation_prompt=True)
+    """Reads the markup around the reasoning from `text`, which is a rendered dummy reply."""
+    head, _, tail = text.partition(_REASONING_MARK)
+    prompt = renderer.render(QUESTION, variables=variables, add_generation_prompt=True)
     if head.rstrip().endswith(THINK):
         before = head[head.rindex(THINK) :]
+    elif head.startswith(prompt):
+        before = head.removeprefix(prompt)
     else:
-        before = head.removeprefix(prompt) if head.startswith(prompt) else ""
-    if not before.strip() or dummy_chats.MARK not in tail:
+        before = ""
+    if not before.strip() or MARK not in tail:
         return ReasoningFormat(place, "", "")
-    found = ReasoningFormat(place, before, tail.partition(dummy_chats.MARK)[0])
+    after = before_mark(tail)
 
-    def rendered(form: ReasoningFormat) -> list[str]:
-        reply = dummy_chats.MARKED_ANSWER | form.fields(_THOUGHT, dummy_chats.MARK)
-        chats = ([dummy_chats.QUESTION, reply], [dummy_chats.QUESTION, reply, dummy_chats.QUESTION])
-        return [prober.render(*chat, variables=variables) for chat in chats]
+    def render_last_and_earlier(reasoning_place: str) -> tuple[str, str]:
+        reply = _dummy_reply(ReasoningFormat(reasoning_place, before, after))
+        as_last_turn = renderer.render(QUESTION, reply, variables=variables)
+        as_earlier_turn = renderer.render(QUESTION, reply, QUESTION, variables=variables)
+        return as_last_turn, as_earlier_turn
 
-    # A delimiter in a message's text would stay text, so markup that has one must come from the template.
-    has_delimiter = any(
-        token in delimiters for token in prober.added_tokens(found.before + found.after)
-    )
-    return replace(
-        found,
-        needs_split=has_delimiter or rendered(found) != rendered(replace(found, place=IN_TEXT)),
-    )
+    # A delimiter in a message's text is encoded as text, so markup that has one must be written by
+    # the template.
+    has_delimiter = any(token in delimiters for token in renderer.added_tokens_in(before + after))
+    differs_in_text = render_last_and_earlier(place) != render_last_and_earlier(IN_TEXT)
+    return ReasoningFormat(place, before, after, needs_split=has_delimiter or differs_in_text)

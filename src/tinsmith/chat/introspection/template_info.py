@@ -1,105 +1,137 @@
-"""Finds out what a chat template can do, by giving it small conversations and reading what it makes of them."""
+"""Finds out what a chat template supports, from what it makes of dummy conversations."""
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from tinsmith.chat.introspection import dummy_chats
 from tinsmith.chat.introspection.delimiters import find_delimiters
+from tinsmith.chat.introspection.dummy_chats import (
+    CALL,
+    CALL_MESSAGE,
+    MARK,
+    MARKED_ANSWER,
+    MARKED_QUESTION,
+    PARAMETERS,
+    QUESTION,
+    RESULT_MARK,
+    RESULT_MESSAGE,
+    TOOL,
+    DummyRenderer,
+    after_mark,
+    before_mark,
+)
 from tinsmith.chat.introspection.reasoning_format import ReasoningFormat, find_reasoning_format
 from tinsmith.chat.reply_parser import END_THINK, THINK
-from tinsmith.chat.tool_calls import CLOSE, FORMATS, OPEN, CallFormat
+from tinsmith.chat.tool_calls import CALL_END, CALL_FORMATS, CALL_START, CallFormat
 
 
 @dataclass(frozen=True)
 class TemplateInfo:
-    words: frozenset[
-        str
-    ]  # those of its source, which include the variables and roles that it knows
-    reasons: bool  # between <think> and </think>
+    """What a chat template supports, and the markup that it writes."""
+
+    # Every word in the template's source, which includes the variables and roles that it knows.
+    source_words: frozenset[str]
+    uses_think_tags: bool
+    # Where the template takes an assistant's reasoning, or None if it has no place for it.
     reasoning: ReasoningFormat | None
-    needs_parts: bool  # it reads content only as a list
-    knows_developer: bool  # as a role of its own
+    # Whether the template reads a message's content only as a list of parts.
+    needs_content_parts: bool
+    has_developer_role: bool
     shows_tools: bool
-    shows_calls: bool
-    shows_results: bool
-    calls: CallFormat | None
+    shows_tool_calls: bool
+    shows_tool_results: bool
+    # None if the template writes tool calls in no format that we can parse.
+    call_format: CallFormat | None
+    # The text of each token that separates turns and roles, by token id.
     delimiters: Mapping[int, str]
-    answer_header: str  # any text with a delimiter that the model writes before its answer, such as a channel's name
-    answer_footer: (
-        str  # any delimiter that the model writes between its answer and the end of its turn
-    )
+    # Text with a delimiter that the model writes before its answer, such as a channel's name.
+    answer_header: str
+    # A delimiter that the model writes between its answer and the end of its turn.
+    answer_footer: str
     end_of_turn: int | None
     image_token: int | None
 
-    def bare_answer(self, text: str) -> str:
-        """Takes off a sampled answer's header and footer, which the template writes itself."""
-        return text.removeprefix(self.answer_header).removesuffix(self.answer_footer)
+    def strip_header_and_footer(self, answer: str) -> str:
+        """Removes a sampled answer's header and footer, which the template writes itself."""
+        return answer.removeprefix(self.answer_header).removesuffix(self.answer_footer)
 
 
-def find_dialect(prober: dummy_chats.Prober) -> TemplateInfo:
-    tokenizer = prober.tokenizer
-    delimiters = find_delimiters(prober)
-    exchange = prober.render(
-        dummy_chats.QUESTION, dummy_chats.CALLING, dummy_chats.RESULT, tools=[dummy_chats.TOOL]
-    )
+def inspect_template(renderer: DummyRenderer) -> TemplateInfo:
+    """Renders dummy conversations with a chat template, and returns what they reveal about it."""
+    source = renderer.tokenizer.chat_template
+    source_words = frozenset(re.findall(r"\w+", source))
+    delimiters = find_delimiters(renderer)
+    reasoning = find_reasoning_format(renderer, delimiters.keys())
 
-    before_reply, _, after_reply = prober.render(
-        dummy_chats.QUESTION, dummy_chats.MARKED_ANSWER
-    ).partition(dummy_chats.MARK)
-    reasoning = find_reasoning_format(prober, delimiters.keys())
-    footer, end_of_turn = _find_ending(prober, after_reply, reasoning)
-    prompt = prober.render(dummy_chats.QUESTION, add_generation_prompt=True)
-    header = before_reply.removeprefix(prompt) if before_reply.startswith(prompt) else ""
-
-    # Where a template puts tokens on both sides of an image, the middle one stands for the image itself.
-    plain = prober.added_tokens(prober.render(dummy_chats.QUESTION))
-    pictured = prober.render(
-        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hello"}]}
-    )
-    image = [token for token in prober.added_tokens(pictured) if token not in plain]
-
-    source = tokenizer.chat_template
-    words = frozenset(re.findall(r"\w+", source))
-    developer = {**dummy_chats.MARKED_QUESTION, "role": "developer"}
+    answered = renderer.render(QUESTION, MARKED_ANSWER)
+    answer_footer, end_of_turn = _find_turn_ending(renderer, after_mark(answered), reasoning)
+    tool_chat = renderer.render(QUESTION, CALL_MESSAGE, RESULT_MESSAGE, tools=[TOOL])
+    developer_chat = renderer.render({**MARKED_QUESTION, "role": "developer"}, QUESTION)
     return TemplateInfo(
-        words=words,
-        reasons=THINK in source or END_THINK in source,
+        source_words=source_words,
+        uses_think_tags=THINK in source or END_THINK in source,
         reasoning=reasoning,
-        needs_parts=prober.needs_parts,
-        knows_developer="developer" in words
-        and dummy_chats.MARK in prober.render(developer, dummy_chats.QUESTION),
-        shows_tools=dummy_chats.CALL.name
-        in prober.render(dummy_chats.QUESTION, tools=[dummy_chats.TOOL]),
-        shows_calls=dummy_chats.MARK in exchange.replace(dummy_chats.RESULT_MARK, ""),
-        shows_results=dummy_chats.RESULT_MARK in exchange,
-        calls=next((form for form in FORMATS if _reads_the_call(form, exchange)), None),
+        needs_content_parts=renderer.needs_content_parts,
+        has_developer_role="developer" in source_words and MARK in developer_chat,
+        shows_tools=CALL.name in renderer.render(QUESTION, tools=[TOOL]),
+        shows_tool_calls=MARK in tool_chat.replace(RESULT_MARK, ""),
+        shows_tool_results=RESULT_MARK in tool_chat,
+        call_format=_find_call_format(tool_chat),
         delimiters=delimiters,
-        answer_header="" if delimiters.keys().isdisjoint(prober.added_tokens(header)) else header,
-        answer_footer=footer,
+        answer_header=_find_answer_header(renderer, before_mark(answered), delimiters.keys()),
+        answer_footer=answer_footer,
         end_of_turn=end_of_turn,
-        image_token=image[len(image) // 2] if image else None,
+        image_token=_find_image_token(renderer),
     )
 
 
-def _find_ending(
-    prober: dummy_chats.Prober, after_reply: str, reasoning: ReasoningFormat | None
+def _find_answer_header(
+    renderer: DummyRenderer, before_answer: str, delimiters: Collection[int]
+) -> str:
+    """Returns the text between the generation prompt and an answer, if it has a delimiter."""
+    prompt = renderer.render(QUESTION, add_generation_prompt=True)
+    if not before_answer.startswith(prompt):
+        return ""
+    header = before_answer.removeprefix(prompt)
+    has_delimiter = any(token in delimiters for token in renderer.added_tokens_in(header))
+    return header if has_delimiter else ""
+
+
+def _find_turn_ending(
+    renderer: DummyRenderer, after_answer: str, reasoning: ReasoningFormat | None
 ) -> tuple[str, int | None]:
-    """Returns an answer's footer and the end of turn. A token that also ends the reasoning cannot end the turn."""
-    tokenizer = prober.tokenizer
-    tokens = [
-        token for token in tokenizer.encode(after_reply) if tokenizer.token_bytes(token).strip()
-    ]
-    markers = list(itertools.takewhile(tokenizer.is_added_token, tokens))
-    if len(markers) > 1 and reasoning and markers[0] in prober.added_tokens(reasoning.after):
-        return tokenizer.added_tokens[markers[0]].text, markers[1]
-    return "", markers[0] if markers else None
+    """Returns an answer's footer and the end-of-turn token, from the text after an answer."""
+    tokenizer = renderer.tokenizer
+    tokens = tokenizer.encode(after_answer)
+    visible = [token for token in tokens if tokenizer.token_bytes(token).strip()]
+    added = list(itertools.takewhile(tokenizer.is_added_token, visible))
+    if not added:
+        return "", None
+    # A token that also ends the reasoning cannot be the one that ends the turn.
+    if len(added) > 1 and reasoning and added[0] in renderer.added_tokens_in(reasoning.after):
+        return tokenizer.added_tokens[added[0]].text, added[1]
+    return "", added[0]
 
 
-def _reads_the_call(form: CallFormat, exchange: str) -> bool:
-    body = exchange.rpartition(OPEN)[2].partition(CLOSE)[0]
-    try:
-        return form.parse(body, {dummy_chats.CALL.name: dummy_chats.SCHEMA}) == dummy_chats.CALL
-    except ValueError:
-        return False
+def _find_call_format(tool_chat: str) -> CallFormat | None:
+    """Returns the format that parses the dummy call back out of a rendered chat, if one does."""
+    body = tool_chat.rpartition(CALL_START)[2].partition(CALL_END)[0]
+    for call_format in CALL_FORMATS:
+        try:
+            call = call_format.parse(body, {CALL.name: PARAMETERS})
+        except ValueError:
+            continue
+        if call == CALL:
+            return call_format
+    return None
+
+
+def _find_image_token(renderer: DummyRenderer) -> int | None:
+    """Returns the token that stands for an image, or None if the template writes none."""
+    content = [{"type": "image"}, {"type": "text", "text": "Hello"}]
+    with_image = renderer.added_tokens_in(renderer.render({"role": "user", "content": content}))
+    without_image = renderer.added_tokens_in(renderer.render(QUESTION))
+    image_tokens = [token for token in with_image if token not in without_image]
+    # If the template puts tokens on both sides of an image, the middle one is the image itself.
+    return image_tokens[len(image_tokens) // 2] if image_tokens else None

@@ -1,4 +1,4 @@
-"""The message that one sample of a chat makes."""
+"""Builds one choice of a chat completion from the tokens of a sample."""
 
 import json
 import uuid
@@ -15,72 +15,78 @@ from tinsmith.core.sampling import SampledToken, SamplingParams
 
 
 class ChatChoiceBuilder:
+    """The `ChoiceBuilder` of chat completions, which parses reasoning and tool calls."""
+
     def __init__(
         self,
-        body: ChatCompletionRequest,
+        request: ChatCompletionRequest,
         tokenizer: Tokenizer,
         prompt: ChatPrompt,
         params: SamplingParams,
     ) -> None:
-        self._body, self._tokenizer, self._prompt = body, tokenizer, prompt
-        self._text = IncrementalDetokenizer(tokenizer, params)
-        self._parser = ReplyParser(prompt.reply)
-        self._tokens: list[SampledToken] = []
-        self._parts: list[Part] = []
-        self._calls_sent = 0
-        self._first = True
-        self.taken: Json = {}  # the latest message or delta
+        self._request = request
+        self._tokenizer = tokenizer
+        self._prompt = prompt
+        self._detokenizer = IncrementalDetokenizer(tokenizer, params)
+        self._parser = ReplyParser(prompt.reply_format)
+        self._new_tokens: list[SampledToken] = []
+        self._new_parts: list[Part] = []
+        self._num_calls_sent = 0
+        self._is_first = True
+        self.last_message: Json = {}  # the message or delta that `take` last returned
 
-    def add(self, drawn: SampledToken) -> None:
-        self._tokens.append(drawn)
-        self._parts += self._parser.push(
-            self._text.push(drawn.token, drawn.stop_reason), drawn.stop_reason
-        )
+    def add(self, sampled: SampledToken) -> None:
+        self._new_tokens.append(sampled)
+        text = self._detokenizer.push(sampled.token, sampled.stop_reason)
+        self._new_parts += self._parser.push(text, sampled.stop_reason)
 
     def take(self, *, streaming: bool) -> Json | None:
-        finish: str | None = self._tokens[-1].stop_reason if self._tokens else None
-        if not (self._parts or finish or self._first):
+        """Returns the choice for the tokens added since the last one, or None if it is empty."""
+        finish_reason: str | None = self._new_tokens[-1].stop_reason if self._new_tokens else None
+        if not (self._new_parts or finish_reason or self._is_first):
             return None
-        self.taken = self._message(streaming=streaming)
+        self.last_message = self._build_message(streaming=streaming)
+        if finish_reason == "stop" and self._num_calls_sent:
+            finish_reason = "tool_calls"
         choice: Json = {
-            "delta" if streaming else "message": self.taken,
-            "finish_reason": "tool_calls" if finish == "stop" and self._calls_sent else finish,
-            "logprobs": chat_logprobs(self._tokenizer, self._tokens)
-            if self._body.logprobs
-            else None,
+            "delta" if streaming else "message": self.last_message,
+            "finish_reason": finish_reason,
+            "logprobs": None,
         }
-        if self._body.return_token_ids:
-            choice["token_ids"] = [each.token for each in self._tokens]
-            if self._first:
+        if self._request.logprobs:
+            choice["logprobs"] = chat_logprobs(self._tokenizer, self._new_tokens)
+        if self._request.return_token_ids:
+            choice["token_ids"] = [sampled.token for sampled in self._new_tokens]
+            if self._is_first:
                 choice["prompt_token_ids"] = self._prompt.tokens
-        self._tokens, self._parts, self._first = [], [], False
+        self._new_tokens = []
+        self._new_parts = []
+        self._is_first = False
         return choice
 
-    def _message(self, *, streaming: bool) -> Json:
-        message: Json = {"role": "assistant"} if self._first else {}
-        calls: list[Json] = []
-        for call in (part for part in self._parts if isinstance(part, ToolCall)):
-            function = {
-                "name": call.name,
-                "arguments": json.dumps(call.arguments, ensure_ascii=False),
-            }
-            place = {"index": self._calls_sent} if streaming else {}
-            calls.append(
-                {
-                    **place,
-                    "id": f"call_{uuid.uuid4().hex[:24]}",
-                    "type": "function",
-                    "function": function,
-                }
-            )
-            self._calls_sent += 1
+    def _build_message(self, *, streaming: bool) -> Json:
+        """Returns the new parts as a message. A call that could not be parsed becomes content."""
+        parts = self._new_parts
+        calls = [self._build_call(part, streaming) for part in parts if isinstance(part, ToolCall)]
+        reasoning = "".join(part.text for part in parts if isinstance(part, Reasoning))
+        content = "".join(part.text for part in parts if isinstance(part, Content | BrokenCall))
+
+        message: Json = {"role": "assistant"} if self._is_first else {}
         if calls:
             message["tool_calls"] = calls
-        if reasoning := "".join(part.text for part in self._parts if isinstance(part, Reasoning)):
+        if reasoning:
             message["reasoning_content"] = reasoning
-        content = "".join(
-            part.text for part in self._parts if isinstance(part, Content | BrokenCall)
-        )
-        if content or self._first:
+        if content or self._is_first:
             message["content"] = None if calls and not content else content
         return message
+
+    def _build_call(self, call: ToolCall, streaming: bool) -> Json:
+        index = {"index": self._num_calls_sent} if streaming else {}
+        self._num_calls_sent += 1
+        arguments = json.dumps(call.arguments, ensure_ascii=False)
+        return {
+            **index,
+            "id": f"call_{uuid.uuid4().hex[:24]}",
+            "type": "function",
+            "function": {"name": call.name, "arguments": arguments},
+        }

@@ -1,4 +1,4 @@
-"""Writes the choices of a request as one JSON object, or as server-sent events."""
+"""Encodes the response to a request as one JSON object, or as server-sent events."""
 
 import json
 import time
@@ -13,91 +13,103 @@ Json: TypeAlias = dict[str, Any]
 
 
 class ChoiceBuilder(Protocol):
-    """One sample on its way to the client. Streamed or not, it is given the same tokens, so it says the same."""
+    """Builds one entry of a response's `choices` from a sample's tokens.
 
-    def add(self, drawn: SampledToken) -> None: ...
+    A builder gets the same tokens whether or not the response is streamed, so both say the same.
+    """
+
+    def add(self, sampled: SampledToken, /) -> None:
+        """Adds the sample's next token."""
 
     def take(self, *, streaming: bool) -> Json | None:
-        """What has been added since it was last taken, or None if that shows nothing yet."""
+        """Returns what was added since the last choice, or None if there is nothing to show yet."""
 
 
 class ResponseEncoder:
-    """Call `whole`, or else `opening`, `events` as tokens arrive, and `ending`."""
+    """Encodes one response.
 
-    def __init__(self, body: OpenAIRequest, choices: Sequence[ChoiceBuilder]) -> None:
+    Call either `full_response`, or `stream_start`, then `stream_events` as tokens arrive, and then
+    `stream_end`.
+    """
+
+    def __init__(self, request: OpenAIRequest, choices: Sequence[ChoiceBuilder]) -> None:
         self._choices = choices
-        self._with_usage = body.stream and body.stream_options.include_usage
-        self._head: Json = {
+        self._streams_usage = request.stream and request.stream_options.include_usage
+        self._common_fields: Json = {
             "id": f"cmpl-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": body.model,
+            "model": request.model,
+            "object": request.chunk_object if request.stream else request.response_object,
         }
-        self._head["object"] = body.chunk_kind if body.stream else body.kind
-        if self._with_usage:
-            self._head["usage"] = None
+        if self._streams_usage:
+            self._common_fields["usage"] = None
 
     def full_response(self, samples: Sequence[Sample], usage: Json) -> str:
-        for index, drawn in replay(samples):
-            self._choices[index].add(drawn)
-        taken = (choice.take(streaming=False) or {} for choice in self._choices)
-        choices = [{"index": index, **choice} for index, choice in enumerate(taken)]
-        return json.dumps(self._head | {"choices": choices, "usage": usage})
+        """Returns the JSON body of an unstreamed response, given a sample for each choice."""
+        for index, sampled in replay_tokens(samples):
+            self._choices[index].add(sampled)
+        choices = []
+        for index, builder in enumerate(self._choices):
+            choice = builder.take(streaming=False) or {}
+            choices.append({"index": index, **choice})
+        return json.dumps(self._common_fields | {"choices": choices, "usage": usage})
 
     def stream_start(self) -> str:
-        """It has no tokens, since the official client counts twice any log-probabilities in a chat's first chunk."""
-        return self._take(range(len(self._choices)))
+        """Returns the first event of each choice.
 
-    def stream_events(self, batch: Sequence[tuple[int, SampledToken]]) -> str:
-        """Each token comes with the index of its choice."""
-        for index, drawn in batch:
-            self._choices[index].add(drawn)
-        return self._take(sorted({index for index, _ in batch}))
+        These events have no tokens, because the official client counts the log-probabilities in a
+        chat's first chunk twice.
+        """
+        return self._choice_events(range(len(self._choices)))
+
+    def stream_events(self, tokens: Sequence[tuple[int, SampledToken]]) -> str:
+        """Returns the events for new tokens, each of which comes with the index of its choice."""
+        for index, sampled in tokens:
+            self._choices[index].add(sampled)
+        return self._choice_events(sorted({index for index, _ in tokens}))
 
     def stream_end(self, usage: Json) -> str:
-        return (
-            self._event({"choices": [], "usage": usage}) if self._with_usage else ""
-        ) + "data: [DONE]\n\n"
+        """Returns the usage event, if the request asked for it, and the final `[DONE]`."""
+        usage_event = self._event({"choices": [], "usage": usage}) if self._streams_usage else ""
+        return usage_event + "data: [DONE]\n\n"
 
-    def _take(self, indices: Iterable[int]) -> str:
-        taken = ((index, self._choices[index].take(streaming=True)) for index in indices)
-        return "".join(
-            self._event({"choices": [{"index": index, **choice}]})
-            for index, choice in taken
-            if choice
-        )
+    def _choice_events(self, indices: Iterable[int]) -> str:
+        events = []
+        for index in indices:
+            choice = self._choices[index].take(streaming=True)
+            if choice:
+                events.append(self._event({"choices": [{"index": index, **choice}]}))
+        return "".join(events)
 
-    def _event(self, event: Json) -> str:
-        return f"data: {json.dumps(self._head | event)}\n\n"
+    def _event(self, fields: Json) -> str:
+        return f"data: {json.dumps(self._common_fields | fields)}\n\n"
 
 
-def replay(samples: Sequence[Sample]) -> Iterator[tuple[int, SampledToken]]:
+def replay_tokens(samples: Sequence[Sample]) -> Iterator[tuple[int, SampledToken]]:
+    """Yields the tokens of finished samples as if streamed, each with its sample's index."""
     for index, sample in enumerate(samples):
-        for at, (token, logprob) in enumerate(
-            zip(sample.tokens.tolist(), sample.logprobs.tolist(), strict=True)
-        ):
-            top = sample.top and ScoredTokens(sample.top.tokens[at], sample.top.logprobs[at])
-            yield (
-                index,
-                SampledToken(
-                    0,
-                    token,
-                    logprob,
-                    top,
-                    sample.stop_reason if at == len(sample.tokens) - 1 else None,
-                ),
-            )
+        last_position = len(sample.tokens) - 1
+        tokens_and_logprobs = zip(sample.tokens.tolist(), sample.logprobs.tolist(), strict=True)
+        for position, (token, logprob) in enumerate(tokens_and_logprobs):
+            top = None
+            if sample.top:
+                top = ScoredTokens(sample.top.tokens[position], sample.top.logprobs[position])
+            stop_reason = sample.stop_reason if position == last_position else None
+            yield index, SampledToken(0, token, logprob, top, stop_reason)
 
 
 def token_usage(prompt_tokens: int, samples: Sequence[Sample]) -> Json:
-    drawn = sum(len(sample.tokens) for sample in samples)
+    """Returns a response's `usage` object."""
+    completion_tokens = sum(len(sample.tokens) for sample in samples)
     return {
         "prompt_tokens": prompt_tokens,
-        "completion_tokens": drawn,
-        "total_tokens": prompt_tokens + drawn,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
     }
 
 
 def model_card(name: str, created: int, context_length: int) -> Json:
+    """Returns a model's entry in `/v1/models`. `created` is a Unix time."""
     return {
         "id": name,
         "object": "model",

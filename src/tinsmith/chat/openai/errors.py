@@ -1,9 +1,9 @@
-"""Answers every failure in OpenAI's shape, with a status that its client does not retry."""
+"""Reports every failure in OpenAI's error format, with a status that its client does not retry."""
 
 import asyncio
 import json
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
@@ -12,77 +12,102 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tinsmith.core.errors import HttpError, NotFoundError, UserError
 
-_FAILED_DEPENDENCY = 424  # the client would repeat a 5xx
+# Our own faults get this status, because OpenAI's client would retry after a 5xx.
+_FAILED_DEPENDENCY = 424
+
+
+@dataclass(frozen=True)
+class OpenAIError:
+    """The status and the fields of an error response."""
+
+    status: int
+    message: str
+    code: str | None = None
+    param: str | None = None
+
+    def to_json(self) -> str:
+        kind = "server_error" if self.status == _FAILED_DEPENDENCY else "invalid_request_error"
+        fields = {"type": kind, "param": self.param, "code": self.code, "message": self.message}
+        return json.dumps({"error": fields})
 
 
 class OpenAIErrorMiddleware:
+    """ASGI middleware that turns exceptions into error responses, or into a stream's last event.
+
+    `report_fault` is called with the path and the exception for a failure that is not the client's
+    doing, and returns the message for the client.
+    """
+
     def __init__(self, app: ASGIApp, report_fault: Callable[[str, BaseException], str]) -> None:
-        """`report_fault` is given the path and an error that is not the client's, and says what to tell the client."""
-        self._app, self._report_fault = app, report_fault
+        self._app = app
+        self._report_fault = report_fault
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        streaming = False
+        response_started = False
 
-        async def watched(message: Message) -> None:
-            nonlocal streaming
-            streaming = True
+        async def tracked_send(message: Message) -> None:
+            nonlocal response_started
+            response_started = True
             await send(message)
 
         try:
-            await self._app(scope, receive, watched)
+            await self._app(scope, receive, tracked_send)
         except ClientDisconnect:
             pass
-        except (
-            Exception,
-            asyncio.CancelledError,
-        ) as error:  # only a server that is stopping cancels a request
-            status, details = describe(error) or (
-                _FAILED_DEPENDENCY,
-                {"message": self._report_fault(scope["path"], error)},
-            )
-            kind = "server_error" if status == _FAILED_DEPENDENCY else "invalid_request_error"
-            body = json.dumps({"error": {"type": kind, "param": None, "code": None} | details})
-            if streaming:
+        except (Exception, asyncio.CancelledError) as exception:
+            error = to_openai_error(exception)
+            if error is None:
+                fault_message = self._report_fault(scope["path"], exception)
+                error = OpenAIError(_FAILED_DEPENDENCY, fault_message)
+            body = error.to_json()
+            if response_started:
                 await send({"type": "http.response.body", "body": f"data: {body}\n\n".encode()})
-            else:
-                headers = error.headers if isinstance(error, HttpError) else None
-                await Response(body, status, headers, media_type="application/json")(
-                    scope, receive, send
-                )
+                return
+            headers = exception.headers if isinstance(exception, HttpError) else None
+            response = Response(body, error.status, headers, media_type="application/json")
+            await response(scope, receive, send)
 
 
-def describe(error: BaseException) -> tuple[int, dict[str, Any]] | None:
-    """The status and the fields of the error, or None for a fault."""
-    if isinstance(error, HttpError):
-        return error.status, {"message": str(error), "code": error.code}
-    if isinstance(error, UserError):
-        return 404 if isinstance(error, NotFoundError) else 400, {"message": str(error)}
-    if isinstance(error, ValidationError):
-        first = error.errors(include_input=False)[0]
-        param = ".".join(map(str, first["loc"]))
-        complaint = (
-            "this option is not offered" if first["type"] == "extra_forbidden" else first["msg"]
-        )
-        complaint = complaint.removeprefix("Value error, ")
-        return 400, {
-            "message": f"{param}: {complaint}" if param else complaint,
-            "param": param or None,
-        }
-    if isinstance(error, asyncio.CancelledError):
-        return _FAILED_DEPENDENCY, {"message": "the server stopped before this request was done"}
+def to_openai_error(exception: BaseException) -> OpenAIError | None:
+    """Returns the response to an expected exception, or None if it is a fault of ours."""
+    if isinstance(exception, HttpError):
+        return OpenAIError(exception.status, str(exception), exception.code)
+    if isinstance(exception, NotFoundError):
+        return OpenAIError(404, str(exception))
+    if isinstance(exception, UserError):
+        return OpenAIError(400, str(exception))
+    if isinstance(exception, ValidationError):
+        return _invalid_request_error(exception)
+    if isinstance(exception, asyncio.CancelledError):
+        # Only a server that is stopping cancels a request.
+        return OpenAIError(_FAILED_DEPENDENCY, "the server stopped before this request was done")
     return None
+
+
+def _invalid_request_error(exception: ValidationError) -> OpenAIError:
+    """Describes the first problem of an invalid request, with its field as OpenAI's `param`."""
+    problem = exception.errors(include_input=False)[0]
+    param = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        message = "this option is not offered"
+    else:
+        message = problem["msg"].removeprefix("Value error, ")
+    if not param:
+        return OpenAIError(400, message)
+    return OpenAIError(400, f"{param}: {message}", param=param)
 
 
 def context_exceeded(
     context_length: int, prompt_tokens: int | None, reply_tokens: int
 ) -> HttpError:
-    """Harnesses shorten their history when they see this code, or these opening words.
+    """Returns the error for a prompt and a reply that do not fit in the context.
 
-    `prompt_tokens` is None for a prompt that was too long to count.
+    Harnesses shorten their history when they see this error's code or its opening words, so both
+    are OpenAI's. `prompt_tokens` is None for a prompt that was too long to count.
     """
-    counted = "more than that" if prompt_tokens is None else prompt_tokens
+    prompt_size = "more than that" if prompt_tokens is None else prompt_tokens
     message = (
         f"This model's maximum context length is {context_length} tokens, "
-        f"but the prompt has {counted} and the reply needs room for {reply_tokens}"
+        f"but the prompt has {prompt_size} and the reply needs room for {reply_tokens}"
     )
     return HttpError(message, 400, "context_length_exceeded")

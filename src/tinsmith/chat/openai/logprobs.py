@@ -1,4 +1,4 @@
-"""Log-probabilities in the forms of the two APIs."""
+"""Formats log-probabilities for OpenAI's chat completions and text completions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,23 +6,25 @@ from typing import Any
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SampledToken
 
-_UNLIKELY = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 def chat_logprobs(tokenizer: Tokenizer, tokens: Sequence[SampledToken]) -> dict[str, Any]:
-    def entry(token: int, logprob: float) -> dict[str, Any]:
+    """Returns the `logprobs` object of a chat completion's choice."""
+
+    def make_entry(token: int, logprob: float) -> dict[str, Any]:
         return {
-            "token": _name(tokenizer, token),
-            "logprob": logprob,
+            "token": _token_text(tokenizer, token),
+            "logprob": max(_MIN_LOGPROB, logprob),
             "bytes": list(tokenizer.token_bytes(token)),
         }
 
-    return {
-        "content": [
-            entry(*_own(each)) | {"top_logprobs": [entry(*top) for top in _top(each)]}
-            for each in tokens
-        ]
-    }
+    entries = []
+    for sampled in tokens:
+        entry = make_entry(sampled.token, sampled.logprob)
+        entry["top_logprobs"] = [make_entry(token, logprob) for token, logprob in _top(sampled)]
+        entries.append(entry)
+    return {"content": entries}
 
 
 def completion_logprobs(
@@ -32,38 +34,38 @@ def completion_logprobs(
     *,
     starts_prompt: bool,
 ) -> dict[str, Any]:
-    """Nothing predicts the first token of a prompt, so it has nulls."""
+    """Returns the `logprobs` object of a text completion's choice.
 
-    def alternatives(drawn: SampledToken) -> dict[str, float]:
-        named: dict[str, float] = {}
-        for token, logprob in [*_top(drawn), _own(drawn)]:
-            named.setdefault(_name(tokenizer, token), logprob)
-        return named
+    `offsets` are the tokens' positions in the text. If the first token `starts_prompt`, nothing
+    predicts it, and its log-probabilities are null.
+    """
 
-    nulls, scored = [None] * starts_prompt, tokens[starts_prompt:]
+    def top_logprobs(sampled: SampledToken) -> dict[str, float]:
+        by_text: dict[str, float] = {}
+        for token, logprob in [*_top(sampled), (sampled.token, sampled.logprob)]:
+            by_text.setdefault(_token_text(tokenizer, token), max(_MIN_LOGPROB, logprob))
+        return by_text
+
+    nulls = [None] if starts_prompt else []
+    predicted = tokens[len(nulls) :]
+    logprobs = [max(_MIN_LOGPROB, sampled.logprob) for sampled in predicted]
     return {
-        "tokens": [_name(tokenizer, each.token) for each in tokens],
-        "token_logprobs": [*nulls, *(_own(each)[1] for each in scored)],
-        "top_logprobs": [*nulls, *map(alternatives, scored)],
+        "tokens": [_token_text(tokenizer, sampled.token) for sampled in tokens],
+        "token_logprobs": [*nulls, *logprobs],
+        "top_logprobs": [*nulls, *map(top_logprobs, predicted)],
         "text_offset": offsets,
     }
 
 
-def _own(drawn: SampledToken) -> tuple[int, float]:
-    return drawn.token, max(_UNLIKELY, drawn.logprob)
+def _top(sampled: SampledToken) -> list[tuple[int, float]]:
+    """Returns the likeliest tokens at a sampled token's position, with their log-probabilities."""
+    if not sampled.top:
+        return []
+    return list(zip(sampled.top.tokens.tolist(), sampled.top.logprobs.tolist(), strict=True))
 
 
-def _top(drawn: SampledToken) -> list[tuple[int, float]]:
-    pairs = (
-        zip(drawn.top.tokens.tolist(), drawn.top.logprobs.tolist(), strict=True)
-        if drawn.top
-        else ()
-    )
-    return [(token, max(_UNLIKELY, logprob)) for token, logprob in pairs]
-
-
-def _name(tokenizer: Tokenizer, token: int) -> str:
-    """The text of the token or, if that is not whole characters, its bytes as OpenAI writes them."""
+def _token_text(tokenizer: Tokenizer, token: int) -> str:
+    """Returns a token's text, or OpenAI's notation for bytes that are not whole characters."""
     data = tokenizer.token_bytes(token)
     try:
         return data.decode()

@@ -3,7 +3,7 @@
 const KEY = "tinsmith-key";
 const POLL_MILLISECONDS = 2000;
 
-class Refused extends Error {
+class RequestError extends Error {
   constructor(message, status) {
     super(message);
     this.status = status;
@@ -14,23 +14,23 @@ export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 
 export const setKey = (key) => (key ? sessionStorage.setItem(KEY, key) : sessionStorage.removeItem(KEY));
 
-/** Paths are relative, because a reverse proxy may put the server under one of its own. */
+/** Fetches a path, and throws unless the response is OK. Paths are relative, because a reverse proxy may put the server under one of its own. */
 export async function request(path, signal, body) {
   const headers = { "X-Api-Key": sessionStorage.getItem(KEY) ?? "tml-local", "Content-Type": "application/json" };
   const init = body ? { method: "POST", body: JSON.stringify(body) } : {};
   const response = await fetch(path, { headers, signal, ...init }).catch((error) => {
-    throw signal?.aborted ? error : new Refused("The server does not answer.", 0);
+    throw signal?.aborted ? error : new RequestError("The server does not answer.", 0);
   });
   if (response.ok) return response;
   const reply = await response.json().catch(() => ({}));
   const message = reply.error?.message ?? reply.detail;
-  throw new Refused(typeof message === "string" ? message : `The server answered ${response.status}.`, response.status);
+  throw new RequestError(typeof message === "string" ? message : `The server answered ${response.status}.`, response.status);
 }
 
 export const get = async (path, signal) => (await request(`dashboard/data/${path}`, signal)).json();
 
-/** Each call of the result gives a new signal within `outer`, and ends the one before. */
-export function renewing(outer) {
+/** Returns a function that aborts the signal which it last returned, and returns a new one. `outer` aborts them all. */
+export function abortingPrevious(outer) {
   let last = new AbortController();
   return () => {
     last.abort();
@@ -39,10 +39,10 @@ export function renewing(outer) {
   };
 }
 
-/** Tells the whole page of a failure, or with null that it is over. */
-export const report = (error) => dispatchEvent(new CustomEvent("trouble", { detail: error }));
+/** Shows a failure at the top of the page, or with null clears it. */
+export const report = (error) => dispatchEvent(new CustomEvent("failure", { detail: error }));
 
-/** Calls `refresh` until the signal ends, never twice at once, and not while the tab is hidden. */
+/** Calls `refresh` until the signal is aborted, never twice at once, and not while the tab is hidden. */
 export async function poll(signal, refresh) {
   for (let first = true; !signal.aborted; first = false) {
     try {

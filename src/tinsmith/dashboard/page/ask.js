@@ -1,12 +1,12 @@
 // Asks a base model and a checkpoint the same prompt, through the OpenAI routes, and streams both replies.
 
-import { renewing, request } from "./api.js";
+import { abortingPrevious, request } from "./api.js";
 import { card, field, fill, h, options, problem, refill, toggle } from "./dom.js";
 import { count } from "./format.js";
 
 export class Ask {
   constructor(signal) {
-    Object.assign(this, { renew: renewing(signal), isChosen: false, bases: new Map() });
+    Object.assign(this, { renew: abortingPrevious(signal), isChosen: false, bases: new Map() });
     const onkeydown = (event) => {
       if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
       event.preventDefault();
@@ -40,7 +40,7 @@ export class Ask {
     this.element = card("Ask the base model and a checkpoint", h("div.stack", {}, form, this.replies));
   }
 
-  /** It begins with the newest checkpoint, and never replaces what is in the box. */
+  /** The form begins with the newest checkpoint, and never replaces what the user has typed. */
   offer(models, checkpoints) {
     const usable = checkpoints.filter((each) => each.checkpoint_type !== "external" && models.includes(each.base_model));
     for (const each of usable) this.bases.set(each.tinker_path, each.base_model);

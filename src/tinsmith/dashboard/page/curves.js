@@ -3,7 +3,7 @@
 import { Chart } from "./chart.js";
 import { field, fill, h, options, toggle } from "./dom.js";
 import { metricsOf, overlaid, PANELS, PHASES, phasesOf, stacked, usualSmoothing } from "./panels.js";
-import { link } from "./place.js";
+import { link } from "./url_state.js";
 
 const SMOOTHINGS = [0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99];
 const TIMES = ["step", ...PHASES].map((phase) => [`time/${phase}`, phase === "step" ? "whole step" : phase]);
@@ -13,7 +13,7 @@ const canBeLog = ({ kind, y }) => kind !== "area" && y.some((each) => each > 0) 
 
 const read = (step, { run, log }) => (location.hash = link("trajectories", { run, log, step }));
 
-/** `only` has the metrics that the feeds must fetch. When it needs them all, it empties that and calls `reload`. */
+/** The charts of the chosen runs. `only` lists the metrics to fetch; to get all, the class empties it and calls `reload`. */
 export class Curves {
   constructor(signal, reload) {
     Object.assign(this, { signal, runs: [], charts: new Map(), range: null, isSmoothingChosen: false });
@@ -41,7 +41,7 @@ export class Curves {
   }
 
   show(runs) {
-    const signature = JSON.stringify(runs.map((run) => [run.id, run.colour, run.feed.revision]));
+    const signature = JSON.stringify(runs.map((run) => [run.id, run.colour, run.metrics.revision]));
     if (signature === this.signature) return;
     Object.assign(this, { runs, signature });
     if (!this.isSmoothingChosen) this.smoothing.value = SMOOTHINGS.indexOf(usualSmoothing(runs));
@@ -70,7 +70,7 @@ export class Curves {
     }
     this.place(this.main, hasPhases ? [...main, [time, times]] : main);
 
-    const names = [...new Set(runs.flatMap((run) => run.feed.names))].filter((name) => !IN_PANELS.includes(name)).sort();
+    const names = [...new Set(runs.flatMap((run) => run.metrics.names))].filter((name) => !IN_PANELS.includes(name)).sort();
     const wanted = this.more.open ? names.filter((name) => name.includes(this.filter.value.trim())) : [];
     this.summary.textContent = `${names.length} more metrics`;
     this.more.hidden = !names.length;

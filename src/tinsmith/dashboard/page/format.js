@@ -3,7 +3,7 @@
 const grouped = new Intl.NumberFormat("en", { maximumFractionDigits: 20 });
 const relative = new Intl.RelativeTimeFormat("en", { style: "short" });
 
-/** To so many significant digits, but a whole part is never rounded. */
+/** Formats a number to so many significant digits, without ever rounding its whole part. */
 export function number(value, digits = 3) {
   if (value == null) return "–";
   const [size, rounded] = [Math.abs(value), Number(value.toPrecision(digits))];

@@ -8,11 +8,11 @@ const FOLDED_CHARACTERS = 1200;
 
 const withoutFolder = (place) => place.replace(/^\/.*\//, "");
 
-/** Compares rewards. That of an attempt that was left out is null, and comes last. */
+/** Compares rewards. An attempt that was left out has a null reward, and comes last. */
 export const bestFirst = (a, b) => (b ?? -Infinity) - (a ?? -Infinity) || 0;
 
 export function drawGroup({ prompt, attempts, origin, data_source: source, answer }) {
-  const facts = [
+  const details = [
     answer != null && h("span", {}, h("span.muted", {}, "Answer "), h("code", {}, text(answer))),
     h("span.muted", { title: text(origin ?? "") }, [source, origin].filter(Boolean).map(text).map(withoutFolder).join(" · ")),
   ];
@@ -20,7 +20,7 @@ export function drawGroup({ prompt, attempts, origin, data_source: source, answe
   const turns = attempts.flatMap((attempt) => attempt.messages.flatMap((message) => message.turn ?? []));
   const isLong = turns.length > attempts.length || turns.some((turn) => turn.tokens > 60);
   return [
-    h("section.card.stack", { "aria-label": "Prompt" }, prompt.map((message) => drawMessage(message)), h("div.controls", {}, facts)),
+    h("section.card.stack", { "aria-label": "Prompt" }, prompt.map((message) => drawMessage(message)), h("div.controls", {}, details)),
     legend(turns.some((turn) => turn.pieces.length)),
     h("div.attempts", { "--narrowest": isLong ? "23rem" : "17rem" }, best.map(drawAttempt)),
   ];

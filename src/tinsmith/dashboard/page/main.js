@@ -1,19 +1,19 @@
 // Starts the page: finds out what the server offers, asks for a key if it must, and shows the view that the URL names.
 
-import { get, hasKey, renewing, report, setKey } from "./api.js";
+import { get, hasKey, abortingPrevious, report, setKey } from "./api.js";
 import { empty, field, fill, h, problem } from "./dom.js";
-import { enter, link } from "./place.js";
+import { readState, link } from "./url_state.js";
 import { showRuns } from "./runs.js";
 import { showServer } from "./server.js";
 import { setUpTheme } from "./theme.js";
 import { showTrajectories } from "./trajectories.js";
 
 const VIEWS = { runs: ["Runs", showRuns], trajectories: ["Trajectories", showTrajectories], server: ["Server", showServer] };
-const [main, views, user, trouble, theme] = ["main", "views", "user", "trouble", "theme"].map((id) =>
+const [main, views, user, failure, theme] = ["main", "views", "user", "failure", "theme"].map((id) =>
   document.getElementById(id),
 );
 const visited = {}; // each view's last link
-const endView = renewing();
+const endView = abortingPrevious();
 let about = null; // kept, so that a view which opens while the server is down is there to poll when it is back
 
 async function show() {
@@ -23,7 +23,7 @@ async function show() {
   }
   const signal = endView();
   about ??= await get("about", signal);
-  const { view: asked, ...state } = enter();
+  const { view: asked, ...state } = readState();
   const view = about.views.includes(asked) ? asked : about.views[0];
   const tab = (name) => ({ href: (name !== view && visited[name]) || link(name), "aria-current": name === view && "page" });
   const hadFocus = views.contains(document.activeElement);
@@ -31,8 +31,8 @@ async function show() {
   if (hadFocus) views.querySelector("[aria-current=page]").focus();
   fill(user, about.user, hasKey() && h("button", { onclick: () => signIn(null) }, "Sign out"));
   document.title = `${VIEWS[view][0]} · Tinsmith`;
-  const ticked = new URLSearchParams(visited.runs?.split("?")[1]).get("show")?.split(",") ?? [];
-  VIEWS[view][1](main, { about, state, ticked, signal });
+  const selected = new URLSearchParams(visited.runs?.split("?")[1]).get("show")?.split(",") ?? [];
+  VIEWS[view][1](main, { about, state, selected, signal });
 }
 
 function useKey(key) {
@@ -70,10 +70,10 @@ function askForKey() {
   input.focus();
 }
 
-addEventListener("trouble", ({ detail: error }) => {
+addEventListener("failure", ({ detail: error }) => {
   if (error?.name === "AbortError") return;
-  trouble.hidden = !error || error.status === 401;
-  trouble.textContent = error?.message ?? "";
+  failure.hidden = !error || error.status === 401;
+  failure.textContent = error?.message ?? "";
   if (error?.status === 401) askForKey();
   else if (error && !views.children.length) fill(main, empty("The dashboard cannot start", "Reload to try again."));
 });

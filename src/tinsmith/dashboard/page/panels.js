@@ -12,23 +12,23 @@ export const PANELS = [
 
 export const PHASES = ["publish", "sample", "score", "train"];
 
-export const phasesOf = ({ feed }) => PHASES.filter((phase) => feed.series(`time/${phase}`));
+export const phasesOf = ({ metrics }) => PHASES.filter((phase) => metrics.series(`time/${phase}`));
 
 export const metricsOf = (panels) => panels.flatMap(({ names, heldOut = [] }) => names.concat(heldOut));
 
 /** The smoothing to begin with. */
 export function usualSmoothing(runs) {
-  const longest = Math.max(0, ...runs.map(({ feed }) => feed.series("step")?.x.length ?? 0));
+  const longest = Math.max(0, ...runs.map(({ metrics }) => metrics.series("step")?.x.length ?? 0));
   return longest > 2000 ? 0.98 : longest > 100 ? 0.9 : 0;
 }
 
-/** A run is `{name, colour, feed}`. Each series says which `run` and `log` it is from. */
+/** A run is `{name, colour, metrics}`. Each series says which `run` and `log` it is from. */
 export function overlaid(runs, { names, heldOut }, smoothing) {
-  return runs.flatMap(({ name: label, colour, feed }) => {
-    const found = names.map((name) => feed.series(name)).find(Boolean);
-    const held = feed.series(heldOut);
-    const own = { colour, run: feed.id, log: "metrics" };
-    const dots = held ? [{ ...held, ...own, log: "eval", kind: "dots", label: "held out" }] : [];
+  return runs.flatMap(({ name: label, colour, metrics }) => {
+    const found = names.map((name) => metrics.series(name)).find(Boolean);
+    const evaluated = metrics.series(heldOut);
+    const own = { colour, run: metrics.id, log: "metrics" };
+    const dots = evaluated ? [{ ...evaluated, ...own, log: "eval", kind: "dots", label: "evaluated out" }] : [];
     if (!found) return dots;
     if (!smoothing || names[0].startsWith("eval/")) return [{ ...found, ...own, kind: "line", label }, ...dots];
     const line = { x: found.x, y: smoothed(found.y, smoothing), values: found.y, ...own, kind: "line", label };
@@ -40,7 +40,7 @@ export function overlaid(runs, { names, heldOut }, smoothing) {
 export function stacked(run, smoothing) {
   let below = [];
   const layers = phasesOf(run).map((phase) => {
-    const { x, y } = run.feed.series(`time/${phase}`);
+    const { x, y } = run.metrics.series(`time/${phase}`);
     below = smoothed(y, smoothing).map((each, index) => each + (below[index] ?? 0));
     return { x, y: below, values: y, colour: `--phase-${phase}`, kind: "area", label: phase };
   });

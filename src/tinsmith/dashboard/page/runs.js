@@ -3,13 +3,13 @@
 import { get, poll } from "./api.js";
 import { Curves } from "./curves.js";
 import { empty, fill, h, problem, refill, swatch, table } from "./dom.js";
-import { Feed } from "./feed.js";
+import { RunMetrics } from "./metrics.js";
 import { ago, number, text } from "./format.js";
-import { link, remember } from "./place.js";
+import { link, saveState } from "./url_state.js";
 
 const COLOURS = 8;
 const FIRST_SHOWN = 3;
-const FEW = 8; // runs, which need no filter
+const MAX_UNFILTERED_RUNS = 8; // Up to so many runs are listed without a filter.
 
 export function showRuns(main, { about, state, signal }) {
   const hasTrajectories = about.views.includes("trajectories");
@@ -18,7 +18,7 @@ export function showRuns(main, { about, state, signal }) {
   const settingsBox = h("details.more", {}, settingsTitle, settings);
   const filter = h("input", { type: "search", placeholder: "Filter by name", "aria-label": "Filter runs", hidden: true, oninput: listRuns });
   const curves = new Curves(signal, load);
-  const [feeds, slots, opened] = [new Map(), new Map(), new Map()];
+  const [metricsByRun, slots, opened] = [new Map(), new Map(), new Map()];
   let picked = state.show?.split(",");
   let runs = [];
 
@@ -31,17 +31,17 @@ export function showRuns(main, { about, state, signal }) {
     const shown = chosen();
     for (const id of slots.keys()) if (!shown.some((run) => run.id === id)) slots.delete(id);
     for (const { id } of shown) {
-      if (!feeds.has(id)) feeds.set(id, new Feed(id));
+      if (!metricsByRun.has(id)) metricsByRun.set(id, new RunMetrics(id));
       const taken = new Set(slots.values());
       if (!slots.has(id)) slots.set(id, [...Array(taken.size + 1).keys()].find((slot) => !taken.has(slot)));
     }
     listRuns();
-    await Promise.all(shown.map((run) => feeds.get(run.id).refresh(signal, curves.only)));
+    await Promise.all(shown.map((run) => metricsByRun.get(run.id).refresh(signal, curves.only)));
     draw();
   }
 
   function listRuns() {
-    filter.hidden = runs.length <= FEW && !filter.value;
+    filter.hidden = runs.length <= MAX_UNFILTERED_RUNS && !filter.value;
     const found = runs.filter((run) => run.name.toLowerCase().includes(filter.value.trim().toLowerCase()));
     refill(list, found.map((run) => ({ ...run, age: run.age == null ? "" : ago(run.age), colour: colourOf(run), isAlone: runs.length === 1 })), drawList);
   }
@@ -50,7 +50,7 @@ export function showRuns(main, { about, state, signal }) {
 
   function pick(ids) {
     picked = ids;
-    remember("runs", { show: ids.join(",") });
+    saveState("runs", { show: ids.join(",") });
     load();
   }
 
@@ -69,16 +69,16 @@ export function showRuns(main, { about, state, signal }) {
   }
 
   function draw() {
-    const shown = chosen().map((run) => ({ ...run, colour: colourOf(run), feed: feeds.get(run.id) })).filter((run) => run.colour);
-    const told = shown.map(({ id, name, colour, feed }) => ({ id, name, colour, warnings: feed.warnings, problems: feed.problems }));
-    refill(notices, told, () => drawNotices(told, opened));
+    const shown = chosen().map((run) => ({ ...run, colour: colourOf(run), metrics: metricsByRun.get(run.id) })).filter((run) => run.colour);
+    const reports = shown.map(({ id, name, colour, metrics }) => ({ id, name, colour, warnings: metrics.warnings, problems: metrics.problems }));
+    refill(notices, reports, () => drawNotices(reports, opened));
     curves.show(shown);
-    const hasSteps = shown.some((run) => run.feed.names.length);
+    const hasSteps = shown.some((run) => run.metrics.names.length);
     curves.controls.hidden = !hasSteps;
     refill(nothing, [runs.length > 0, shown.length > 0, hasSteps], () => !hasSteps && whyEmpty(runs, shown, hasTrajectories));
     settingsBox.hidden = !shown.length;
     settingsTitle.textContent = shown.length > 1 ? "Settings that differ" : "Settings";
-    refill(settings, shown.map((run) => [run.name, run.feed.settings]), drawSettings);
+    refill(settings, shown.map((run) => [run.name, run.metrics.settings]), drawSettings);
   }
 
   const side = h("aside.side.stack", { "aria-label": "Runs" }, filter, list);
@@ -99,7 +99,7 @@ function whyEmpty(runs, shown, isFolder) {
   return shown.length ? empty("No steps yet", "Curves show after the first one.") : empty("No run is chosen", "Tick one or more.");
 }
 
-/** Runs with the same symptom share one warning. One that is over takes a line. `opened` keeps the reader's choice. */
+/** Draws one warning for all runs with the same diagnostic, folded if it is over. `opened` has the reader's own choices. */
 function drawNotices(runs, opened) {
   const found = runs.flatMap((run) => run.warnings.map((warning) => ({ ...run, ...warning })));
   const warnings = [...new Set(found.map(({ symptom }) => symptom))].map((symptom) => {

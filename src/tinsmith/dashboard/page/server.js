@@ -5,13 +5,13 @@ import { Ask } from "./ask.js";
 import { Chart } from "./chart.js";
 import { card, fill, h, refill, table } from "./dom.js";
 import { ago, bytes, count, number, percent } from "./format.js";
-import { link } from "./place.js";
+import { link } from "./url_state.js";
 
 const PAGE = 20;
 const SHORTEST_SECONDS = 120; // of the chart, which leaves out the time before any work
 
 export function showServer(main, { signal }) {
-  const [tiles, tenants, checkpoints] = [h("dl.tiles"), h("div"), h("div.stack")];
+  const [tiles, models, checkpoints] = [h("dl.tiles"), h("div"), h("div.stack")];
   const minutes = (seconds) => (seconds ? `${number(-seconds / 60)} min ago` : "now");
   const chart = new Chart(signal, { title: "Tokens a second", hint: "of finished requests, for all users", height: 130, xLabel: minutes, xTick: minutes, xSteps: [60, 180, 300] });
   const ask = new Ask(signal);
@@ -30,7 +30,7 @@ export function showServer(main, { signal }) {
     return listCheckpoints();
   }
 
-  fill(main, h("div.stack.narrow", {}, tiles, chart.element, card("Your models", tenants), card("Your checkpoints", checkpoints), ask.element));
+  fill(main, h("div.stack.narrow", {}, tiles, chart.element, card("Your models", models), card("Your checkpoints", checkpoints), ask.element));
   poll(signal, async () => {
     const [server, runs, saved] = await Promise.all([get("server", signal), get("runs", signal), listCheckpoints()]);
     const { rates } = server;
@@ -39,7 +39,7 @@ export function showServer(main, { signal }) {
     const begun = x.find((_, index) => rates.trained[index + 1] || rates.sampled[index + 1]) ?? 0;
     const range = [Math.min(begun, -SHORTEST_SECONDS), 0];
     chart.set(Object.entries(rates).map(([label, y], index) => ({ x, y, label, colour: `--run-${index}`, kind: "line" })), { range });
-    refill(tenants, runs.map((run) => ({ ...run, age: ago(run.age) })), drawTenants);
+    refill(models, runs.map((run) => ({ ...run, age: ago(run.age) })), drawModels);
     ask.offer(server.models, saved);
   });
 }
@@ -55,7 +55,7 @@ function describe({ sessions, queued, own_queued: own, rates, saved, memory }) {
   ];
 }
 
-function drawTenants(runs) {
+function drawModels(runs) {
   if (!runs.length) return h("p.muted", {}, "None yet. Each training client that you create shows here.");
   const rows = runs.map((run) => [
     h("a", { href: link("runs", { show: run.id }), title: run.id, "data-key": run.id }, run.name),

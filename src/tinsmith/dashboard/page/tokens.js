@@ -9,24 +9,24 @@ const shaded = (effect, probability, text) => h(`span.token.${effect}`, { "--sur
 
 export function drawTokens({ pieces, logprobs, masked, opening }, effect) {
   const leftOut = new Set(masked);
-  const facts = new Map();
+  const details = new Map();
   let logprob = 0;
   pieces.forEach((piece, index) => {
     logprob += logprobs[index] ?? 0;
     if (!piece && index < pieces.length - 1) return; // part of a character, which the next token completes
     const own = leftOut.has(index) ? "untrained" : effect;
-    facts.set(shaded(own, Math.exp(logprob), piece.replaceAll("\n", "↵\n")), { piece, logprob, own });
+    details.set(shaded(own, Math.exp(logprob), piece.replaceAll("\n", "↵\n")), { piece, logprob, own });
     logprob = 0;
   });
 
-  const spans = [...facts.keys()];
+  const spans = [...details.keys()];
   let current = null;
   function point(span) {
     current?.classList.remove("current");
-    current = facts.has(span) ? span : null;
+    current = details.has(span) ? span : null;
     tip.hidden = !current;
     if (!current) return;
-    const { piece, logprob, own } = facts.get(span);
+    const { piece, logprob, own } = details.get(span);
     const { left, bottom } = span.getBoundingClientRect();
     span.classList.add("current");
     tip.textContent = `${JSON.stringify(piece)}  ${percent(Math.exp(logprob))}  log p ${number(logprob)}  ${own === "untrained" ? "not trained" : "trained"}`;

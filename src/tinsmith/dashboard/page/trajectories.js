@@ -1,13 +1,13 @@
 // The view of trajectories: choose a run, a step and a group, and read its attempts side by side.
 
-import { get, poll, renewing } from "./api.js";
+import { get, poll, abortingPrevious } from "./api.js";
 import { Chart } from "./chart.js";
 import { empty, field, fill, h, options, problem, refill, toggle } from "./dom.js";
-import { Feed } from "./feed.js";
+import { RunMetrics } from "./metrics.js";
 import { number } from "./format.js";
 import { bestFirst, drawGroup } from "./group.js";
 import { metricsOf, overlaid, PANELS, usualSmoothing } from "./panels.js";
-import { link, remember } from "./place.js";
+import { link, saveState } from "./url_state.js";
 
 const [REWARD] = PANELS;
 const ORDERS = {
@@ -17,11 +17,11 @@ const ORDERS = {
   sampled: ["As sampled", (group) => group.row],
 };
 
-export function showTrajectories(main, { state, ticked, signal }) {
+export function showTrajectories(main, { state, selected, signal }) {
   const at = { run: state.run, log: state.log === "eval" ? "eval" : "metrics", step: Number(state.step), row: Number(state.row) };
-  let [feed, saved, groups] = [null, { metrics: [], eval: [] }, []];
+  let [metrics, saved, groups] = [null, { metrics: [], eval: [] }, []];
   let source = ""; // the path of `groups`, which lags behind `at` while a step loads
-  const [renewStep, renewGroup] = [renewing(signal), renewing(signal)];
+  const [renewStep, renewGroup] = [abortingPrevious(signal), abortingPrevious(signal)];
   const steps = () => saved[at.log];
 
   const run = h("select", { onchange: () => (location.hash = link("trajectories", { ...at, run: run.value })) });
@@ -45,9 +45,9 @@ export function showTrajectories(main, { state, ticked, signal }) {
     log.value = at.log;
     earlier.ariaDisabled = !(steps()[0] < at.step);
     later.ariaDisabled = !(steps().at(-1) > at.step);
-    const runs = [{ name: "training", colour: "--run-0", feed }];
+    const runs = [{ name: "training", colour: "--run-0", metrics }];
     const series = overlaid(runs, REWARD, usualSmoothing(runs));
-    chart.element.hidden = Boolean(feed.cursor) && !series.length;
+    chart.element.hidden = Boolean(metrics.cursor) && !series.length;
     chart.set(series, { mark: at.step });
   }
 
@@ -75,7 +75,7 @@ export function showTrajectories(main, { state, ticked, signal }) {
 
   async function open(row) {
     at.row = row;
-    remember("trajectories", at);
+    saveState("trajectories", at);
     drawGroups();
     fill(reading, drawGroup(await get(`${source}/${row}`, renewGroup())));
   }
@@ -116,23 +116,23 @@ export function showTrajectories(main, { state, ticked, signal }) {
     const runs = await get("runs", signal);
     controls.hidden = !runs.length;
     if (!runs.length) return fill(reading, empty("No runs yet"));
-    if (!feed && !runs.some(({ id }) => id === at.run)) at.run = likeliest(runs, ticked).id;
+    if (!metrics && !runs.some(({ id }) => id === at.run)) at.run = likeliest(runs, selected).id;
     refill(run, runs.map(({ id, name }) => [id, name]), (pairs) => options(pairs, at.run));
-    feed ??= new Feed(at.run);
+    metrics ??= new RunMetrics(at.run);
     saved = await get(`runs/${at.run}/trajectories`, signal);
     if (!saved.metrics.length && !saved.eval.length) {
       const why = "An RL run keeps them from its first step, unless save_trajectories is off. SFT samples nothing.";
       return fill(reading, empty("This run has no trajectories", why));
     }
     if (!groups.length) await goTo(at.step, at.log, at.row); // before the curve, which a long run takes longer to give
-    await feed.refresh(signal, metricsOf([REWARD]));
+    await metrics.refresh(signal, metricsOf([REWARD]));
     drawSteps();
   });
 }
 
-/** The newest of the runs that were ticked in their own view, or else of all. */
-function likeliest(runs, ticked) {
-  const wanted = runs.filter(({ id }) => ticked.includes(id));
+/** Returns the newest of the runs that are selected in the view of runs, or else of all runs. */
+function likeliest(runs, selected) {
+  const wanted = runs.filter(({ id }) => selected.includes(id));
   return (wanted.length ? wanted : runs).reduce((a, b) => ((b.age ?? Infinity) < (a.age ?? Infinity) ? b : a));
 }
 

@@ -1,4 +1,4 @@
-"""Finds a record's prompt and answer, as RL and supervised training both read them."""
+"""Reads a record's prompt and answer, in the same way for RL and for supervised training."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,98 +9,106 @@ from tinsmith.core.rows import TEMPLATED, is_blank
 from tinsmith.data.columns.multiple_choice import (
     ANSWER_COLUMNS,
     Choices,
-    find_numbering,
+    infer_number_meaning,
     read_choices,
     resolve_answer,
 )
 from tinsmith.data.columns.unused import has_value, is_shown
 from tinsmith.data.conversations.content import message_text
-from tinsmith.data.conversations.messages import Message, MessageReader, holds_messages, is_message
+from tinsmith.data.conversations.messages import (
+    MessageDict,
+    MessageReader,
+    holds_messages,
+    is_message,
+)
 from tinsmith.data.record import Record, parse_if_nested
-from tinsmith.data.sources import EXAMPLE_COLUMNS, PROMPT_COLUMNS, DataSource
+from tinsmith.data.sources import PROMPT_COLUMNS, SFT_COLUMNS, DataSource, absent_columns
 
 _OTHER_SYSTEM_COLUMNS = ("system_prompt", "system_message")
 
 
 @dataclass(frozen=True)
-class Prompt:
-    messages: list[Message]
-    columns: Sequence[str]  # that it was read from, as the record spells them
-    is_text: bool  # the columns held text, and not messages
+class RecordPrompt:
+    """A record's prompt as messages, and the columns that it was read from."""
+
+    messages: list[MessageDict]
+    keys: Sequence[str]
+    is_text: bool  # whether those columns held text, and not messages
     choices: Choices | None = None
 
     @property
-    def text_columns(self) -> Sequence[str]:
-        return self.columns if self.is_text else ()
+    def text_keys(self) -> Sequence[str]:
+        """The columns whose text made the user's message. There are none if it came as messages."""
+        return self.keys if self.is_text else ()
 
 
 class PromptReader:
-    """Reads the prompts of one source. It looks at all the `records` first, to learn how they number their choices."""
+    """Reads the prompts and answers of one source.
+
+    It looks at all the `records` first, to learn what their numeric multiple-choice answers mean.
+    """
 
     def __init__(self, records: Sequence[Record], source: DataSource, *, sft: bool) -> None:
         self.source = source
-        self.messages = MessageReader(source, sft)
-        self._absent = [
-            name
-            for name in source.columns.prompts
-            if not any(each.columns(name) for each in records)
-        ]
-        self._numbering = find_numbering(self._questions(records))
+        self.message_reader = MessageReader(source, sft)
+        self._sft = sft
+        self._absent_prompt_columns = absent_columns(source.columns.prompt_columns, records)
+        self._number_meaning = infer_number_meaning(self._choices_and_answers(records))
 
-    def columns(self, record: Record) -> list[str]:
-        """Finds the columns of the prompt. Of several that the source names, some may be empty."""
-        named = self.source.columns.prompts
-        if named:
-            for name in self._absent:
-                record.require(name)
-            return [key for key in map(record.find, named) if key] or [record.require(*named)]
-        if (
-            record.find("test_list") and record.columns("text") and not record.find(*PROMPT_COLUMNS)
-        ):  # as in MBPP
+    def find_prompt_keys(self, record: Record) -> list[str]:
+        """Returns the prompt's columns. If the source names several, some of them may be empty."""
+        names = self.source.columns.prompt_columns
+        if names:
+            for name in self._absent_prompt_columns:
+                record.require(name)  # This raises the error for a missing column.
+            keys = [record.find(name) for name in names]
+            return [key for key in keys if key] or [record.require(*names)]
+        is_mbpp = record.find("test_list") and record.has_column("text")
+        if is_mbpp and not record.find(*PROMPT_COLUMNS):
             return [record.require("text")]
-        remedy = f"Name the prompt's with {self.source.setting('columns.prompt', 'NAME')}"
-        if not self.messages.sft and record.find(*EXAMPLE_COLUMNS):
+        remedy = f"Name the prompt's with {self.source.format_setting('columns.prompt', 'NAME')}"
+        if not self._sft and record.find(*SFT_COLUMNS):
             remedy += '. To imitate replies instead, give method = "sft"'
         return [record.require(*PROMPT_COLUMNS, remedy=remedy)]
 
-    def prompt(
-        self, record: Record, columns: Sequence[str], *, has_own_truth: bool = False
-    ) -> Prompt:
-        """Reads the prompt from these columns, after any `history` and with any choices.
+    def read_prompt(
+        self, record: Record, keys: Sequence[str], *, has_reward_spec: bool = False
+    ) -> RecordPrompt:
+        """Reads the prompt from these columns, after any `history` and with any choices added.
 
-        A record with its own ground truth may show its choices in any way, and is then left as it is.
+        A record with a reward spec of its own may show its choices in any way, and is not changed.
         """
-        is_text = len(columns) > 1 or not holds_messages(record.fields[columns[0]])
+        is_text = len(keys) > 1 or not holds_messages(record.fields[keys[0]])
         if is_text:
-            messages = [
-                {"role": "user", "content": "\n\n".join(record.text(key) for key in columns)}
-            ]
-            messages = self._history(record, messages) + messages
+            text = "\n\n".join(record.text(key) for key in keys)
+            question = {"role": "user", "content": text}
+            messages = [*self._read_history(record, question), question]
         else:
-            messages = self.messages.column(record, columns[0])
+            messages = self.message_reader.read_column(record, keys[0])
         choices = read_choices(record, self.source)
         if choices is None:
-            return Prompt(messages, columns, is_text)
-        shown = "\n".join(map(message_text, messages))
-        if choices.are_lettered_in(shown):
-            return Prompt(messages, columns, is_text, None if has_own_truth else choices)
-        if has_own_truth and choices.are_in(shown):
-            return Prompt(messages, columns, is_text)
+            return RecordPrompt(messages, keys, is_text)
+
+        prompt_text = "\n".join(map(message_text, messages))
+        if has_reward_spec and choices.are_in(prompt_text):
+            return RecordPrompt(messages, keys, is_text)
+        if choices.are_lettered_in(prompt_text):
+            return RecordPrompt(messages, keys, is_text, choices)
         if self.source.templated:
             raise record.error(
                 "its choices cannot be added to a templated prompt. Put them in its text, "
                 "with letters"
             )
-        return Prompt(_with_choices(record, messages, choices), columns, is_text, choices)
+        return RecordPrompt(_append_choices(record, messages, choices), keys, is_text, choices)
 
-    def with_system(self, record: Record, messages: list[Message]) -> list[Message]:
-        """Makes the record's `system` column the first message."""
+    def add_system_message(self, record: Record, messages: list[MessageDict]) -> list[MessageDict]:
+        """Returns the messages with the record's `system` column, if it has one, at their start."""
         key = record.find("system")
         if key is None:
             key = record.find(*_OTHER_SYSTEM_COLUMNS)
-            if key is None or key in record.used or is_shown(record.fields[key], messages):
+            if key is None or key in record.used_keys or is_shown(record.fields[key], messages):
                 return messages
-        system = self.messages.turn(record, key, "system")
+        system = self.message_reader.read_messages_or_text(record, key, "system")
         if messages[0]["role"] != "system":
             return system + messages
         if messages[:1] != system:
@@ -110,8 +118,8 @@ class PromptReader:
             )
         return messages
 
-    def with_templated_mark(self, record: Record, messages: list[Message]) -> list[Message]:
-        """Marks the prompt, if the source says that it has been through the chat template."""
+    def mark_if_templated(self, record: Record, messages: list[MessageDict]) -> list[MessageDict]:
+        """Marks the first message if the source says that it has been through the chat template."""
         if not self.source.templated:
             return messages
         roles = [message["role"] for message in messages]
@@ -123,79 +131,82 @@ class PromptReader:
             )
         return [{**messages[0], TEMPLATED: True}, *messages[1:]]
 
-    def answer(self, record: Record, key: str, choices: Choices | None) -> Any:
-        """Reads an answer as text, or as the list or object that it is. The index of a choice becomes its letter."""
+    def read_answer(self, record: Record, key: str, choices: Choices | None) -> Any:
+        """Reads an answer as text, a list or an object. A choice's index becomes its letter."""
         value = record.use(key)
         if isinstance(value, list | tuple | Mapping):
-            return self.resolve(record, value, choices)
+            return self.resolve_ground_truth(record, value, choices)
         if choices is None:
             return record.text(key)
-        is_number = None if record.format == "delimited" else not isinstance(value, str)
+        is_number = None if record.format == "csv" else not isinstance(value, str)
         with error_prefix(record.origin):
             return resolve_answer(
-                choices, record.text(key), is_number=is_number, numbering=self._numbering
+                choices, record.text(key), is_number=is_number, source_meaning=self._number_meaning
             )
 
-    def resolve(self, record: Record, truth: Any, choices: Choices | None) -> Any:
-        """Does the same for a ground truth within a column. Of a list, any item is right."""
+    def resolve_ground_truth(self, record: Record, truth: Any, choices: Choices | None) -> Any:
+        """Turns a choice's index or label into its letter, also in a list of accepted answers."""
         if choices is None or not isinstance(truth, str | int | list):
             return truth
         if isinstance(truth, list):
-            return [self.resolve(record, each, choices) for each in truth]
+            return [self.resolve_ground_truth(record, item, choices) for item in truth]
+        is_number = isinstance(truth, int)
         with error_prefix(record.origin):
             return resolve_answer(
-                choices, str(truth), is_number=isinstance(truth, int), numbering=self._numbering
+                choices, str(truth), is_number=is_number, source_meaning=self._number_meaning
             )
 
-    def _questions(self, records: Sequence[Record]) -> Iterator[tuple[Choices, str]]:
-        """Yields the choices and the answer of each multiple-choice record. A bad one is reported when it is read."""
+    def _choices_and_answers(self, records: Sequence[Record]) -> Iterator[tuple[Choices, str]]:
+        """Yields the choices and the answer of each multiple-choice record."""
+        answer_names = (self.source.columns.answer or "answer", *ANSWER_COLUMNS)
         for record in records:
             try:
                 choices = read_choices(record, self.source)
-                key = choices and record.find(
-                    self.source.columns.answer or "answer", *ANSWER_COLUMNS
-                )
+                key = record.find(*answer_names) if choices else None
             except UserError:
-                continue
+                continue  # The error is reported when the record itself is read.
             if choices and key:
                 yield choices, str(record.fields[key])
 
-    def _history(self, record: Record, prompt: list[Message]) -> list[Message]:
-        """Reads Alpaca's `history`, which is a list of requests with their replies, or of messages."""
+    def _read_history(self, record: Record, question: MessageDict) -> list[MessageDict]:
+        """Reads Alpaca's `history`, which is a list of [request, reply] pairs or of messages."""
         key = record.find("history")
-        history = parse_if_nested(record.fields[key]) if key else None
-        if (
-            key is None
-            or key in record.used
-            or not isinstance(history, list | tuple)
-            or not has_value(history)
-        ):
+        if key is None or key in record.used_keys:
             return []
-        if not record.find("instruction") and is_shown(history, prompt):
+        history = parse_if_nested(record.fields[key])
+        if not isinstance(history, list | tuple) or not has_value(history):
+            return []
+        if not record.find("instruction") and is_shown(history, [question]):
             return []
         if all(map(is_message, history)):
-            return self.messages.column(record, key)
+            return self.message_reader.read_column(record, key)
         messages = []
         for pair in record.nested(key):
-            is_pair = isinstance(pair, list | tuple) and len(pair) == 2
-            if not (is_pair and all(isinstance(text, str) and not is_blank(text) for text in pair)):
+            if not _is_pair_of_texts(pair):
                 raise record.error(
                     f'{key!r} should be a list of pairs, such as [["request", "reply"]], '
                     f"but it has {pair!r:.80}. "
                     f"If it is no part of the conversation, give {self.source.how_to_ignore(key)}"
                 )
-            messages += [
-                {"role": "user", "content": pair[0]},
-                {"role": "assistant", "content": pair[1]},
-            ]
+            request, reply = pair
+            messages.append({"role": "user", "content": request})
+            messages.append({"role": "assistant", "content": reply})
         return messages
 
 
-def _with_choices(record: Record, messages: list[Message], choices: Choices) -> list[Message]:
-    """Adds the lettered choices to the last user message."""
-    asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    if not asked:
+def _is_pair_of_texts(value: Any) -> bool:
+    if not (isinstance(value, list | tuple) and len(value) == 2):
+        return False
+    return all(isinstance(text, str) and not is_blank(text) for text in value)
+
+
+def _append_choices(
+    record: Record, messages: list[MessageDict], choices: Choices
+) -> list[MessageDict]:
+    """Returns the messages with the lettered choices at the end of the last user message."""
+    user_messages = [message for message in messages if message["role"] == "user"]
+    if not user_messages:
         raise record.error("it has choices, but no user message to show them in")
-    question = messages[asked[-1]]
-    extended = {**question, "content": f"{message_text(question)}\n\n{choices.lettered()}"}
-    return [extended if message is question else message for message in messages]
+    question = user_messages[-1]
+    content = f"{message_text(question)}\n\n{choices.format_with_letters()}"
+    return [{**each, "content": content} if each is question else each for each in messages]

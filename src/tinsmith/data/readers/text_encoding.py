@@ -10,12 +10,13 @@ from typing import IO
 from tinsmith.core.errors import UserError
 from tinsmith.data.readers.options import ReadOptions
 
-_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+# `json.detect_encoding` returns one of these exactly when the file has a byte-order mark.
+_ENCODINGS_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
 _CHUNK_BYTES = 2**16
 
 
 def check_encoding(name: str) -> str:
-    """Returns the name of a text encoding that Python knows, and raises `ValueError` for any other."""
+    """Returns the name if Python knows it as a text encoding, and otherwise raises `ValueError`."""
     try:
         io.TextIOWrapper(io.BytesIO(), name)
     except LookupError:
@@ -27,47 +28,58 @@ def check_encoding(name: str) -> str:
 
 @contextlib.contextmanager
 def open_text(content: IO[bytes], file: str, options: ReadOptions) -> Iterator[IO[str]]:
-    """Gives the text with `\\n` for every kind of line end. A byte-order mark outranks the named encoding."""
-    start = content.read(4)
+    """Opens bytes as text with universal newlines. A byte-order mark outranks a named encoding.
+
+    A decoding error in the block becomes a `UserError` that names the line.
+    """
+    encoding = json.detect_encoding(content.read(4))
     content.seek(0)
-    named = None if start.startswith(_BYTE_ORDER_MARKS) else options.encoding
-    encoding = named or json.detect_encoding(start)
+    if options.encoding and encoding not in _ENCODINGS_WITH_BOM:
+        encoding = options.encoding
     with io.TextIOWrapper(content, encoding) as text:
         try:
             yield text
+        except UnicodeDecodeError as error:
+            line = _first_undecodable_line(content, encoding)
+            raise UserError(f"{file}, line {line}: {_explain(error, encoding, options)}") from None
         except UnicodeError as error:
-            if not isinstance(error, UnicodeDecodeError):
-                raise UserError(f"{file} is not {encoding.upper()}: {error}") from None
-            line = _first_bad_line(content, encoding)
-            shown = encoding.upper().removesuffix("-SIG")
-            cause = f"the byte 0x{error.object[error.start]:02x} is not {shown}"
-            remedy = 'Save the file as UTF-8 ("CSV UTF-8" in Excel)'
-            examples = (
-                " (Excel's plain CSV is windows-1252 in the West, "
-                "and windows-1250 in Central Europe)"
-            )
-            remedy += options.offer(", or name its encoding with {}" + examples, "encoding", "NAME")
-            raise UserError(f"{file}, line {line}: {cause}. {remedy}") from None
+            raise UserError(f"{file} is not {encoding.upper()}: {error}") from None
 
 
-def _first_bad_line(content: IO[bytes], encoding: str) -> int:
-    """Decodes the file again in chunks, and the chunk that fails byte by byte, to count the lines before the fault."""
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+def _explain(error: UnicodeDecodeError, encoding: str, options: ReadOptions) -> str:
+    byte = error.object[error.start]
+    encoding_name = encoding.upper().removesuffix("-SIG")
+    name_encoding = options.suggest_setting(
+        ", or name its encoding with {} (Excel's plain CSV is windows-1252 in the West, and "
+        "windows-1250 in Central Europe)",
+        "encoding",
+        "NAME",
+    )
+    return (
+        f"the byte 0x{byte:02x} is not {encoding_name}. "
+        f'Save the file as UTF-8 ("CSV UTF-8" in Excel){name_encoding}'
+    )
+
+
+def _first_undecodable_line(content: IO[bytes], encoding: str) -> int:
+    """Returns the number of the first line that cannot be decoded.
+
+    `TextIOWrapper` decodes ahead of its reader, so its error does not say. The file is decoded
+    again in chunks, and the chunk that fails is then decoded a byte at a time.
+    """
+    byte_decoder = codecs.getincrementaldecoder(encoding)()
+    decoder = io.IncrementalNewlineDecoder(byte_decoder, translate=True)
     line = 1
-    size = _CHUNK_BYTES
     content.seek(0)
-    while True:
-        state = decoder.getstate()
-        chunk = content.read(size)
-        try:
-            line += decoder.decode(chunk).count("\n")
-        except UnicodeDecodeError:
-            if size == 1:
-                chunk = b""
-            else:
+    for chunk_bytes in (_CHUNK_BYTES, 1):
+        while chunk := content.read(chunk_bytes):
+            state = decoder.getstate()
+            try:
+                line += decoder.decode(chunk).count("\n")
+            except UnicodeDecodeError:
                 content.seek(-len(chunk), io.SEEK_CUR)
                 decoder.setstate(state)
-                size = 1
-        if not chunk:
-            _, flags = state
-            return line + (flags & 1)  # the decoder holds back a last \r, in case a \n follows it
+                break
+    # The decoder holds back a final \r in case a \n follows it, and notes that in its lowest flag.
+    _, flags = decoder.getstate()
+    return line + (flags & 1)

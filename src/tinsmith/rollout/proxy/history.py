@@ -1,9 +1,13 @@
-"""Knows our own replies when a harness sends them back, and puts what the model wrote in their place."""
+"""Recognises our own replies when a harness sends them back, and restores their exact text.
+
+A harness gets a reply parsed into content, reasoning and tool calls. Rendering those again would
+seldom give the text that the model wrote, and the sampled tokens could then not be reused.
+"""
 
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,100 +16,133 @@ from tinsmith.chat.reply_parser import END_THINK, THINK
 from tinsmith.core.rows import Messages
 from tinsmith.rollout.recorder import Reply
 
+_INLINE_REASONING = re.compile(
+    r"\s*<(?P<tag>think|thinking)>(?P<reasoning>.*?)</(?P=tag)>(?P<answer>.*)", re.DOTALL
+)
+
 
 @dataclass(frozen=True, eq=False)
-class Said:
+class SentReply:
+    """A reply of the model, and the message that the harness was sent for it."""
+
     reply: Reply
-    message: Message  # as the harness got it
+    message: Message
 
     @classmethod
-    def of(cls, reply: Reply, sent: Mapping[str, Any]) -> "Said":
-        return cls(reply, Message.model_validate({"role": "assistant", "content": "", **sent}))
+    def from_response(cls, reply: Reply, fields: Mapping[str, Any]) -> "SentReply":
+        """Pairs a reply with the `message` or `delta` of its choice."""
+        return cls(reply, Message.model_validate({"role": "assistant", "content": "", **fields}))
 
     def matches(self, message: Message) -> bool:
-        """A harness may drop the reasoning, trim the text, write the arguments anew, and put the stop string back."""
-        forms = [(_reasoning(self.message), self.message.text)]
-        # Where the template knows no reasoning, it is sent as text, and litellm takes it out by itself.
-        if thought := re.fullmatch(
-            r"\s*<(think|thinking)>(.*?)</\1>(.*)", self.message.text, re.DOTALL
-        ):
-            forms.append((thought[2].strip(), thought[3]))
-        return _calls(message) == _calls(self.message) and any(
-            _reasoning(message) in ("", reasoning) and message.text.strip() == (text + stop).strip()
-            for reasoning, text in forms
-            for stop in ("", *self.reply.params.stop_strings)
-        )
+        """Returns whether a message is this reply, after the changes that harnesses often make.
+
+        They drop the reasoning, trim the text, serialise arguments anew, and add the stop string.
+        """
+        if _tool_calls(message) != _tool_calls(self.message):
+            return False
+        if self._matches_text(message, _reasoning(self.message), self.message.text):
+            return True
+        # If the template knows no reasoning it is sent as text, and litellm splits it off itself.
+        inline = _INLINE_REASONING.fullmatch(self.message.text)
+        if inline is None:
+            return False
+        return self._matches_text(message, inline["reasoning"].strip(), inline["answer"])
+
+    def _matches_text(self, message: Message, reasoning: str, answer: str) -> bool:
+        if _reasoning(message) not in ("", reasoning):
+            return False
+        endings = ("", *self.reply.params.stop_strings)
+        return any(message.text.strip() == (answer + ending).strip() for ending in endings)
 
 
-class History:
-    """A reply is known by the messages before it, or by the id of a call, which survives their compaction."""
+class ReplyHistory:
+    """The replies of one episode, indexed so that they can be found in later requests.
+
+    A reply is found by the messages before it, or by the id of one of its tool calls. The id still
+    works after a harness has compacted those messages.
+    """
 
     def __init__(self) -> None:
         self.transcript: list[Mapping[str, Any]] = []  # each message once, as it first appeared
-        self._after: dict[bytes, list[Said]] = {}  # by the digest of the messages before
-        self._by_call: dict[str | None, Said] = {}
-        self._shown: set[bytes] = set()
+        self._replies_by_prefix: dict[bytes, list[SentReply]] = {}
+        self._replies_by_call_id: dict[str | None, SentReply] = {}
+        self._seen_prefixes: set[bytes] = set()
 
-    def add(self, messages: Sequence[Message], replies: Sequence[Said]) -> None:
-        digests = list(_digests(messages))
-        for message, before, digest in zip(messages, digests, digests[1:], strict=False):
-            if digest not in self._shown and not self._find(message, before):
-                self.transcript.append(_plain(message))
-        self._shown.update(digests)
-        for said in replies:
-            self.transcript.append(said.reply.message)
-            self._after.setdefault(digests[-1], []).append(said)
-            self._by_call.update((call.id, said) for call in said.message.tool_calls)
+    def add(self, messages: Sequence[Message], replies: Sequence[SentReply]) -> None:
+        """Records a request's messages, and the replies that were sent for it."""
+        digests = _prefix_digests(messages)
+        for index, message in enumerate(messages):
+            is_new = digests[index + 1] not in self._seen_prefixes
+            if is_new and not self._find(message, digests[index]):
+                self.transcript.append(_to_dict(message))
+        self._seen_prefixes.update(digests)
+        for sent in replies:
+            self.transcript.append(sent.reply.message)
+            self._replies_by_prefix.setdefault(digests[-1], []).append(sent)
+            for call in sent.message.tool_calls:
+                self._replies_by_call_id[call.id] = sent
 
-    def restored(self, messages: Sequence[Message], *, reasoning_as_text: bool) -> Messages:
-        """With `reasoning_as_text`, reasoning that a harness took out of an edited reply goes back into its text."""
-        unknown = _with_reasoning_as_text if reasoning_as_text else _plain
-        found = map(self._find, messages, _digests(messages))
-        return [
-            said.reply.message if said else unknown(each)
-            for each, said in zip(messages, found, strict=True)
-        ]
+    def restore(self, messages: Sequence[Message], *, reasoning_as_text: bool) -> Messages:
+        """Returns the messages with each of our replies as the model wrote it.
 
-    def _find(self, message: Message, before: bytes) -> Said | None:
+        With `reasoning_as_text`, any other message's reasoning is moved into its text.
+        """
+        convert = _to_dict_with_inline_reasoning if reasoning_as_text else _to_dict
+        digests = _prefix_digests(messages)
+        restored = []
+        for index, message in enumerate(messages):
+            sent = self._find(message, digests[index])
+            restored.append(sent.reply.message if sent else convert(message))
+        return restored
+
+    def _find(self, message: Message, prefix_digest: bytes) -> SentReply | None:
+        """Returns the reply that a message stands for, given the digest of the messages before it.
+
+        A reply with the same call id or exactly the same text is preferred, and then the latest.
+        """
         if message.role != "assistant":
             return None
-        named = [self._by_call[call.id] for call in message.tool_calls if call.id in self._by_call]
-        fitting = [
-            said
-            for said in (*named, *reversed(self._after.get(before, ())))
-            if said.matches(message)
-        ]
-        return max(
-            fitting,
-            key=lambda said: said in named or said.message.text == message.text,
-            default=None,
-        )
+        call_ids = [call.id for call in message.tool_calls if call.id in self._replies_by_call_id]
+        by_call_id = [self._replies_by_call_id[call_id] for call_id in call_ids]
+        by_prefix = self._replies_by_prefix.get(prefix_digest, [])
+        matching = [sent for sent in (*by_call_id, *reversed(by_prefix)) if sent.matches(message)]
+        for sent in matching:
+            if sent in by_call_id or sent.message.text == message.text:
+                return sent
+        return matching[0] if matching else None
 
 
-def _digests(messages: Sequence[Message]) -> Iterator[bytes]:
-    """Of each prefix, from the empty one on. They pass over what harnesses change in a message as it gets older."""
-    yield (digest := b"")
+def _prefix_digests(messages: Sequence[Message]) -> list[bytes]:
+    """Returns a digest of `messages[:n]` for each n from 0 to `len(messages)`.
+
+    The digests ignore what harnesses change in a message as it gets older, such as its reasoning.
+    """
+    digests = [b""]
     for message in messages:
-        gist = json.dumps([message.role, message.text.strip(), _calls(message)], sort_keys=True)
-        yield (digest := hashlib.sha256(digest + gist.encode()).digest())
+        stable_fields = [message.role, message.text.strip(), _tool_calls(message)]
+        encoded = json.dumps(stable_fields, sort_keys=True).encode()
+        digests.append(hashlib.sha256(digests[-1] + encoded).digest())
+    return digests
 
 
-def _plain(message: Message) -> dict[str, Any]:
+def _to_dict(message: Message) -> dict[str, Any]:
+    """Returns a message's fields that are not empty, with its content as a string."""
     fields = message.model_dump(exclude_none=True)
     return {name: value for name, value in fields.items() if value} | {"content": message.text}
 
 
-def _with_reasoning_as_text(message: Message) -> dict[str, Any]:
-    plain = _plain(message)
-    reasoning = plain.pop("reasoning_content", None)
-    return (
-        plain | {"content": f"{THINK}{reasoning}{END_THINK}{message.text}"} if reasoning else plain
-    )
+def _to_dict_with_inline_reasoning(message: Message) -> dict[str, Any]:
+    fields = _to_dict(message)
+    reasoning = fields.pop("reasoning_content", None)
+    if reasoning:
+        fields["content"] = f"{THINK}{reasoning}{END_THINK}{message.text}"
+    return fields
 
 
 def _reasoning(message: Message) -> str:
     return (message.reasoning_content or "").strip()
 
 
-def _calls(message: Message) -> list[tuple[str, dict[str, Any]]]:
+def _tool_calls(message: Message) -> list[tuple[str, dict[str, Any]]]:
+    """Returns the name and the arguments of each call, without its id."""
     return [(call.function.name, call.function.arguments) for call in message.tool_calls]

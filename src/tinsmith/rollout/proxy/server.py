@@ -1,4 +1,7 @@
-"""Gives each episode an OpenAI-compatible URL on loopback, so that a harness which knows only that URL is recorded."""
+"""Serves an OpenAI-compatible URL on loopback for each episode, and records what is asked there.
+
+An outside harness, such as a coding agent, then needs to know only that URL to be trained.
+"""
 
 import asyncio
 import contextlib
@@ -8,7 +11,7 @@ from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 from starlette.requests import Request
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tinsmith.chat.openai.errors import OpenAIErrorMiddleware
 from tinsmith.core.errors import HttpError, UserError
@@ -18,87 +21,105 @@ from tinsmith.system.addresses import BACKLOG, bind, listen, parse_host
 
 logger = logging.getLogger(__name__)
 
-_UNUSED = (
+_NO_REQUEST_MESSAGE = (
     "the harness ended without a reply from the model. Does it use the base URL that it is given?"
 )
+# This is longer than clients keep an idle connection, or they could send on one that just closed.
+_KEEP_ALIVE_SECONDS = 600
 
 
 class RecordingProxy:
-    """One for each run. It starts to listen with its first episode, on that episode's loop."""
+    """The proxy of one run. It starts listening with its first episode, on that event loop."""
 
     def __init__(self) -> None:
-        self._links: dict[str, EpisodeEndpoint] = {}  # by their secrets
-        self._server: _Server | None = None
-        self._overruled: set[str] = set()
+        self._endpoints: dict[str, EpisodeEndpoint] = {}  # by the secret in their URL
+        self._server: _BackgroundServer | None = None
+        self._warned_options: set[str] = set()
 
     @contextlib.asynccontextmanager
     async def episode(self, policy: Recorder) -> AsyncIterator[EpisodeEndpoint]:
-        """A fault of the sampler cancels the block, and is raised. A block that ends with no turn raises too."""
-        self._server = self._server or _Server(
-            OpenAIErrorMiddleware(self._route, lambda _, error: f"the trainer failed: {error}")
-        )
+        """Opens an endpoint whose replies come from `policy`, for the length of the block.
+
+        An error of the sampler cancels the block and is raised here. If the block ends without any
+        recorded turn, `UserError` is raised.
+        """
+        if self._server is None:
+            app = OpenAIErrorMiddleware(self._route, _describe_fault)
+            self._server = _BackgroundServer(app)
         secret = secrets.token_urlsafe(24)
-        interruption = asyncio.timeout(None)
-        link = EpisodeEndpoint(
+        # A time-out without a deadline is a way to cancel the block from another task.
+        cancel_scope = asyncio.timeout(None)
+        endpoint = EpisodeEndpoint(
             f"{self._server.url}/{secret}/v1",
             policy,
-            lambda: interruption.reschedule(0),
-            self._overrule,
+            cancel_episode=lambda: cancel_scope.reschedule(0),
+            warn_ignored=self._warn_once,
         )
         try:
-            async with interruption:
-                self._links[secret] = link
+            async with cancel_scope:
+                self._endpoints[secret] = endpoint
                 try:
-                    yield link
+                    yield endpoint
                 finally:
-                    del self._links[secret]
-                    link.close()
+                    del self._endpoints[secret]
+                    endpoint.close()
         except Exception as error:
-            if not link.fault and (policy.turns or not link.refusal):
-                raise
-            if not link.fault:  # a harness often says only that its request failed, or fails later for want of a reply
-                raise UserError(f"{link.refusal}. Then {type(error).__name__}: {error}") from error
-        if link.fault:
-            raise link.fault
+            # A fatal error outranks whatever the block raised, and is raised below.
+            if not endpoint.fatal_error:
+                if policy.turns or not endpoint.last_rejection:
+                    raise
+                # A harness often says only that its request failed, or fails later for lack of a
+                # reply, so the proxy's own reason comes first.
+                consequence = f"{type(error).__name__}: {error}"
+                raise UserError(f"{endpoint.last_rejection}. Then {consequence}") from error
+        if endpoint.fatal_error:
+            raise endpoint.fatal_error
         if not policy.turns:
-            raise UserError(link.refusal or _UNUSED)
+            raise UserError(endpoint.last_rejection or _NO_REQUEST_MESSAGE)
 
     async def close(self) -> None:
-        server, self._server = self._server, None
+        """Stops listening. A later episode would start a new server."""
+        server = self._server
+        self._server = None
         if server:
             server.should_exit = True
-            await server.serving
+            await server.task
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         secret, _, path = scope["path"].removeprefix("/").partition("/")
-        if secret not in self._links:
+        if secret not in self._endpoints:
             raise HttpError("no episode has this URL: it may have ended", 404, "unknown_url")
-        await self._links[secret].answer(Request(scope, receive), f"/{path}", send)
+        await self._endpoints[secret].handle(Request(scope, receive), f"/{path}", send)
 
-    def _overrule(self, option: str, why: str) -> None:
-        if option not in self._overruled:
-            self._overruled.add(option)
-            logger.warning("The harness sets %s, which has no effect: %s.", option, why)
+    def _warn_once(self, option: str, reason: str) -> None:
+        if option not in self._warned_options:
+            self._warned_options.add(option)
+            logger.warning("The harness sets %s, which has no effect: %s.", option, reason)
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, app: OpenAIErrorMiddleware) -> None:
-        super().__init__(
-            uvicorn.Config(
-                app,
-                lifespan="off",
-                ws="none",
-                log_config=None,
-                access_log=False,
-                backlog=BACKLOG,
-                timeout_keep_alive=600,  # longer than clients keep a connection, or they would send on one just closed
-                timeout_graceful_shutdown=2,
-            )
+def _describe_fault(path: str, error: BaseException) -> str:
+    return f"the trainer failed: {error}"
+
+
+class _BackgroundServer(uvicorn.Server):
+    """A uvicorn server on a free loopback port, which runs as a task of the current event loop."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=2,
         )
+        super().__init__(config)
         listener = bind(parse_host("localhost"), 0)
-        self.url = listen(listener)  # connections wait in the backlog until the task has started
-        self.serving = asyncio.create_task(self.serve([listener]))
+        self.url = listen(listener)  # Connections wait in the backlog until the task has started.
+        self.task = asyncio.create_task(self.serve([listener]))
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # Ctrl-C is for the trainer to handle
+        yield  # Ctrl-C is for the trainer to handle.

@@ -176,7 +176,7 @@ def _read_reply(record: Record, column: str, reader: MessageReader) -> str:
         raise record.error(
             f"{key!r} should be one reply, as text or as messages, not {value!r:.80}"
         )
-    last_message = reader.turn(record, key, "assistant")[-1]
+    last_message = reader.read_messages_or_text(record, key, "assistant")[-1]
     if last_message["role"] != "assistant":
         raise record.error(f"the messages of {key!r} do not end in a reply of the assistant's")
     return message_text(last_message)

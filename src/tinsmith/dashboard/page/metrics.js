@@ -2,14 +2,14 @@
 
 import { get } from "./api.js";
 
-export class Feed {
+export class RunMetrics {
   constructor(id) {
     Object.assign(this, { id, cursor: "", revision: 0, tables: {}, names: [], warnings: [], problems: [], settings: {} });
     this.known = new Map();
     this.last = Promise.resolve();
   }
 
-  /** `only` names the metrics to fetch, and is empty for all. It waits for the call before, whose cursor it needs. */
+  /** Fetches the new rows of the metrics in `only`, or of all if it is empty. It waits for the previous call's cursor. */
   refresh(signal, only) {
     const wanted = String(new URLSearchParams(only.map((name) => ["only", name])));
     const next = async () => {
@@ -35,7 +35,7 @@ export class Feed {
     Object.assign(this, rest);
   }
 
-  /** `{x, y}` in the order of the steps, or undefined. Where a step was logged twice, the later row counts. */
+  /** Returns a metric's `{x, y}` in the order of the steps, or undefined. Where a step was logged twice, the later row counts. */
   series(name) {
     const table = Object.values(this.tables).find((each) => each.has(name));
     if (table && !this.known.has(name)) {

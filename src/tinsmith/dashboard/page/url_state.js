@@ -3,7 +3,7 @@
 let shownHash = null; // the fragment of the view that is on the page
 
 /** Reads the fragment, for the view that is about to be shown. */
-export function enter() {
+export function readState() {
   shownHash = location.hash;
   const [view, query] = shownHash.slice(1).split("?");
   return { view, ...Object.fromEntries(new URLSearchParams(query)) };
@@ -12,7 +12,7 @@ export function enter() {
 export const link = (view, state = {}) => `#${view}?${new URLSearchParams(state)}`.replace(/\?$/, "");
 
 /** The URL changes before `hashchange` ends the old view, which must not write over it in between. */
-export function remember(view, state) {
+export function saveState(view, state) {
   if (location.hash !== shownHash) return;
   history.replaceState(null, "", link(view, state));
   shownHash = location.hash;
