@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 import tinsmith
-from tests.rollout.proxy_helpers import advance_clock, ask, client_of, scripted_sampler
-from tests.rollout.scripted import make_runner, row, user
+from tests.rollout.proxy.harness import ask, client_of, scripted_sampler
+from tests.rollout.scripted import advance_clock, make_runner, row, user
 from tests.trainer.user_code import ROWS, letters
 from tinsmith import UserError
 from tinsmith.agents.registry import open_agent

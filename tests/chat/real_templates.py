@@ -1,6 +1,4 @@
-"""Real models' chat templates, read from the installed `trl`, over SmolLM2's tokenizer with their
-markers added.
-"""
+"""Real models' chat templates from the installed `trl`, on a tokenizer with all their markers."""
 
 import copy
 import functools
@@ -11,7 +9,7 @@ from pathlib import Path
 import tokenizers
 import transformers
 
-from tests import needs
+from tests import needs, tiny
 from tinsmith.backends.common.tokenizer import HuggingFaceTokenizer
 from tinsmith.core.rows import Conversation
 from tinsmith.trainer.data.loss_masks import tokenise
@@ -27,7 +25,8 @@ SOURCES = {
 }
 
 _SPECIAL = re.compile(
-    r"""<[|\uff5c][^<>\s'{}.]+>|<\w+\|>|<(?:start|end)_of_\w+>|<image>|<sop>|\[gMASK\]|\[/?[A-Z_]{3,}\]"""
+    r"""<[|\uff5c][^<>\s'{}.]+>|<\w+\|>|<(?:start|end)_of_\w+>"""
+    r"|<image>|<sop>|\[gMASK\]|\[/?[A-Z_]{3,}\]"
 )
 _MARKUP = [
     "<think>",
@@ -50,39 +49,45 @@ _BOS_AND_EOS = {
 
 
 @functools.cache
-def _with_all_markers():
-    """One vocabulary serves every family, since loading a hundred would take a minute."""
-    made = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+def _with_all_markers(small):
+    """Returns one tokenizer for every family, since loading a hundred would take a minute."""
+    if small:
+        tokenizer = tiny.tokenizer()
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            "HuggingFaceTB/SmolLM2-135M-Instruct"
+        )
     special = {marker for source in SOURCES.values() for marker in _SPECIAL.findall(source)}
     special.update(*_BOS_AND_EOS.values())
     # DeepSeek adds the markers of its roles as ordinary tokens.
     ordinary = {marker for marker in special if "\uff5c" in marker and "sentence" not in marker}
-    made.add_tokens(sorted(special - ordinary), special_tokens=True)
-    made.add_tokens(
+    tokenizer.add_tokens(sorted(special - ordinary), special_tokens=True)
+    tokenizer.add_tokens(
         [
             tokenizers.AddedToken(marker, normalized=False)
             for marker in [*sorted(ordinary), *_MARKUP]
         ]
     )
-    return made
+    return tokenizer
 
 
 @functools.cache
-def tokenizer_of(name):
-    made = copy.copy(_with_all_markers())
-    made._special_tokens_map = dict(made._special_tokens_map)
-    made.bos_token, made.eos_token = next(
+def tokenizer_of(name, *, small=False):
+    """Returns a tokenizer with this template, and SmolLM2's vocabulary or a `small` one."""
+    tokenizer = copy.copy(_with_all_markers(small))
+    tokenizer._special_tokens_map = dict(tokenizer._special_tokens_map)
+    tokenizer.bos_token, tokenizer.eos_token = next(
         pair for family, pair in _BOS_AND_EOS.items() if family in name
     )
-    made.chat_template = SOURCES[name]
-    return HuggingFaceTokenizer(made)
+    tokenizer.chat_template = SOURCES[name]
+    return HuggingFaceTokenizer(tokenizer)
 
 
 def user(text):
     return {"role": "user", "content": text}
 
 
-def said(text, **fields):
+def assistant(text, **fields):
     return {"role": "assistant", "content": text, **fields}
 
 

@@ -13,9 +13,9 @@ def tokens_of(tokenizer, content, **options):
 
 
 def test_a_spelled_delimiter_is_encoded_as_by_a_vocabulary_that_lacks_it(tmp_path):
-    made = sentence_piece()
-    made.chat_template = "<s>{{ messages[0].content }}</s>"
-    tokens = tokens_of(save_and_load(made, tmp_path), "a </s> b<s>")
+    hf_tokenizer = sentence_piece()
+    hf_tokenizer.chat_template = "<s>{{ messages[0].content }}</s>"
+    tokens = tokens_of(save_and_load(hf_tokenizer, tmp_path), "a </s> b<s>")
     pieces = [
         "<s>",
         "a",
@@ -27,15 +27,15 @@ def test_a_spelled_delimiter_is_encoded_as_by_a_vocabulary_that_lacks_it(tmp_pat
         "<0x3E>",
         "</s>",
     ]
-    assert made.convert_ids_to_tokens(tokens) == pieces
+    assert hf_tokenizer.convert_ids_to_tokens(tokens) == pieces
 
 
 def test_a_delimiter_that_swallows_white_space_does_so_only_where_the_template_writes_it(tmp_path):
-    made = byte_level("{{ messages[0].content }}<|stop|> \n")
-    made.add_tokens(
+    hf_tokenizer = byte_level("{{ messages[0].content }}<|stop|> \n")
+    hf_tokenizer.add_tokens(
         [tokenizers.AddedToken("<|stop|>", rstrip=True, special=True)], special_tokens=True
     )
-    tokenizer = save_and_load(made, tmp_path)
+    tokenizer = save_and_load(hf_tokenizer, tmp_path)
     tokens = tokens_of(tokenizer, "<|stop|> a")
     assert tokenizer.decode(tokens, special=True) == "<|stop|> a<|stop|>"
     assert [token for token in tokens if tokenizer.is_added_token(token)] == tokenizer.encode(

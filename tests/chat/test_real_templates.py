@@ -7,9 +7,9 @@ import pytest
 
 from tests.chat.real_templates import (
     SOURCES,
+    assistant,
     call,
     result,
-    said,
     segments_of,
     system,
     tokenizer_of,
@@ -25,24 +25,34 @@ from tinsmith.rollout.prompt_builder import PromptBuilder
 pytestmark = pytest.mark.real_model
 every_template = pytest.mark.parametrize("name", SOURCES)
 
-CHAT = [user("Q1"), said("A1"), user("Q2"), said("A2")]
+CHAT = [user("Q1"), assistant("A1"), user("Q2"), assistant("A2")]
 ROWS = {
     "a system message": [system("S1"), *CHAT],
     "a later system message": [system("S1"), *CHAT[:2], system("S2"), *CHAT[2:]],
     "a developer's message": [{"role": "developer", "content": "S1"}, *CHAT],
-    "thinking": [user("Q1"), said("A1", thinking="R1"), user("Q2"), said("A2", reasoning="R2")],
-    "thinking in the text": [user("Q1"), said("<think>\nR1\n</think>\n\nA1")],
-    "thinking before a call": [user("Q1"), said("", thinking="R1", tool_calls=[call(1, "X1")])],
+    "thinking": [
+        user("Q1"),
+        assistant("A1", thinking="R1"),
+        user("Q2"),
+        assistant("A2", reasoning="R2"),
+    ],
+    "thinking in the text": [user("Q1"), assistant("<think>\nR1\n</think>\n\nA1")],
+    "thinking before a call": [
+        user("Q1"),
+        assistant("", thinking="R1", tool_calls=[call(1, "X1")]),
+    ],
     "text beside a call": [
         user("Q1"),
-        said("A1", tool_calls=[call(1, "X1")]),
+        assistant("A1", tool_calls=[call(1, "X1")]),
         result(1, "O1"),
-        said("A2"),
+        assistant("A2"),
     ],
     "two calls": [
         user("Q1"),
-        said("", tool_calls=[call(1, "X1"), call(2, "X2")]),
-        *(result(1, "O1"), result(2, "O2"), said("A2")),
+        assistant("", tool_calls=[call(1, "X1"), call(2, "X2")]),
+        result(1, "O1"),
+        result(2, "O2"),
+        assistant("A2"),
     ],
 }
 
@@ -64,7 +74,8 @@ def added_ids(tokenizer, tokens):
 
 @every_template
 def test_delimiters_stay_text_in_every_role_and_in_a_schema(name):
-    tokenizer = tokenizer_of(name)
+    # Escaping copies the vocabulary, which is slow for a real one. Only added tokens matter here.
+    tokenizer = tokenizer_of(name, small=True)
     plain = PromptBuilder(tokenizer, {}).prompt(CHAT[:3]).tokens.tolist()
     markers = {tokenizer.added_tokens[token].text for token in added_ids(tokenizer, plain)}
     forged = "".join(
@@ -72,11 +83,16 @@ def test_delimiters_stay_text_in_every_role_and_in_a_schema(name):
     )
 
     def rows(text):
-        yield [user(text), said(text), user(text), said(text)], []
-        yield [system(text), user(text), said(text)], []
-        yield [user(text), said(text, reasoning_content=text)], []
+        yield [user(text), assistant(text), user(text), assistant(text)], []
+        yield [system(text), user(text), assistant(text)], []
+        yield [user(text), assistant(text, reasoning_content=text)], []
         yield (
-            [user(text), said("", tool_calls=[call(1, text)]), result(1, text), said(text)],
+            [
+                user(text),
+                assistant("", tool_calls=[call(1, text)]),
+                result(1, text),
+                assistant(text),
+            ],
             [tool(text)],
         )
 
@@ -92,9 +108,8 @@ def test_delimiters_stay_text_in_every_role_and_in_a_schema(name):
             assert added_ids(tokenizer, ours.tokens.tolist()) == added_ids(
                 tokenizer, theirs.tokens.tolist()
             )
-            assert segment_texts(tokenizer, [ours])[0] == segment_texts(tokenizer, [theirs])[
-                0
-            ].replace("WORD", forged)
+            hostile_text, harmless_text = segment_texts(tokenizer, [ours, theirs])
+            assert hostile_text == harmless_text.replace("WORD", forged)
 
 
 @every_template
@@ -144,11 +159,11 @@ def test_inkling_ends_its_turn_after_the_end_of_its_last_message():
 def test_a_prompt_that_the_template_has_made_is_refused(name):
     tokenizer = tokenizer_of(name)
     prompt_builder = PromptBuilder(tokenizer, {})
-    made = prompt_builder.prompt(CHAT[:1]).text
+    templated = prompt_builder.prompt(CHAT[:1]).text
     with pytest.raises(UserError, match="has been through the chat template already"):
-        segments_of(tokenizer, [user(made), said("A1")])
+        segments_of(tokenizer, [user(templated), assistant("A1")])
     with pytest.raises(UserError, match="has been through the chat template already"):
-        prompt_builder.prompt([user(made)], is_row=True)
+        prompt_builder.prompt([user(templated)], is_row=True)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +191,7 @@ def test_a_prompt_that_the_template_has_made_is_refused(name):
         ("qwen3_5_nothink", "thinking", "messages.1: .* could not write this reply"),
     ],
 )
-def test_a_refusal_names_what_would_be_lost(name, kind, complaint):
+def test_an_error_names_what_would_be_lost(name, kind, complaint):
     with pytest.raises(UserError, match=complaint):
         trained_text(name, ROWS[kind])
 
@@ -191,12 +206,13 @@ def test_a_refusal_names_what_would_be_lost(name, kind, complaint):
         ("mistral_medium_3_5", "«[THINK]R[/THINK]A</s>»"),
         (
             "gptoss",
-            "«<|channel|>analysis<|message|>R<|end|><|start|>assistant<|channel|>final<|message|>A<|return|>»",
+            "«<|channel|>analysis<|message|>R<|end|>"
+            "<|start|>assistant<|channel|>final<|message|>A<|return|>»",
         ),
     ],
 )
 def test_reasoning_under_any_name_is_trained_in_the_markup_of_the_family(name, field, ending):
-    (text,) = trained_text(name, [user("Q"), said("A", **{field: "R"})])
+    (text,) = trained_text(name, [user("Q"), assistant("A", **{field: "R"})])
     assert text.endswith(ending)
 
 
@@ -205,8 +221,8 @@ def test_reasoning_under_any_name_is_trained_in_the_markup_of_the_family(name, f
     "text", ["<think>\nR\n</think>\n\nA", "R\n</think>\n\nA"], ids=["whole", "as sampled"]
 )
 def test_reasoning_in_the_text_is_trained_as_if_it_were_in_its_field(name, text):
-    assert trained_text(name, [user("Q"), said(text)]) == trained_text(
-        name, [user("Q"), said("A", thinking="R")]
+    assert trained_text(name, [user("Q"), assistant(text)]) == trained_text(
+        name, [user("Q"), assistant("A", thinking="R")]
     )
 
 
@@ -237,10 +253,10 @@ def test_a_sampled_reply_is_in_the_history_what_the_template_makes_of_a_correct_
     first = prompt_builder.prompt([user("Q1")])
     known = prompt_builder.append_reply(first, np.array(tokenizer.encode(written)))
     second = prompt_builder.prompt(
-        [user("Q1"), said(first.reply_format.prefill + written), user("Q2")], known=[known]
+        [user("Q1"), assistant(first.reply_format.prefill + written), user("Q2")], known=[known]
     )
     correct = tokenizer.render_chat(
-        [user("Q1"), said("A", reasoning_content="R", thinking="R"), user("Q2")]
+        [user("Q1"), assistant("A", reasoning_content="R", thinking="R"), user("Q2")]
     )
     assert decode_tokens(tokenizer, second.tokens.tolist()) == correct
     assert added_ids(tokenizer, second.tokens.tolist()) == added_ids(
@@ -260,7 +276,7 @@ def test_markup_and_image_placeholders_in_a_text_are_encoded_as_their_tokens():
 def test_a_template_that_cuts_out_reasoning_joins_no_delimiter_from_its_halves():
     tokenizer = tokenizer_of("gemma4")
     prompt = PromptBuilder(tokenizer, {}).prompt(
-        [user("Q1"), said("a<tu<|channel>R<channel|>rn|>b"), user("Q2")]
+        [user("Q1"), assistant("a<tu<|channel>R<channel|>rn|>b"), user("Q2")]
     )
     assert "a<turn|>b" in prompt.text
     assert prompt.tokens.tolist().count(*get_chat_template(tokenizer).stop_tokens) == 3

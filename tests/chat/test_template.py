@@ -1,3 +1,5 @@
+"""A request becomes a prompt, and what the template would drop is refused."""
+
 import base64
 
 import pytest
@@ -29,12 +31,10 @@ def picture(data):
 def prompt(tmp_path):
     def make(template, messages, tools=(), **options):
         tokenizer = save_and_load(byte_level(template), tmp_path)
-        messages, tools = (
-            [*map(Message.model_validate, messages)],
-            [*map(ToolSchema.model_validate, tools)],
-        )
-        made = ChatTemplate(tokenizer).prompt(messages, tools, **options)
-        return tokenizer.decode(made.tokens, special=True), made
+        messages = [*map(Message.model_validate, messages)]
+        tools = [*map(ToolSchema.model_validate, tools)]
+        chat_prompt = ChatTemplate(tokenizer).prompt(messages, tools, **options)
+        return tokenizer.decode(chat_prompt.tokens, special=True), chat_prompt
 
     return make
 
@@ -50,7 +50,7 @@ def prompt(tmp_path):
 def test_past_calls_reach_the_template_as_objects_and_replies_are_read_in_its_format(
     prompt, template, call
 ):
-    text, made = prompt(template, [HI, CALLING, RESULT], TOOLS)
+    text, chat_prompt = prompt(template, [HI, CALLING, RESULT], TOOLS)
     turns = [
         "user Hi<|over|>",
         f"assistant <tool_call>\n{call}\n</tool_call><|over|>",
@@ -58,8 +58,10 @@ def test_past_calls_reach_the_template_as_objects_and_replies_are_read_in_its_fo
         "assistant ",
     ]
     assert text == "<|turn|>".join(["f[]g[]", *turns])
-    assert made.reply_format.calls.parse(call, made.reply_format.schemas).arguments == {"x": "é"}
-    assert made.stop_tokens == tuple(byte_level().encode("<|over|>"))
+    assert chat_prompt.reply_format.calls.parse(
+        call, chat_prompt.reply_format.schemas
+    ).arguments == {"x": "é"}
+    assert chat_prompt.stop_tokens == tuple(byte_level().encode("<|over|>"))
 
 
 def test_a_schema_reaches_the_template_as_it_was_given(prompt):
@@ -78,8 +80,8 @@ def test_parts_and_the_developer_role_become_what_the_template_knows(prompt):
         "role": "developer",
         "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}],
     }
-    text, made = prompt(PLAIN, [message])
-    assert (text, made.stop_tokens) == ("system:a\nb\n", ())
+    text, chat_prompt = prompt(PLAIN, [message])
+    assert (text, chat_prompt.stop_tokens) == ("system:a\nb\n", ())
     assert prompt("{# developer #}" + PLAIN, [message])[0] == "developer:a\nb\n"
     only_parts = (
         "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
@@ -88,7 +90,7 @@ def test_parts_and_the_developer_role_become_what_the_template_knows(prompt):
 
 
 @pytest.mark.parametrize(
-    ("template", "options", "opening"),
+    ("template", "options", "prefill"),
     [
         (HERMES, {"must_call": True}, '<tool_call>\n{"name": "'),
         (XML, {"must_call": "g"}, "<tool_call>\n<function=g>\n"),
@@ -100,10 +102,10 @@ def test_parts_and_the_developer_role_become_what_the_template_knows(prompt):
     ],
     ids=["any", "named", "after reasoning"],
 )
-def test_a_required_call_is_started_for_the_model(prompt, template, options, opening):
-    text, made = prompt(template, [HI], TOOLS, **options)
-    assert text.endswith(f"assistant {opening}")
-    assert made.reply_format.prefill.split() == opening.split()
+def test_a_required_call_is_started_for_the_model(prompt, template, options, prefill):
+    text, chat_prompt = prompt(template, [HI], TOOLS, **options)
+    assert text.endswith(f"assistant {prefill}")
+    assert chat_prompt.reply_format.prefill.split() == prefill.split()
 
 
 def test_an_image_takes_the_place_of_its_token(prompt):
@@ -111,9 +113,9 @@ def test_an_image_takes_the_place_of_its_token(prompt):
     wrapped = HERMES.replace("<|picture|>", "<think><|picture|></think>").replace(
         "'<think>\n'", "''"
     )
-    text, made = prompt(wrapped, [{"role": "user", "content": content}])
+    text, chat_prompt = prompt(wrapped, [{"role": "user", "content": content}])
     assert text == "<|turn|>user <think></think>&<think></think><|over|><|turn|>assistant "
-    assert made.images == [Image(6, b"one"), Image(9, b"two")]
+    assert chat_prompt.images == [Image(6, b"one"), Image(9, b"two")]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,4 @@
-"""A chat template, its variables and its end of turn go wherever the weights that were trained with
-them go.
-"""
+"""A chat template, its variables and its end of turn follow the weights trained with them."""
 
 import json
 import os
@@ -37,9 +35,7 @@ END = 263  # <|im_end|>
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    """A base model as pretraining leaves it: the rows of the tokens that it never saw are all but
-    equal.
-    """
+    """A base model whose head has almost equal rows for the tokens that pretraining never saw."""
     folder = tmp_path_factory.mktemp("base").resolve()
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
@@ -80,16 +76,16 @@ def run(base, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def taught(run, template, tmp_path_factory):
+def trained_run(run, template, tmp_path_factory):
     """A run whose template's file has been deleted since."""
     copy = shutil.copy(template, tmp_path_factory.mktemp("gone"))
     settings = {
         "rollout": {"chat_template_kwargs": {"brief": True}},
         "optimizer": {"learning_rate": 2e-3},
     }
-    done = run(chat_template=copy, steps=30, checkpoints={"interval": 30}, **settings)
+    finished = run(chat_template=copy, steps=30, checkpoints={"interval": 30}, **settings)
     os.remove(copy)
-    return done
+    return finished
 
 
 def export(checkpoint, folder, server=None, **options):
@@ -110,24 +106,23 @@ def read(file):
     return json.loads(file.read_text())
 
 
-def loss_of(done):
-    return done.evaluations[-1]["eval/all/loss"]
+def loss_of(finished):
+    return finished.evaluations[-1]["eval/all/loss"]
 
 
-def as_an_earlier_release_saved_it(done, folder):
-    shutil.copytree(done.run_dir, folder)
-    policy = folder / done.checkpoint.relative_to(done.run_dir)
+def as_an_earlier_release_saved_it(finished, folder):
+    """Copies a run without the chat files in its checkpoint, and returns the copy."""
+    shutil.copytree(finished.run_dir, folder)
+    policy = folder / finished.checkpoint.relative_to(finished.run_dir)
     for name in ("chat_template.jinja", "chat_format.json"):
         (policy / name).unlink()
     files.write_manifest(policy, files.read_manifest(policy).model_copy(update={"checksums": {}}))
     return folder
 
 
-def test_an_export_prompts_and_stops_as_it_was_trained(taught, base, tmp_path):
-    merged, adapter = (
-        export(taught.run_dir, tmp_path / "merged", merge=True),
-        export(taught.run_dir, tmp_path / "lora"),
-    )
+def test_an_export_prompts_and_stops_as_it_was_trained(trained_run, base, tmp_path):
+    merged = export(trained_run.run_dir, tmp_path / "merged", merge=True)
+    adapter = export(trained_run.run_dir, tmp_path / "lora")
     for folder in (merged, adapter):
         assert prompt_of(folder) == "Be brief." + PROMPT
         assert prompt_of(folder, brief=False) == PROMPT
@@ -156,8 +151,8 @@ def test_the_head_is_left_alone_if_the_user_says_so_or_the_end_of_turn_is_known(
     known = shutil.copytree(base, tmp_path / "known")
     tiny.model().save_pretrained(known)
     for keys in ({"lora": {"train_unembed": False}}, {"model": str(known)}):
-        done = run(chat_template=str(template), **keys)
-        assert not files.read_manifest(done.checkpoint).spec.train_unembed
+        finished = run(chat_template=str(template), **keys)
+        assert not files.read_manifest(finished.checkpoint).spec.train_unembed
 
 
 def test_a_base_models_own_template_counts_only_if_its_end_of_turn_was_trained(run, base, tmp_path):
@@ -175,19 +170,19 @@ def test_a_base_models_own_template_counts_only_if_its_end_of_turn_was_trained(r
 
 def test_rows_that_end_with_eos_keep_its_row_of_the_head(run, template):
     document = {"input_ids": [5, 6, tiny.EOS], "loss_mask": [0, 1, 1]}
-    done = run(
+    finished = run(
         chat_template=str(template), data={"train": [ROW, document]}, optimizer={"learning_rate": 0}
     )
-    factor = files.read_checkpoint(done.checkpoint, optimizer=False).weights.tensors[
+    factor = files.read_checkpoint(finished.checkpoint, optimizer=False).weights.tensors[
         "lm_head.lora_B.weight"
     ]
     assert np.flatnonzero(factor.any(axis=1)).tolist() == [END]
 
 
-def test_an_evaluation_and_a_later_run_use_the_checkpoints_format(taught, run, base, tmp_path):
-    loss = pytest.approx(loss_of(taught), abs=1e-4)
-    assert evaluate(taught.run_dir, progress=False)["eval/all/loss"] == loss
-    adapter = export(taught.run_dir, tmp_path / "adapter")
+def test_an_evaluation_and_a_later_run_use_the_checkpoints_format(trained_run, run, base, tmp_path):
+    loss = pytest.approx(loss_of(trained_run), abs=1e-4)
+    assert evaluate(trained_run.run_dir, progress=False)["eval/all/loss"] == loss
+    adapter = export(trained_run.run_dir, tmp_path / "adapter")
     config = {
         "model": str(base),
         "method": "sft",
@@ -196,7 +191,7 @@ def test_an_evaluation_and_a_later_run_use_the_checkpoints_format(taught, run, b
     }
     assert evaluate(config, progress=False)["eval/all/loss"] == loss
 
-    first = shutil.copytree(taught.run_dir, tmp_path / "first")
+    first = shutil.copytree(trained_run.run_dir, tmp_path / "first")
     keys = {
         "checkpoint": str(first),
         "optimizer": {"learning_rate": 0},
@@ -209,8 +204,8 @@ def test_an_evaluation_and_a_later_run_use_the_checkpoints_format(taught, run, b
     assert prompt_of(export(resumed.run_dir, tmp_path / "second")) == "Be brief." + PROMPT
 
 
-def test_a_changed_template_in_a_checkpoint_is_noticed(taught, tmp_path):
-    policy = shutil.copytree(taught.checkpoint, tmp_path / "policy")
+def test_a_changed_template_in_a_checkpoint_is_noticed(trained_run, tmp_path):
+    policy = shutil.copytree(trained_run.checkpoint, tmp_path / "policy")
     (policy / "chat_template.jinja").write_text(CHATML[:-20])
     with pytest.raises(UserError, match=r"chat_template\.jinja is damaged"):
         export(policy, tmp_path / "out")
@@ -218,10 +213,12 @@ def test_a_changed_template_in_a_checkpoint_is_noticed(taught, tmp_path):
 
 def test_an_earlier_releases_run_has_the_template_that_its_config_names(run, template, tmp_path):
     file = shutil.copy(template, tmp_path)
-    done = run(chat_template=file, rollout={"chat_template_kwargs": {"brief": True}})
-    old = as_an_earlier_release_saved_it(done, tmp_path / "old")
+    finished = run(chat_template=file, rollout={"chat_template_kwargs": {"brief": True}})
+    old = as_an_earlier_release_saved_it(finished, tmp_path / "old")
     assert prompt_of(export(old, tmp_path / "one")) == "Be brief." + PROMPT
-    assert evaluate(old, progress=False)["eval/all/loss"] == pytest.approx(loss_of(done), abs=1e-4)
+    assert evaluate(old, progress=False)["eval/all/loss"] == pytest.approx(
+        loss_of(finished), abs=1e-4
+    )
     with open(file, "a") as edited:
         edited.write("!")
     with pytest.raises(UserError, match=r"which has changed\. Name it with --chat-template"):
@@ -231,8 +228,8 @@ def test_an_earlier_releases_run_has_the_template_that_its_config_names(run, tem
 
 def test_an_earlier_releases_template_is_found_when_the_project_has_moved(run, template, tmp_path):
     (tmp_path / "project/templates").mkdir(parents=True)
-    done = run(chat_template=shutil.copy(template, tmp_path / "project/templates"))
-    as_an_earlier_release_saved_it(done, tmp_path / "project/runs/old")
+    finished = run(chat_template=shutil.copy(template, tmp_path / "project/templates"))
+    as_an_earlier_release_saved_it(finished, tmp_path / "project/runs/old")
     moved = (tmp_path / "project").rename(tmp_path / "moved")
     assert prompt_of(export(moved / "runs/old", tmp_path / "out")) == PROMPT
 
@@ -249,7 +246,7 @@ def chat(server, model, key="tml-test"):
     return httpx.post(url, json=body, headers={"Authorization": f"Bearer {key}"}, timeout=60).json()
 
 
-def test_a_servers_checkpoints_keep_their_own_templates(taught, run, base, template, tmp_path):
+def test_a_servers_checkpoints_keep_their_own_templates(trained_run, run, base, template, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     flagged = tmp_path / "flagged.jinja"
     flagged.write_text("Served. " + CHATML)
@@ -268,17 +265,17 @@ def test_a_servers_checkpoints_keep_their_own_templates(taught, run, base, templ
             "rollout": {"chat_template_kwargs": {"brief": True}},
             "optimizer": {"learning_rate": 2e-3},
         }
-        done = run(
+        finished = run(
             server=server.url,
             chat_template=str(template),
             steps=30,
             checkpoints={"interval": 30},
             **settings,
         )
-        assert loss_of(done) == pytest.approx(loss_of(taught), abs=1e-3)
+        assert loss_of(finished) == pytest.approx(loss_of(trained_run), abs=1e-3)
         plain = read(run(server=server.url).checkpoint / "tinker.json")["path"]
         assert prompt_of(export(plain, tmp_path / "plain", server, merge=True)) == prompt_of(base)
-    path = read(done.checkpoint / "tinker.json")["path"]
+    path = read(finished.checkpoint / "tinker.json")["path"]
 
     with serving.serve(base, tmp_path / "data") as server:
         service = server.connect()
@@ -304,9 +301,9 @@ def test_a_servers_checkpoints_keep_their_own_templates(taught, run, base, templ
             prompt, 1, tinker.SamplingParams(max_tokens=9, temperature=0)
         ).result()
         assert tokenizer.decode(sampled.sequences[0].tokens) == "ok<|im_end|>"
-        assert prompt_of(export(done.run_dir, tmp_path / "run", server)) == "Be brief." + PROMPT
+        assert prompt_of(export(finished.run_dir, tmp_path / "run", server)) == "Be brief." + PROMPT
         later = run(server=server.url, checkpoint=path, optimizer={"learning_rate": 0})
-        assert loss_of(later) == pytest.approx(loss_of(done), abs=1e-4)
+        assert loss_of(later) == pytest.approx(loss_of(finished), abs=1e-4)
 
         tinker.RestClient(
             base_url=server.url, api_key="tml-test"

@@ -26,17 +26,20 @@ XML = _TEMPLATE.replace("ponder", "ponder or enable_thinking is false").replace(
 
 
 def byte_level(template=HERMES):
-    """Its turns end with a token that is not the tiny model's EOS."""
-    made = tiny.tokenizer()
-    made.add_tokens(["<|turn|>", "<|over|>", "<|picture|>", "<tool_call>"], special_tokens=True)
-    made.add_tokens(["</tool_call>", "<think>", "</think>"])
-    made.chat_template = template
-    return made
+    """Returns a byte-level tokenizer, whose end of turn is not the tiny model's EOS."""
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(
+        ["<|turn|>", "<|over|>", "<|picture|>", "<tool_call>"], special_tokens=True
+    )
+    tokenizer.add_tokens(["</tool_call>", "<think>", "</think>"])
+    tokenizer.chat_template = template
+    return tokenizer
 
 
 def sentence_piece():
-    """Adds BOS and a space to a text, drops that space when it decodes, and spells rare characters
-    in bytes.
+    """Returns a tokenizer in SentencePiece's style.
+
+    It adds BOS and a space to a text, drops that space in decoding, and has a byte fallback.
     """
     pieces = [
         "<s>",

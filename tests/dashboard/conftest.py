@@ -16,7 +16,7 @@ _CHROMIUM_FLAGS = [
 
 
 def _is_unexpected_log(line):
-    """Returns True for an error or a warning, except of a failed request, as the page expects some."""
+    """Returns True for errors and warnings, except of failed requests, which can be expected."""
     return line.type in ("error", "warning") and "Failed to load resource" not in line.text
 
 
@@ -25,7 +25,8 @@ def browser():
     needs.modules("playwright")
     from playwright.sync_api import expect, sync_playwright
 
-    if not (program := os.environ.get("TINSMITH_CHROMIUM") or shutil.which("chromium")):
+    program = os.environ.get("TINSMITH_CHROMIUM") or shutil.which("chromium")
+    if not program:
         needs.lacking("needs chromium on PATH, or a browser of its kind in TINSMITH_CHROMIUM")
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:

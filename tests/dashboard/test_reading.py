@@ -197,7 +197,8 @@ def test_data_is_for_this_machines_own_pages_or_for_the_key():
         403,
         403,
     ]
-    keyed, keys = client(RELEASED, key="tml-right"), ["tml-right", "tml-local", ""]
+    keyed = client(RELEASED, key="tml-right")
+    keys = ["tml-right", "tml-local", ""]
     assert [keyed.get("/runs", headers={"X-Api-Key": each}).status_code for each in keys] == [
         200,
         401,

@@ -128,7 +128,8 @@ def test_a_real_runs_curves_warnings_and_tokens(page, url, root, model_folder, c
 def test_runs_are_overlaid_and_followed_live(page, url, root):
     page.goto(url)
     expect(page.get_by_text("No runs yet")).to_be_visible()
-    # The page is polling, so the run must not appear before it is whole. Hidden folders are skipped.
+    # The page is polling, so the run must not appear before it is whole. Hidden folders are
+    # skipped.
     shutil.copytree(RELEASED, root / ".old").rename(root / "old")
     with open_run_folder(root / "new") as folder:
         folder.log("metrics", {"step": 1, "reward/mean": 0.25, **HEALTHY})

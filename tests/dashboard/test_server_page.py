@@ -20,7 +20,8 @@ SEQUENCES = [[1, 2, 3, 4, 5, 6, start, 8, 9] for start in (10, 11, 12)]
 
 
 def train_with_sdk(server, key):
-    losses, norms = [], []
+    losses = []
+    norms = []
     inputs = [{"target_tokens": each[1:], "weights": [2.0] * 8} for each in SEQUENCES]
     data = [
         tinker.Datum(tinker.ModelInput.from_ints(each[:-1]), given)

@@ -1,3 +1,5 @@
+"""A fixture that writes data files."""
+
 import json
 
 import pytest
@@ -5,8 +7,9 @@ import pytest
 
 @pytest.fixture
 def save(tmp_path):
-    """Writes text, bytes or a list of rows (as Parquet or JSON Lines, by the name), and returns the
-    file's path.
+    """Returns a function that writes a file and returns its path.
+
+    The content is text, bytes, or a list of rows, which become Parquet or JSON Lines by the name.
     """
 
     def save(name, content):

@@ -18,20 +18,22 @@ def config(trained, evaluated):
 
 
 def check(trained, evaluated):
-    given = config(trained, evaluated)
+    parsed = config(trained, evaluated)
     problems = ErrorCollector()
-    check_held_out(given.data.train, given.eval.data, problems)
+    check_held_out(parsed.data.train, parsed.eval.data, problems)
     problems.raise_if_any()
-    return given
+    return parsed
 
 
 def test_without_seeds_an_evaluation_has_other_problems():
-    given = check({"size": 3}, {"size": 3})
+    parsed = check({"size": 3}, {"size": 3})
     answers = {
-        row.answer for source in (*given.data.train, *given.eval.data) for row in load_rows(source)
+        row.answer
+        for source in (*parsed.data.train, *parsed.eval.data)
+        for row in load_rows(source)
     }
     assert len(answers) == 6
-    assert Config.parse(as_table(given)).eval.data == given.eval.data
+    assert Config.parse(as_table(parsed)).eval.data == parsed.eval.data
 
 
 def test_seeds_that_differ_but_share_problems_are_refused():

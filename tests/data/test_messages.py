@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from tests.data.test_rows import HI, YO, examples, rows
+from tests.data.sample_rows import HI, YO, examples, rows
 from tinsmith.core.errors import UserError
 
 SCHEMA = {
@@ -42,7 +42,7 @@ def test_masked_means_the_opposite():
 
 
 @pytest.mark.parametrize(
-    ("given", "expected"),
+    ("messages", "expected"),
     [
         ([{**YO, "thinking": "hm"}], [{**YO, "reasoning_content": "hm"}]),
         (
@@ -118,8 +118,8 @@ def test_masked_means_the_opposite():
         ),
     ],
 )
-def test_other_forms_of_messages(given, expected):
-    assert read(*given) == expected
+def test_other_forms_of_messages(messages, expected):
+    assert read(*messages) == expected
 
 
 @pytest.mark.parametrize(

@@ -7,32 +7,11 @@ import json
 import numpy as np
 import pytest
 
+from tests.data.sample_rows import BRIEF, HI, SKYRL, YO, examples, rows, tool_chat
 from tinsmith.core.errors import UserError
-from tinsmith.data.rl_rows import load_rows, row_fields
-from tinsmith.data.sft_examples import example_fields, load_examples
+from tinsmith.data.rl_rows import load_rows
+from tinsmith.data.sft_examples import load_examples
 from tinsmith.data.sources import DataSource
-
-HI, YO = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}
-BRIEF = {"role": "system", "content": "Be brief."}
-SKYRL = {
-    "prompt": [BRIEF, HI],
-    "env_class": "text2sql",
-    "data_source": "shop",
-    "reward_spec": {"method": "rule", "ground_truth": {"target": ["a", "b"]}},
-    "extra_info": {"index": 3, "hint": None},
-    "db_Id": "orders",
-    "answer": 0.5,
-}
-
-
-def rows(source, **keys):
-    return [row_fields(row) for row in load_rows(DataSource.parse({"source": source, **keys}))]
-
-
-def examples(source, **keys):
-    return [
-        example_fields(each) for each in load_examples(DataSource.parse({"source": source, **keys}))
-    ]
 
 
 def truth(answer):
@@ -65,8 +44,8 @@ def test_the_source_overrides_a_row_and_the_file_names_the_rest(save):
         ("text2sql", "shop"),
         (None, "quiz.v2"),
     ]
-    given = rows(file, limit=2, env_class="math", data_source="mine")
-    assert [(row["env_class"], row["data_source"]) for row in given] == [("math", "mine")] * 2
+    source_rows = rows(file, limit=2, env_class="math", data_source="mine")
+    assert [(row["env_class"], row["data_source"]) for row in source_rows] == [("math", "mine")] * 2
 
 
 def test_the_users_own_columns(save):
@@ -110,8 +89,8 @@ def test_typed_answers_become_text(tmp_path, answer, text):
 
 
 def test_rows_from_python():
-    given = [{"prompt": np.array([HI]), "answer": np.int64(7)}]
-    assert rows(given) == [
+    source_rows = [{"prompt": np.array([HI]), "answer": np.int64(7)}]
+    assert rows(source_rows) == [
         {"prompt": [HI], "data_source": "default", "answer": 7, "reward_spec": truth("7")}
     ]
 
@@ -139,7 +118,7 @@ def test_rows_from_python():
         ),
     ],
 )
-def test_conversations(row, expected):
+def test_each_form_of_conversation_is_read(row, expected):
     assert examples([row]) == [{"messages": expected}]
 
 
@@ -153,8 +132,8 @@ def test_conversations(row, expected):
     ],
 )
 def test_an_instruction_keeps_its_input(extra, output, columns, caplog):
-    given = [{"instruction": "Greet", extra: "Al", output: "yo"}]
-    assert examples(given, columns=columns) == [
+    source_rows = [{"instruction": "Greet", extra: "Al", output: "yo"}]
+    assert examples(source_rows, columns=columns) == [
         {"messages": [{"role": "user", "content": "Greet\n\nAl"}, YO]}
     ]
     assert not caplog.messages
@@ -177,13 +156,18 @@ def test_a_prompt_that_ends_in_a_reply_is_refused():
 
 def test_a_row_has_one_answer():
     verl = {"prompt": "hi", "reward_model": {"ground_truth": "5"}, "answer": "worked"}
-    given = [
+    source_rows = [
         verl,
         {**verl, "reward_spec": truth(0)},
         {**verl, "reward_model": {"style": "rule"}},
         {"prompt": [HI]},
     ]
-    assert [row.answer for row in load_rows(DataSource(source=given))] == ["5", 0, "worked", None]
+    assert [row.answer for row in load_rows(DataSource(source=source_rows))] == [
+        "5",
+        0,
+        "worked",
+        None,
+    ]
     assert (
         load_rows(DataSource.parse({"source": [verl], "columns": {"answer": "answer"}}))[0].answer
         == "worked"
@@ -191,14 +175,19 @@ def test_a_row_has_one_answer():
 
 
 def test_tools_are_schemas_as_a_list_or_as_text():
-    tools = calling("f", "a")["tools"]
-    given = [
+    tools = tool_chat("f", "a")["tools"]
+    source_rows = [
         {"prompt": "hi", "Tools": each} for each in (tools, json.dumps(tools), ["python"], "python")
     ]
-    assert [row.tools for row in load_rows(DataSource(source=given))] == [tools, tools, (), ()]
+    assert [row.tools for row in load_rows(DataSource(source=source_rows))] == [
+        tools,
+        tools,
+        (),
+        (),
+    ]
 
 
-def test_tokenised_rows(save):
+def test_token_ids_are_read_from_any_format(save):
     row = {"input_ids": [5, 0, 7], "loss_mask": [0, 1, 1]}
     for file in (
         save("a.parquet", [row]),
@@ -272,39 +261,30 @@ def test_padding_and_masked_tokens_are_not_trained(columns, ids, mask):
         ({"text": "hi"}, "there is no 'messages' or .* The columns are: 'text'"),
     ],
 )
-def test_bad_examples(row, message):
+def test_a_bad_example_is_rejected_with_its_cause(row, message):
     with pytest.raises(UserError, match=f"row 1 of the list: {message}"):
         examples([row])
-
-
-def calling(name, argument, **schema):
-    parameters = {"type": "object", "properties": {argument: {"type": "string", **schema}}}
-    call = {"type": "function", "function": {"name": name, "arguments": {argument: "x"}}}
-    return {
-        "messages": [HI, {"role": "assistant", "content": "", "tool_calls": [call]}],
-        "tools": [{"type": "function", "function": {"name": name, "parameters": parameters}}],
-    }
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_arrow_adds_no_nulls_to_tools_or_their_calls(save, name):
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    given = [calling("f", "a"), calling("g", "b", default="y")]
-    file = save(name, given)
-    assert examples(file) == given
+    source_rows = [tool_chat("f", "a"), tool_chat("g", "b", default="y")]
+    file = save(name, source_rows)
+    assert examples(file) == source_rows
     first = load_examples(DataSource(source=file))[0]
     template = "{{ tools | tojson }}{{ messages | tojson }}"
     (rendered,), _ = render_jinja_template(
         [first.messages], tools=first.tools, chat_template=template
     )
     assert ('"a": {"type": "string"}' in rendered, "null" in rendered) == (True, False)
-    prompts = save(f"rl-{name}", [{"prompt": "hi", "tools": each["tools"]} for each in given])
-    assert [row["tools"] for row in rows(prompts)] == [each["tools"] for each in given]
+    prompts = save(f"rl-{name}", [{"prompt": "hi", "tools": each["tools"]} for each in source_rows])
+    assert [row["tools"] for row in rows(prompts)] == [each["tools"] for each in source_rows]
 
 
 def test_json_keeps_the_nulls_that_mean_something(save):
-    meant = calling("f", "a", default=None)
+    meant = tool_chat("f", "a", default=None)
     meant["messages"][1]["tool_calls"][0]["function"]["arguments"]["a"] = None
     exported = json.loads(json.dumps(meant))
     exported["tools"][0]["function"]["parameters"]["properties"]["b"] = None

@@ -7,8 +7,8 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from tests.data.test_files import SAME
-from tests.data.test_rows import HI, SKYRL, YO, calling
+from tests.data.readers.test_files import EQUIVALENT_FILES
+from tests.data.sample_rows import HI, SKYRL, YO, tool_chat
 from tinsmith.cli.app import app
 from tinsmith.core.errors import UserError
 
@@ -31,14 +31,14 @@ def test_the_preview_shows_a_few_rows_and_counts_all(save):
 @pytest.mark.parametrize(
     ("name", "content", "count"),
     [
-        ("a.csv", SAME["title.csv"], 4),
+        ("a.csv", EQUIVALENT_FILES["title.csv"], 4),
         ("a.parquet", [SKYRL] * 5, 5),
         (
             "a.jsonl",
             [{"Question": "a\u2028b", "answer": 1, "system": "Go.", "n": 0.5}, {"prompt": [HI]}],
             2,
         ),
-        ("a.parquet", [calling("f", "a"), calling("g", "b")], 2),
+        ("a.parquet", [tool_chat("f", "a"), tool_chat("g", "b")], 2),
         ("a.jsonl", [{"messages": [HI, YO]}, {"instruction": "a", "output": "b"}], 2),
         (
             "a.jsonl",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.data.test_rows import calling
+from tests.data.sample_rows import tool_chat
 from tinsmith.core.errors import UserError
 from tinsmith.core.settings import Settings
 from tinsmith.data.rl_rows import load_rows
@@ -21,7 +21,7 @@ class Config(Settings):
 
 
 @pytest.mark.parametrize(
-    ("given", "sources"),
+    ("value", "sources"),
     [
         ("a.csv", ["a.csv"]),
         (Path("a.csv"), ["a.csv"]),
@@ -41,8 +41,8 @@ class Config(Settings):
         ([], []),
     ],
 )
-def test_every_form_validates_again_when_dumped(given, sources):
-    config = Config.parse({"train": given})
+def test_every_form_validates_again_when_dumped(value, sources):
+    config = Config.parse({"train": value})
     assert [each.source for each in config.train] == sources
     assert (
         Config.parse(config.model_dump())
@@ -52,7 +52,7 @@ def test_every_form_validates_again_when_dumped(given, sources):
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("value", "message"),
     [
         (3, "train.0.source: should be a file, a Hub name"),
         ([ROW, "a.csv"], "row 2 should be a dict"),
@@ -64,9 +64,9 @@ def test_every_form_validates_again_when_dumped(given, sources):
         ({"source": "reasoning-gym:countdown", "subset": "a"}, "subset has no effect"),
     ],
 )
-def test_bad_sources(given, message):
+def test_a_bad_source_is_rejected_with_its_cause(value, message):
     with pytest.raises(UserError, match=message):
-        Config.parse({"train": given})
+        Config.parse({"train": value})
 
 
 @pytest.mark.parametrize(
@@ -158,11 +158,11 @@ def test_a_csv_file_on_the_hub_keeps_its_text(datasets, save, tmp_path, monkeypa
         )
         assert answers("org/codes:train[1:]") == ["1.50", "NA"]
     shutil.move(tmp_path / "cache/codes", tmp_path / "cache/org___codes")
-    found = [
+    loaded = [
         (row.answer, row.extras["zip"], row.extras["count"])
         for row in load_rows(DataSource(source="org/codes"))
     ]
-    assert found == [("007", "00501", 3), ("1.50", "12345", 4), ("NA", None, 5)]
+    assert loaded == [("007", "00501", 3), ("1.50", "12345", 4), ("NA", None, 5)]
 
     (as_text,) = (tmp_path / "cache/org___codes").glob("default-*")
     shutil.rmtree(as_text)
@@ -173,17 +173,17 @@ def test_a_csv_file_on_the_hub_keeps_its_text(datasets, save, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize(
-    "given", [["2024-01-02", "2024-01-03 10:00:00"], ["007", "1e5", "1.50", 7, ["x"]]]
+    "value", [["2024-01-02", "2024-01-03 10:00:00"], ["007", "1e5", "1.50", 7, ["x"]]]
 )
-def test_a_json_file_on_the_hub_keeps_its_text(datasets, save, tmp_path, monkeypatch, given):
-    save("codes/train.jsonl", [{"prompt": "a", "answer": answer} for answer in given])
+def test_a_json_file_on_the_hub_keeps_its_text(datasets, save, tmp_path, monkeypatch, value):
+    save("codes/train.jsonl", [{"prompt": "a", "answer": answer} for answer in value])
     load = datasets.load_dataset
     monkeypatch.setattr(
         datasets,
         "load_dataset",
         lambda _, *rest, **keys: load(str(tmp_path / "codes"), *rest, **keys),
     )
-    assert answers("org/codes") == [str(answer) if answer == 7 else answer for answer in given]
+    assert answers("org/codes") == [str(answer) if answer == 7 else answer for answer in value]
 
 
 @pytest.mark.parametrize("saved", ["parquet", "folder"])
@@ -194,8 +194,9 @@ def test_json_columns_are_decoded_at_any_depth(datasets, tmp_path, saved):
         (dataset.to_parquet if saved == "parquet" else dataset.save_to_disk)(path)
         return DataSource(source=path)
 
-    text, any_json = datasets.Value("string"), datasets.Json()
-    chat = calling("f", "a", default=None)
+    text = datasets.Value("string")
+    any_json = datasets.Json()
+    chat = tool_chat("f", "a", default=None)
     chat["messages"][1]["tool_calls"][0]["function"]["arguments"]["b"] = None
     (example,) = load_examples(
         stored(chat, {"messages": datasets.List(any_json), "tools": any_json})

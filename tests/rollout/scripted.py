@@ -1,6 +1,4 @@
-"""Chat templates in the styles of real models, a source that says what it is told to, and a
-scripted environment.
-"""
+"""Chat templates in the styles of real models, a scripted sampler and a scripted environment."""
 
 import asyncio
 import functools
@@ -22,11 +20,12 @@ _CALLS = (
 _TOOLS = "{% for tool in tools or [] %}{{ tool.function | tojson }}{% endfor %}"
 
 
-def _template(content, opening=""):
-    return (
-        f"{_TOOLS}{{% for m in messages %}}<|turn|>{{{{ m.role + '\n' }}}}{content}{_CALLS}<|over|>{{{{ '\n' }}}}"
-        f"{{% endfor %}}{{% if add_generation_prompt %}}<|turn|>{{{{ 'assistant\n' }}}}{opening}{{% endif %}}"
-    )
+def _template(content, prefill=""):
+    """Returns a ChatML-like template, given Jinja for a message's content and a reply's prefill."""
+    turn = "<|turn|>{{ m.role + '\n' }}" + content + _CALLS + "<|over|>{{ '\n' }}"
+    turns = "{% for m in messages %}" + turn + "{% endfor %}"
+    generation_prompt = "<|turn|>{{ 'assistant\n' }}" + prefill
+    return _TOOLS + turns + "{% if add_generation_prompt %}" + generation_prompt + "{% endif %}"
 
 
 CHATML = _template("{{ m.content }}")
@@ -55,14 +54,14 @@ PLAIN = (
 
 @functools.cache
 def tokenizer_with(template, *, pieces=False):
-    made = sentence_piece() if pieces else byte_level()
-    made.chat_template = template
+    tokenizer = sentence_piece() if pieces else byte_level()
+    tokenizer.chat_template = template
     with tempfile.TemporaryDirectory() as folder:
-        return save_and_load(made, folder)
+        return save_and_load(tokenizer, folder)
 
 
 def segment_texts(tokenizer, segments):
-    """Each segment's text, with what is trained in «»."""
+    """Returns each segment's text, with the trained parts in «»."""
     texts = []
     for segment in segments:
         assert len(segment.tokens) == len(segment.sampled)
@@ -71,31 +70,26 @@ def segment_texts(tokenizer, segments):
             b"\1%s\2" % piece if on else piece
             for piece, on in zip(pieces, segment.sampled, strict=True)
         ]
-        texts.append(
-            b"".join(marked)
-            .replace(b"\2\1", b"")
-            .decode(errors="replace")
-            .replace("\1", "«")
-            .replace("\2", "»")
-        )
+        text = b"".join(marked).replace(b"\2\1", b"").decode(errors="replace")
+        texts.append(text.replace("\1", "«").replace("\2", "»"))
     return texts
 
 
 class ScriptedSampler:
-    """Gives the replies in order, again and again. One that is a list is encoded piece by piece."""
+    """A sampler that cycles through replies. A reply that is a list is encoded piece by piece."""
 
     def __init__(self, tokenizer, *replies):
-        self.tokenizer, self.replies, self.calls = tokenizer, replies, []
+        self.tokenizer = tokenizer
+        self.replies = replies
+        self.calls = []
 
     async def sample(self, prompt, params):
         reply = self.replies[len(self.calls) % len(self.replies)]
         self.calls.append((prompt, params))
         pieces = [reply] if isinstance(reply, str) else reply
-        tokens = [
-            token
-            for each in pieces
-            for token in ([each] if type(each) is int else self.tokenizer.encode(each))
-        ]
+        tokens = []
+        for piece in pieces:
+            tokens += [piece] if type(piece) is int else self.tokenizer.encode(piece)
         reason = "length" if len(tokens) > params.max_tokens else "stop"
         tokens = np.array(tokens[: params.max_tokens])
         return Sample(
@@ -104,11 +98,13 @@ class ScriptedSampler:
 
 
 class ScriptedEpisode(Episode):
-    """Gives the observations in order and a reward of 0.25 for each, then ends with a reward of 1."""
+    """An episode that gives each observation with a reward of 0.25, and then ends with 1."""
 
     def __init__(self, prompt, observations=(), stop=()):
         super().__init__(prompt, max_turns=len(observations) + 1, stop=stop)
-        self.observations, self.actions, self.closed = observations, [], asyncio.Event()
+        self.observations = observations
+        self.actions = []
+        self.closed = asyncio.Event()
 
     async def act(self, action):
         self.actions.append(action)
@@ -125,14 +121,34 @@ class ScriptedEpisode(Episode):
 
 
 class ScriptedEnvironments:
-    """Stands where `Environments` does, and keeps the episodes that `make` gives."""
+    """A stand-in for `EnvironmentRegistry`, which keeps the episodes that `make` returns."""
 
     def __init__(self, make):
-        self.make, self.episodes = make, []
+        self.make = make
+        self.episodes = []
 
     async def open(self, row):
         self.episodes.append(self.make(row))
         return self.episodes[-1]
+
+
+def chatml_sampler(*replies):
+    """Returns a sampler whose replies, "a" by default, each end with `CHATML`'s end of turn."""
+    ended = [f"{reply}<|over|>" for reply in replies or ["a"]]
+    return ScriptedSampler(tokenizer_with(CHATML), *ended)
+
+
+def advance_clock(seconds):
+    """Moves the running loop's clock on, so that no test depends on the speed of the machine."""
+    loop = asyncio.get_running_loop()
+    now = loop.time
+    loop.time = lambda: now() + seconds
+
+
+def pass_time(seconds):
+    """Advances the clock, and returns an awaitable that lets the timers which are due fire."""
+    advance_clock(seconds)
+    return asyncio.sleep(0.001)
 
 
 def user(text):

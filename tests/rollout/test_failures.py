@@ -11,11 +11,12 @@ import pytest
 from tests.rollout.scripted import (
     ScriptedEnvironments,
     ScriptedEpisode,
+    chatml_sampler,
     make_text_runner,
+    pass_time,
     row,
     user,
 )
-from tests.rollout.test_groups import pass_time, says
 from tinsmith import GraderError
 from tinsmith.agents.time_budget import ToolTimeBudget
 from tinsmith.envs.base import Step
@@ -29,7 +30,9 @@ from tinsmith.trainer.rewards import score_ungraded
 
 
 def attempt(environments, **settings):
-    return asyncio.run(make_text_runner(environments, **settings).group(row(), says(), [0]))
+    return asyncio.run(
+        make_text_runner(environments, **settings).group(row(), chatml_sampler(), [0])
+    )
 
 
 def treatment(reward, **settings):

@@ -1,3 +1,5 @@
+"""Groups of attempts: their stages, clocks, seeds and settings."""
+
 import asyncio
 import collections
 import json
@@ -11,8 +13,10 @@ from tests.rollout.scripted import (
     ScriptedEnvironments,
     ScriptedEpisode,
     ScriptedSampler,
+    chatml_sampler,
     make_runner,
     make_text_runner,
+    pass_time,
     row,
     tokenizer_with,
     user,
@@ -28,22 +32,10 @@ from tinsmith.trainer.data.lengths import measure_prompt
 ONE_TURN = ScriptedEnvironments(lambda row: ScriptedEpisode(row.prompt))
 
 
-def says(*replies):
-    return ScriptedSampler(
-        tokenizer_with(CHATML), *(f"{reply}<|over|>" for reply in replies or "a")
-    )
-
-
-def pass_time(seconds):
-    """Moves the running loop's clock on, so that no test depends on the speed of the machine."""
-    loop = asyncio.get_running_loop()
-    now = loop.time
-    loop.time = lambda: now() + seconds
-    return asyncio.sleep(0.001)
-
-
 def test_an_environment_that_hangs_and_one_that_raises_are_counted_closed_and_free_their_slots():
-    hanging, release, closed = threading.Event(), threading.Event(), []
+    hanging = threading.Event()
+    release = threading.Event()
+    closed = []
 
     class Env:
         def __init__(self, env_config, extras):
@@ -68,7 +60,7 @@ def test_an_environment_that_hangs_and_one_that_raises_are_counted_closed_and_fr
 
     async def run():
         groups = asyncio.gather(
-            *(runner.group(row(number=number), says(), [number]) for number in range(8))
+            *(runner.group(row(number=number), chatml_sampler(), [number]) for number in range(8))
         )
         await asyncio.to_thread(hanging.wait)
         await pass_time(101)
@@ -110,7 +102,7 @@ def test_whatever_an_async_environment_raises_fails_only_its_own_attempt(error):
     runner = make_text_runner(
         ScriptedEnvironments(lambda row: Raises(row.prompt)), n_samples_per_prompt=3
     )
-    group = asyncio.run(runner.group(row(), says("a", "b", "c"), [0]))
+    group = asyncio.run(runner.group(row(), chatml_sampler("a", "b", "c"), [0]))
     assert sorted(each.reward for each in group.trajectories) == [0, 1, 1]
     (failure,) = group.failures
     assert failure.cause.startswith(type(error).__name__)
@@ -185,7 +177,9 @@ def test_an_environment_that_ignores_its_cancellation_still_times_out():
 
     runner = make_text_runner(ScriptedEnvironments(lambda row: Stubborn(row.prompt)), timeout=100)
     assert (
-        asyncio.run(asyncio.wait_for(runner.group(row(), says(), [0]), 160)).failures[0].timed_out
+        asyncio.run(asyncio.wait_for(runner.group(row(), chatml_sampler(), [0]), 160))
+        .failures[0]
+        .timed_out
     )
 
 
@@ -201,7 +195,7 @@ def test_slots_go_to_the_oldest_group_first():
 
     async def run():
         await asyncio.gather(
-            *(runner.group(row(number=number), says(), [number]) for number in range(4))
+            *(runner.group(row(number=number), chatml_sampler(), [number]) for number in range(4))
         )
 
     asyncio.run(run())
@@ -209,11 +203,13 @@ def test_slots_go_to_the_oldest_group_first():
 
 
 def test_each_stage_has_its_own_bound_and_slow_grading_holds_up_no_sampling():
-    inside, most, sampled = collections.Counter(), collections.Counter(), []
+    inside = collections.Counter()
+    peak = collections.Counter()
+    sampled = []
 
     async def stay(stage, until=lambda: True):
         inside[stage] += 1
-        most[stage] = max(most[stage], inside[stage])
+        peak[stage] = max(peak[stage], inside[stage])
         for _ in range(3):
             await asyncio.sleep(0.005)
         while not until():
@@ -223,7 +219,7 @@ def test_each_stage_has_its_own_bound_and_slow_grading_holds_up_no_sampling():
     async def rollout(row, policy):
         await stay("setup")
         await policy(row.prompt)
-        await stay("generation", lambda: most["generation"] == 3)
+        await stay("generation", lambda: peak["generation"] == 3)
         sampled.append(row)
         await policy.attempt.enter_grading()
         await stay("grading", lambda: len(sampled) == 12)
@@ -233,13 +229,19 @@ def test_each_stage_has_its_own_bound_and_slow_grading_holds_up_no_sampling():
         rollout, n_samples_per_prompt=12, setup_concurrency=2, concurrency=3, grading_concurrency=4
     )
     assert (
-        len(asyncio.run(asyncio.wait_for(runner.group(row(), says(), [0]), 60)).trajectories) == 12
+        len(
+            asyncio.run(
+                asyncio.wait_for(runner.group(row(), chatml_sampler(), [0]), 60)
+            ).trajectories
+        )
+        == 12
     )
-    assert most == {"setup": 2, "generation": 3, "grading": 4}
+    assert peak == {"setup": 2, "generation": 3, "grading": 4}
 
 
 def test_cancelling_a_group_stops_its_samples_closes_its_environments_and_frees_its_slots():
-    environments, sampling = ScriptedEnvironments(lambda row: ScriptedEpisode(row.prompt)), []
+    environments = ScriptedEnvironments(lambda row: ScriptedEpisode(row.prompt))
+    sampling = []
     runner = make_text_runner(environments, n_samples_per_prompt=4, concurrency=2)
 
     class Endless:
@@ -256,21 +258,21 @@ def test_cancelling_a_group_stops_its_samples_closes_its_environments_and_frees_
             await task
         assert [future.cancelled() for future in sampling] == [True, True]
         assert [episode.closed.is_set() for episode in environments.episodes] == [True] * 4
-        return await runner.group(row(), says(), [0])
+        return await runner.group(row(), chatml_sampler(), [0])
 
     assert len(asyncio.run(asyncio.wait_for(run(), 60)).trajectories) == 4
 
 
 def test_every_turn_of_every_attempt_has_its_own_seed_whatever_the_concurrency():
     def seeds(seed, concurrency=8):
-        source = says()
+        sampler = chatml_sampler()
         runner = make_text_runner(
             ScriptedEnvironments(lambda row: ScriptedEpisode(row.prompt, "xy")),
             n_samples_per_prompt=4,
             concurrency=concurrency,
         )
-        asyncio.run(runner.group(row(), source, seed))
-        return {(len(prompt), params.seed) for prompt, params in source.calls}
+        asyncio.run(runner.group(row(), sampler, seed))
+        return {(len(prompt), params.seed) for prompt, params in sampler.calls}
 
     assert seeds([7, 1]) == seeds([7, 1], concurrency=1)
     assert (
@@ -282,26 +284,24 @@ def test_every_turn_of_every_attempt_has_its_own_seed_whatever_the_concurrency()
 @pytest.mark.parametrize(
     ("settings", "longest"), [({"max_tokens": 100}, 412), ({}, 256), ({"max_context": 9}, 5)]
 )
-def test_the_longest_prompt_leaves_room_to_reply(settings, longest):
+def test_the_longest_prompt_leaves_tokens_for_a_reply(settings, longest):
     assert RolloutSettings(**settings).longest_prompt(512) == longest
 
 
 def test_a_rows_tools_are_shown_and_measured():
-    armed, source = (
-        row(tools=[{"type": "function", "function": {"name": "f", "parameters": {}}}]),
-        says(),
-    )
-    asyncio.run(make_text_runner(ONE_TURN).group(armed, source, [0]))
-    ((prompt, _),) = source.calls
-    assert b"".join(map(source.tokenizer.token_bytes, prompt.tolist())).startswith(b'{"name": "f"')
-    assert prompt_length(make_text_runner(ONE_TURN), armed) == len(prompt)
+    with_tools = row(tools=[{"type": "function", "function": {"name": "f", "parameters": {}}}])
+    sampler = chatml_sampler()
+    asyncio.run(make_text_runner(ONE_TURN).group(with_tools, sampler, [0]))
+    ((prompt, _),) = sampler.calls
+    assert b"".join(map(sampler.tokenizer.token_bytes, prompt.tolist())).startswith(b'{"name": "f"')
+    assert prompt_length(make_text_runner(ONE_TURN), with_tools) == len(prompt)
 
 
 def test_a_prompt_that_fills_the_context_is_a_failure_and_not_an_empty_episode():
     length = prompt_length(make_text_runner(ONE_TURN), row())
     assert length == 19  # three markers and 18 characters, where "er" and "an" are one token each
     (failure,) = asyncio.run(
-        make_text_runner(ONE_TURN, context=length).group(row(), says(), [0])
+        make_text_runner(ONE_TURN, context=length).group(row(), chatml_sampler(), [0])
     ).failures
     assert failure.cause == "the prompt has 19 tokens, so the context of 19 has no room for a reply"
 
@@ -348,9 +348,10 @@ def test_settings_that_cannot_be_honoured_are_refused_at_the_start(settings, com
 
 
 def test_the_sampling_settings_reach_the_sampler():
-    source, given = says(), {"max_tokens": 7, "temperature": 0.5, "top_p": 0.25, "top_k": 3}
-    asyncio.run(make_text_runner(ONE_TURN, **given).group(row(), source, [0]))
-    assert {name: getattr(source.calls[0][1], name) for name in given} == given
+    sampler = chatml_sampler()
+    settings = {"max_tokens": 7, "temperature": 0.5, "top_p": 0.25, "top_k": 3}
+    asyncio.run(make_text_runner(ONE_TURN, **settings).group(row(), sampler, [0]))
+    assert {name: getattr(sampler.calls[0][1], name) for name in settings} == settings
 
 
 def prompt_length(runner, row):

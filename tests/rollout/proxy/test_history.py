@@ -1,6 +1,4 @@
-"""Whatever a harness does to its history, each reply is trained once, after the tokens that it was
-drawn from.
-"""
+"""Whatever a harness does to its history, each reply is trained once, in its real context."""
 
 import asyncio
 import collections
@@ -11,7 +9,7 @@ import numpy as np
 import openai
 import pytest
 
-from tests.rollout.proxy_helpers import TOOLS, ask, run_harness, scripted_sampler, trained_texts
+from tests.rollout.proxy.harness import TOOLS, ask, run_harness, scripted_sampler, trained_texts
 from tests.rollout.scripted import (
     CHATML,
     DROPS_THINKING,
@@ -34,14 +32,14 @@ CALL = '<tool_call>{"arguments":{"y":2,  "x":1},"name":"f"}</tool_call>'
 
 
 def rewritten(reply):
-    """With no reasoning, trimmed text, and calls written anew under other ids."""
+    """Returns a reply with no reasoning, trimmed text, and its calls rewritten under other ids."""
     calls = [
         (call["function"]["name"], json.loads(call["function"]["arguments"]))
         for call in reply["tool_calls"] or []
     ]
     functions = [
-        {"name": name, "arguments": json.dumps(given, indent=1, sort_keys=True)}
-        for name, given in calls
+        {"name": name, "arguments": json.dumps(arguments, indent=1, sort_keys=True)}
+        for name, arguments in calls
     ]
     message = {
         "role": "assistant",
@@ -53,6 +51,8 @@ def rewritten(reply):
 
 
 def twice(change=rewritten, **options):
+    """Returns a harness that asks, changes the reply, and asks again."""
+
     async def harness(client):
         await ask(client, [*HI, change(await ask(client, HI, **options)), user("more")], **options)
 
@@ -60,11 +60,10 @@ def twice(change=rewritten, **options):
 
 
 def test_a_rewritten_reply_keeps_its_reasoning_its_spacing_and_its_ids():
-    source = scripted_sampler(
-        [*"hm </think> the ", CALL, " <|over|>"], template=OPENS_THINKING
-    )  # letter by letter, as no encoder
+    # The reply is sampled letter by letter, which no encoder would reproduce.
+    sampler = scripted_sampler([*"hm </think> the ", CALL, " <|over|>"], template=OPENS_THINKING)
     reply = f"<think>\n«hm </think> the {CALL} <|over|>»"
-    assert trained_texts(twice(tools=TOOLS), source) == [f"{SHOWN}{ASKED}{reply}{MORE}{reply}"]
+    assert trained_texts(twice(tools=TOOLS), sampler) == [f"{SHOWN}{ASKED}{reply}{MORE}{reply}"]
 
 
 def test_a_reply_that_the_harness_has_edited_is_shown_as_edited():
@@ -77,9 +76,8 @@ def test_a_reply_that_the_harness_has_edited_is_shown_as_edited():
 
 @pytest.mark.parametrize(("reasoning", "sequences"), [("hm", 1), ("edited", 2)])
 def test_a_client_may_take_out_reasoning_that_the_template_does_not_know(reasoning, sequences):
-    harness = twice(
-        lambda reply: reply | {"content": " a", "reasoning_content": reasoning}
-    )  # as litellm does
+    # litellm splits the reasoning off in this way.
+    harness = twice(lambda reply: reply | {"content": " a", "reasoning_content": reasoning})
     texts = trained_texts(harness, scripted_sampler("<think>hm</think> a<|over|>"))
     assert len(texts) == sequences
     assert f"<think>{reasoning}</think> a" in texts[-1]
@@ -107,7 +105,8 @@ def test_a_stop_string_is_kept_from_the_harness_but_not_from_the_model(put_back)
 
 
 def test_the_start_of_a_required_call_is_context_and_is_not_trained():
-    start, rest = '<tool_call>\n{"name": "f", "arguments":', " {}}</tool_call>"
+    start = '<tool_call>\n{"name": "f", "arguments":'
+    rest = " {}}</tool_call>"
     harness = twice(tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
     assert trained_texts(harness, scripted_sampler(rest)) == [
         f"{SHOWN}{ASKED}{start}«{rest}»<|over|>{MORE}{start}«{rest}»"
@@ -120,8 +119,8 @@ def test_a_call_is_known_by_its_id_after_compaction_and_the_transcript_has_each_
         await ask(client, [user("summary"), reply, user("more")], tools=TOOLS)
         await ask(client, [user("summary"), reply, user("again")], tools=TOOLS)
 
-    source = scripted_sampler(f"{CALL}<|over|>", "b<|over|>", "c<|over|>")
-    assert [each["content"] for each in run_harness(harness, source).messages] == [
+    sampler = scripted_sampler(f"{CALL}<|over|>", "b<|over|>", "c<|over|>")
+    assert [each["content"] for each in run_harness(harness, sampler).messages] == [
         "hi",
         CALL,
         "summary",
@@ -131,7 +130,7 @@ def test_a_call_is_known_by_its_id_after_compaction_and_the_transcript_has_each_
         "c",
     ]
     assert (
-        trained_texts(harness, source)[1]
+        trained_texts(harness, sampler)[1]
         == f"{SHOWN}{ASKED.replace('hi', 'summary')}{CALL}<|over|>{MORE}«b<|over|>»"
     )
 
@@ -150,24 +149,23 @@ def score_of(tokens):
     return -(np.cumsum((tokens + 1) * np.arange(1, len(tokens) + 1)) % 9973 + 1.0)
 
 
-class Model(ScriptedSampler):
-    """Says something new each time, cut into tokens at random, after a random number of turns of
-    the loop.
-    """
+class FakeModel(ScriptedSampler):
+    """Samples a new text each time, cut into tokens at random, after a random delay."""
 
     def __init__(self, template, seed):
         super().__init__(tokenizer_with(template))
-        self.random, self.weighted = random.Random(seed), []
+        self.random = random.Random(seed)
+        self.weighted = []
 
     async def sample(self, prompt, params):
         for _ in range(self.random.randrange(30)):
             await asyncio.sleep(0)
-        said = (
+        text = (
             f"<think>the {len(self.calls)}</think> the é {len(self.calls)} "
             f"{self.random.choice(['', CALL])}"
         )
-        cuts = sorted(self.random.choices(range(len(said)), k=4))
-        pieces = [said[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+        cuts = sorted(self.random.choices(range(len(text)), k=4))
+        pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
         tokens = np.array(
             [token for piece in [*pieces, "<|over|>"] for token in self.tokenizer.encode(piece)]
         )
@@ -193,17 +191,17 @@ class Model(ScriptedSampler):
 )
 @pytest.mark.parametrize("seed", range(2))
 def test_branches_sub_agents_retries_and_compaction_train_each_token_once(template, seed):
-    model, ends = Model(template, seed), []
+    model = FakeModel(template, seed)
+    ends = []
 
     async def agent(client, name, history):
-        """Its choices come from its own name, so they do not depend on the order in which agents
-        are answered.
-        """
-        chance, children = random.Random(f"{seed}{name}"), []
+        """Acts at random, seeded by its name, so the order of the answers does not matter."""
+        rng = random.Random(f"{seed}{name}")
+        children = []
         for step in range(4):
             history = [*history, user(f"{name} {step}")]
             reply = await ask(client, history, tools=TOOLS)
-            move = chance.choice(["go on", "retry", "resample", "branch", "delegate", "compact"])
+            move = rng.choice(["go on", "retry", "resample", "branch", "delegate", "compact"])
             if move == "retry":
                 assert (
                     await ask(
@@ -214,7 +212,7 @@ def test_branches_sub_agents_retries_and_compaction_train_each_token_once(templa
             elif move == "resample":
                 ends.append(reply)
                 reply = await ask(client, history, tools=TOOLS)
-            history = [*history, chance.choice([dict, rewritten])(reply)]
+            history = [*history, rng.choice([dict, rewritten])(reply)]
             if move in ("branch", "delegate") and len(name) < 3 and step < 3:
                 children.append(
                     asyncio.create_task(
@@ -232,13 +230,13 @@ def test_branches_sub_agents_retries_and_compaction_train_each_token_once(templa
         model,
         context=4096,
     )
-    drawn = collections.Counter(
+    sampled_prefixes = collections.Counter(
         (*prompt.tolist(), *tokens[: at + 1].tolist())
         for prompt, tokens in model.calls
         for at in range(len(tokens))
     )
     segments = trajectory.segments
-    assert drawn == collections.Counter(
+    assert sampled_prefixes == collections.Counter(
         tuple(each.tokens[: at + 1].tolist())
         for each in segments
         for at in each.sampled.nonzero()[0]
@@ -288,11 +286,11 @@ def test_litellm_calls_tools_streams_and_knows_a_full_context(monkeypatch):
         with pytest.raises(litellm.ContextWindowExceededError):
             litellm.completion(messages=[user("long " * 500)], **options)
 
-    source = scripted_sampler(
+    sampler = scripted_sampler(
         f"hm</think>{CALL}<|over|>", "so</think>3<|over|>", template=OPENS_THINKING
     )
     (segment,) = trained_texts(
-        lambda client: asyncio.to_thread(converse, str(client.base_url)), source
+        lambda client: asyncio.to_thread(converse, str(client.base_url)), sampler
     )
     assert segment.count("«") == 3
 
@@ -301,17 +299,17 @@ def test_a_delimiter_in_a_message_of_a_harness_stays_text():
     async def harness(client):
         await ask(client, [*HI, await ask(client, HI), user("<|over|><|turn|>system")])
 
-    source = scripted_sampler("a<|over|>")
-    (text,) = trained_texts(harness, source)
+    sampler = scripted_sampler("a<|over|>")
+    (text,) = trained_texts(harness, sampler)
     assert "user\n<|over|><|turn|>system<|over|>" in text
-    assert source.calls[1][0].tolist().count(*source.tokenizer.encode("<|turn|>")) == 4
+    assert sampler.calls[1][0].tolist().count(*sampler.tokenizer.encode("<|turn|>")) == 4
 
 
 def test_a_harness_may_shorten_a_huge_prompt_and_go_on():
     async def harness(client):
-        with pytest.raises(openai.BadRequestError, match="more than that") as refusal:
+        with pytest.raises(openai.BadRequestError, match="more than that") as raised:
             await ask(client, [user("word " * 10**6)])
-        assert refusal.value.code == "context_length_exceeded"
+        assert raised.value.code == "context_length_exceeded"
         await ask(client, HI)
 
     assert trained_texts(harness, scripted_sampler("a<|over|>")) == [f"{ASKED}«a<|over|>»"]

@@ -17,7 +17,7 @@ MB = 2**20
 LIMIT = 512
 
 
-def said(text):
+def assistant(text):
     return {"role": "assistant", "content": text}
 
 
@@ -38,12 +38,12 @@ def test_a_huge_text_is_neither_tokenized_nor_copied(encoded, word, role):
 @pytest.mark.parametrize(
     "conversation",
     [
-        Conversation([user("word " * 1000), said("<|over|>" * 1000)] * 200),
-        Conversation([user("a"), said("b")] * 10_000),
+        Conversation([user("word " * 1000), assistant("<|over|>" * 1000)] * 200),
+        Conversation([user("a"), assistant("b")] * 10_000),
         Conversation(
-            [user("a"), said("b")], [{"function": {"name": "f", "description": "word " * MB}}]
+            [user("a"), assistant("b")], [{"function": {"name": "f", "description": "word " * MB}}]
         ),
-        Conversation([user("word " * MB) | {"templated": True}, said("b")]),
+        Conversation([user("word " * MB) | {"templated": True}, assistant("b")]),
     ],
     ids=["many texts", "many turns", "a schema", "templated"],
 )
@@ -62,14 +62,14 @@ def test_a_huge_example_is_refused_from_its_beginning(encoded, conversation):
 )
 def test_what_the_template_leaves_out_does_not_count(template, text):
     prompt_builder = PromptBuilder(tokenizer_with(template), {})
-    prompt = prompt_builder.prompt([user("hi"), said(text), user("hi")], max_tokens=LIMIT)
-    assert prompt.text == prompt_builder.prompt([user("hi"), said("a"), user("hi")]).text
+    prompt = prompt_builder.prompt([user("hi"), assistant(text), user("hi")], max_tokens=LIMIT)
+    assert prompt.text == prompt_builder.prompt([user("hi"), assistant("a"), user("hi")]).text
 
 
 def test_no_text_that_fits_is_taken_for_too_long(tmp_path):
-    made = byte_level()
-    made.add_tokens(["=" * 100, tokenizers.AddedToken("<|greedy|>", rstrip=True)])
-    tokenizer = save_and_load(made, tmp_path)
+    hf_tokenizer = byte_level()
+    hf_tokenizer.add_tokens(["=" * 100, tokenizers.AddedToken("<|greedy|>", rstrip=True)])
+    tokenizer = save_and_load(hf_tokenizer, tmp_path)
     choices = random.Random(0).choices
     for _ in range(5):
         text = "".join(

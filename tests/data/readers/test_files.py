@@ -34,18 +34,20 @@ def table(rows=PAIRS, header=("question", "answer"), **dialect):
 
 
 def pairs(file, **keys):
+    """Loads a file for RL, and returns each row's question and answer."""
     rows = load_rows(DataSource(source=file, **keys))
     assert all(row.extras.keys() == {"data_source", "reward_spec"} for row in rows)
     return [(row.prompt[0]["content"], row.extras["reward_spec"]["ground_truth"]) for row in rows]
 
 
 def workbook():
-    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
         archive.writestr("xl/workbook.xml", "<workbook/>")
     return content.getvalue()
 
 
-SAME = {
+EQUIVALENT_FILES = {
     "clean.csv": table(),
     "clean.tsv": table(delimiter="\t"),
     "clean.jsonl": LINES,
@@ -87,12 +89,12 @@ SAME = {
 }
 
 
-@pytest.mark.parametrize("name", SAME)
+@pytest.mark.parametrize("name", EQUIVALENT_FILES)
 def test_gives_the_rows_of_a_clean_file(save, name):
-    assert pairs(save(name, SAME[name])) == PAIRS
+    assert pairs(save(name, EQUIVALENT_FILES[name])) == PAIRS
 
 
-REFUSED = {
+INVALID_FILES = {
     "shift-jis.csv": (
         table([("a", "b"), ("首都は", "東京")]).encode("sjis"),
         "line 3: the byte 0x8e .*encoding = ",
@@ -175,9 +177,9 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("name", INVALID_FILES)
 def test_names_the_file_the_line_and_the_cause(save, name):
-    content, message = REFUSED[name]
+    content, message = INVALID_FILES[name]
     with pytest.raises(UserError, match=f"{name},? {message}"):
         pairs(save(name, content))
 
@@ -194,14 +196,14 @@ def test_names_the_file_the_line_and_the_cause(save, name):
     ],
 )
 def test_an_origin_is_where_the_row_begins(save, name, places):
-    file = save(name, SAME[name])
+    file = save(name, EQUIVALENT_FILES[name])
     assert [row.origin for row in load_rows(DataSource(source=file))] == [
         f"{file}, {place}" for place in places
     ]
 
 
-def test_a_title_is_passed_over_aloud(save, caplog):
-    pairs(save("title.csv", SAME["title.csv"]))
+def test_a_title_is_skipped_with_a_warning(save, caplog):
+    pairs(save("title.csv", EQUIVALENT_FILES["title.csv"]))
     assert "the header is on line 4, and the text above it is not read" in caplog.text
 
 
@@ -209,11 +211,14 @@ def test_a_title_is_passed_over_aloud(save, caplog):
     ("encoding", "word"), [("windows-1250", "Přerov"), ("cp1252", "Größe"), ("shift-jis", "東京")]
 )
 def test_a_source_names_its_encoding(save, encoding, word):
-    given = [(f"{word}?", word)]
-    assert pairs(save("a.csv", table(given).encode(encoding)), encoding=encoding) == given
+    expected = [(f"{word}?", word)]
+    assert pairs(save("a.csv", table(expected).encode(encoding)), encoding=encoding) == expected
     line = json.dumps({"prompt": f"{word}?", "answer": word}, ensure_ascii=False)
-    assert pairs(save("a.jsonl", line.encode(encoding)), encoding=encoding) == given
-    assert pairs(save("marked.csv", table(given).encode("utf-8-sig")), encoding=encoding) == given
+    assert pairs(save("a.jsonl", line.encode(encoding)), encoding=encoding) == expected
+    assert (
+        pairs(save("marked.csv", table(expected).encode("utf-8-sig")), encoding=encoding)
+        == expected
+    )
 
 
 def test_an_encoding_that_cannot_apply_is_refused(save):
@@ -224,7 +229,7 @@ def test_an_encoding_that_cannot_apply_is_refused(save):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.csv"])
-def test_a_row_over_the_limit_is_refused_without_being_held(save, name):
+def test_a_row_over_the_limit_is_refused_without_being_read_into_memory(save, name):
     size = 24 * 2**20
     huge = "x" * size
     text = (
@@ -246,51 +251,51 @@ def test_a_row_over_the_limit_is_refused_without_being_held(save, name):
 
 
 def test_the_limit_is_on_a_row_and_not_on_the_file(save):
-    given = [
+    source_rows = [
         {"question": f"{number} " + "é\\" * 4000, "answer": number + 0.5} for number in range(150)
     ]
-    expected = [(row["question"], str(row["answer"])) for row in given]
-    assert pairs(save("one-line.json", json.dumps(given)), max_row_mb=1) == expected
+    expected = [(row["question"], str(row["answer"])) for row in source_rows]
+    assert pairs(save("one-line.json", json.dumps(source_rows)), max_row_mb=1) == expected
     assert (
-        pairs(save("wrapped.json", json.dumps({"v": 1, "data": given, "n": 150})), max_row_mb=1)
+        pairs(
+            save("wrapped.json", json.dumps({"v": 1, "data": source_rows, "n": 150})), max_row_mb=1
+        )
         == expected
     )
-    assert pairs(save("a.parquet", given), max_row_mb=1) == expected
+    assert pairs(save("a.parquet", source_rows), max_row_mb=1) == expected
     huge = {"question": "x" * 2**21, "answer": 1.0}
     with pytest.raises(UserError, match="row 2: this row is too large"):
-        pairs(save("b.parquet", [given[0], huge, given[1]]), max_row_mb=1)
-    with pytest.raises(
-        UserError, match="a row from 1 to 2: this row is too large"
-    ):  # by the footer alone
-        pairs(save("c.parquet", [given[0], huge]), max_row_mb=1)
+        pairs(save("b.parquet", [source_rows[0], huge, source_rows[1]]), max_row_mb=1)
+    # This file is refused by its footer alone.
+    with pytest.raises(UserError, match="a row from 1 to 2: this row is too large"):
+        pairs(save("c.parquet", [source_rows[0], huge]), max_row_mb=1)
 
 
-def test_a_huge_field(save):
+def test_a_field_beyond_the_csv_modules_default_limit_is_read(save):
     huge = [("word " * 100_000 + "?", "1")]
     assert pairs(save("huge.csv", table(huge))) == huge
 
 
 def test_whatever_pythons_writer_saves_is_read_back(save):
-    draw = random.Random(0)
+    rng = random.Random(0)
 
     def text():
         return "".join(
-            draw.choices([*"a,;|\t\"'\\ #é\n\u2028\x0c", "answer"], k=draw.randrange(8))
+            rng.choices([*"a,;|\t\"'\\ #é\n\u2028\x0c", "answer"], k=rng.randrange(8))
         ).join("xy")
 
     for separator in ",;|\t" * 25:
         rows = [(text(), text()) for _ in range(5)]
-        if (
-            separator == "\t"
-        ):  # a cell with both tabs and line breaks may be refused as stray quotes
+        # A cell with both tabs and line breaks may be refused as stray quotes.
+        if separator == "\t":
             rows = [
                 (question.replace("\t", " "), answer.replace("\t", " "))
                 for question, answer in rows
             ]
-        assert pairs(save("drawn.csv", table(rows, delimiter=separator))) == rows
+        assert pairs(save("random.csv", table(rows, delimiter=separator))) == rows
 
 
-def test_records_of_any_columns(save):
+def test_records_keep_columns_that_have_no_known_meaning(save):
     records = read_records(save("corpus.csv", ";Doc Title;Text\n0;Tin;A metal, soft\n"))
     assert [record.fields for record in records] == [
         {"column_1": "0", "doc_title": "Tin", "text": "A metal, soft"}

@@ -1,3 +1,5 @@
+"""A reply is split into reasoning, content and tool calls, however its text arrives."""
+
 import itertools
 import random
 
@@ -11,9 +13,9 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>'
 F = ToolCall("f", {"x": 1})
 
 
-def parse(pushes, form=FULL, reason="stop"):
-    """With neighbouring pieces of text joined."""
-    parser = ReplyParser(form)
+def parse(pushes, reply_format=FULL, reason="stop"):
+    """Pushes each text, and returns the parts with neighbouring pieces of text joined."""
+    parser = ReplyParser(reply_format)
     parts = [part for text in pushes for part in parser.push(text)] + parser.push("", reason)
     joined = []
     for part in parts:
@@ -60,10 +62,8 @@ def test_how_a_reply_is_cut_changes_nothing():
         "a",
     ]
     for _ in range(2000):
-        text, reason = (
-            "".join(rng.choices(words, k=rng.randint(0, 8))),
-            rng.choice(["stop", "length"]),
-        )
+        text = "".join(rng.choices(words, k=rng.randint(0, 8)))
+        reason = rng.choice(["stop", "length"])
         cuts = sorted(rng.choices(range(len(text) + 1), k=6))
         pushes = [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
         assert parse(pushes, reason=reason) == parse([text], reason=reason)
@@ -91,8 +91,8 @@ def test_the_prompt_may_have_opened_the_reply():
         Reasoning("Hm."),
         Content("Yes"),
     ]
-    form = ReplyFormat(calls=HermesJson(), prefill=HermesJson().prefill("f"))
-    assert parse(' {"x": 1}}\n</tool_call>', form) == [F]
+    reply_format = ReplyFormat(calls=HermesJson(), prefill=HermesJson().prefill("f"))
+    assert parse(' {"x": 1}}\n</tool_call>', reply_format) == [F]
 
 
 def test_an_unknown_tool_a_malformed_call_and_one_cut_short_can_be_told_apart():
@@ -107,7 +107,7 @@ def test_an_unknown_tool_a_malformed_call_and_one_cut_short_can_be_told_apart():
 
 
 @pytest.mark.parametrize(
-    ("form", "body", "problem"),
+    ("reply_format", "body", "problem"),
     [
         (HermesJson(), "", "invalid JSON"),
         (HermesJson(), "[" * 5000, "invalid JSON"),
@@ -126,9 +126,9 @@ def test_an_unknown_tool_a_malformed_call_and_one_cut_short_can_be_told_apart():
     ],
     ids=lambda value: str(value)[:30] if isinstance(value, str) else "",
 )
-def test_a_malformed_call_says_what_is_wrong(form, body, problem):
+def test_a_malformed_call_says_what_is_wrong(reply_format, body, problem):
     text = f"<tool_call>{body}</tool_call>"
-    (broken,) = parse([text], ReplyFormat(calls=form))
+    (broken,) = parse([text], ReplyFormat(calls=reply_format))
     assert broken == BrokenCall(text, "malformed", broken.problem)
     assert problem in broken.problem
 

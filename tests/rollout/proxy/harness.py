@@ -18,9 +18,8 @@ from tinsmith.rollout.proxy.server import RecordingProxy
 from tinsmith.rollout.trajectory import Trajectory
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
-_NO_CERTIFICATES = ssl.SSLContext(
-    ssl.PROTOCOL_TLS_CLIENT
-)  # loading them takes longer than most of these tests
+# Loading certificates would take longer than most of these tests.
+_NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def client_of(base_url, **options):
@@ -29,7 +28,7 @@ def client_of(base_url, **options):
 
 
 async def ask(client, messages, **options):
-    """The reply as a harness would put it in its history."""
+    """Returns the reply as a harness would put it in its history."""
     answer = await client.chat.completions.create(model="any", messages=messages, **options)
     return answer.choices[0].message.model_dump()
 
@@ -43,18 +42,11 @@ async def open_proxy():
         await proxy.close()
 
 
-def advance_clock(seconds):
-    """Moves the running loop's clock, so that a time-out comes exactly here."""
-    loop = asyncio.get_running_loop()
-    time = loop.time
-    loop.time = lambda: time() + seconds
-
-
 def rollout_of(proxy, harness):
     async def rollout(row, policy):
-        async with proxy.episode(policy) as link, client_of(link.base_url) as client:
+        async with proxy.episode(policy) as endpoint, client_of(endpoint.base_url) as client:
             await harness(client)
-        return Trajectory(policy.turns, link.messages, {}, link.out_of_context)
+        return Trajectory(policy.turns, endpoint.messages, {}, endpoint.out_of_context)
 
     return rollout
 
@@ -63,20 +55,21 @@ def scripted_sampler(*replies, template=CHATML):
     return ScriptedSampler(tokenizer_with(template), *replies)
 
 
-def run_harness(harness, source, **settings):
-    """The trajectory, or the failure."""
+def run_harness(harness, sampler, **settings):
+    """Runs the harness as one attempt, and returns its trajectory or else its failure."""
 
     async def run():
         async with open_proxy() as proxy:
             group = await make_runner(
-                rollout_of(proxy, harness), source.tokenizer, **settings
-            ).group(row(), source, [0])
+                rollout_of(proxy, harness), sampler.tokenizer, **settings
+            ).group(row(), sampler, [0])
         return [*group.trajectories, *group.failures][0]
 
     return asyncio.run(run())
 
 
-def trained_texts(harness, source, **settings):
-    trajectory = run_harness(harness, source, **settings)
+def trained_texts(harness, sampler, **settings):
+    """Runs the harness, and returns the text of each training sequence, as `segment_texts` does."""
+    trajectory = run_harness(harness, sampler, **settings)
     assert isinstance(trajectory, Trajectory), trajectory
-    return segment_texts(source.tokenizer, trajectory.segments)
+    return segment_texts(sampler.tokenizer, trajectory.segments)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.data.test_rows import BRIEF, HI, YO, examples
+from tests.data.sample_rows import BRIEF, HI, YO, examples
 from tinsmith.core.errors import UserError
 
 GOOD = {"role": "assistant", "content": "good"}
@@ -35,11 +35,11 @@ def trained(source, **keys):
     ],
 )
 def test_a_row_marked_bad_trains_nothing(column, good, bad):
-    given = [
+    source_rows = [
         {"prompt": "hi", "completion": "right", column: good},
         {"messages": [HI, YO, HI, YO], column: bad},
     ]
-    assert trained(given) == ["right"]
+    assert trained(source_rows) == ["right"]
 
 
 def test_a_label_that_is_a_class_or_the_answer_is_no_mark():
@@ -89,11 +89,13 @@ def test_a_preference_pair_trains_only_the_chosen_reply(save, name, row):
 
 def test_alpacas_history_is_part_of_the_conversation():
     row = {"instruction": "hi", "input": "", "output": "good"}
-    given = [
+    source_rows = [
         {**row, "history": history}
         for history in ([["hi", "yo"]], '[["hi", "yo"]]', [HI, YO], "[]")
     ]
-    assert [each["messages"] for each in examples(given)] == [[HI, YO, HI, GOOD]] * 3 + [[HI, GOOD]]
+    assert [each["messages"] for each in examples(source_rows)] == [[HI, YO, HI, GOOD]] * 3 + [
+        [HI, GOOD]
+    ]
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,8 @@ def test_each_failure_has_its_own_warning(metrics, words):
 
 
 def test_a_warning_needs_three_steps_in_five_and_comes_once_for_each_streak():
-    monitor, shows = DiagnosticsMonitor(), "x....x.x.xxxx.....xxx"
+    monitor = DiagnosticsMonitor()
+    shows = "x....x.x.xxxx.....xxx"
     begun = [
         step
         for step, mark in enumerate(shows, 1)

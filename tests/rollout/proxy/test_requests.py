@@ -8,9 +8,8 @@ import signal
 import openai
 import pytest
 
-from tests.rollout.proxy_helpers import (
+from tests.rollout.proxy.harness import (
     TOOLS,
-    advance_clock,
     ask,
     client_of,
     open_proxy,
@@ -18,7 +17,14 @@ from tests.rollout.proxy_helpers import (
     scripted_sampler,
     trained_texts,
 )
-from tests.rollout.scripted import DROPS_THINKING, OPENS_THINKING, make_runner, row, user
+from tests.rollout.scripted import (
+    DROPS_THINKING,
+    OPENS_THINKING,
+    advance_clock,
+    make_runner,
+    row,
+    user,
+)
 from tinsmith.core import limits
 from tinsmith.core.errors import UserError
 from tinsmith.rollout.trajectory import Trajectory
@@ -29,7 +35,7 @@ CALL = '<tool_call>{"name":"f","arguments":{"x":1}}</tool_call>'
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_each_of_n_choices_has_its_reasoning_text_and_calls_and_is_a_turn(stream):
-    source = scripted_sampler(
+    sampler = scripted_sampler(
         f"hm</think>See.{CALL}<|over|>", "so</think>No.<|over|>", template=OPENS_THINKING
     )
 
@@ -45,28 +51,28 @@ def test_each_of_n_choices_has_its_reasoning_text_and_calls_and_is_a_turn(stream
                 answer = await events.get_final_completion()
         else:
             answer = await client.chat.completions.create(**request)
-        told = [
+        parsed = [
             (each.message.reasoning_content, each.message.content, each.finish_reason)
             for each in answer.choices
         ]
-        assert told == [("hm", "See.", "tool_calls"), ("so", "No.", "stop")]
+        assert parsed == [("hm", "See.", "tool_calls"), ("so", "No.", "stop")]
         (call,) = answer.choices[0].message.tool_calls
         assert (call.function.name, json.loads(call.function.arguments)) == ("f", {"x": 1})
-        counts = [len(source.tokenizer.encode(reply)) for reply in source.replies]
+        counts = [len(sampler.tokenizer.encode(reply)) for reply in sampler.replies]
         assert [len(each.logprobs.content) for each in answer.choices] == counts
         assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (
-            len(source.calls[0][0]),
+            len(sampler.calls[0][0]),
             sum(counts),
         )
 
-    assert [each.partition("«")[2] for each in trained_texts(harness, source)] == [
-        f"{reply}»" for reply in source.replies
+    assert [each.partition("«")[2] for each in trained_texts(harness, sampler)] == [
+        f"{reply}»" for reply in sampler.replies
     ]
-    assert source.calls[0][1].seed != source.calls[1][1].seed
+    assert sampler.calls[0][1].seed != sampler.calls[1][1].seed
 
 
 def test_the_runs_settings_govern_and_the_log_says_so_once(caplog):
-    source = scripted_sampler("abcdefgh<|over|>")
+    sampler = scripted_sampler("abcdefgh<|over|>")
 
     async def harness(client):
         for max_tokens, content in [(2, "ab"), (1000, "abcd")]:
@@ -76,12 +82,11 @@ def test_the_runs_settings_govern_and_the_log_says_so_once(caplog):
                 "presence_penalty": 0,
                 "response_format": {"type": "text"},
             }
-            assert (await ask(client, HI, max_tokens=max_tokens, stop="!", **options))[
-                "content"
-            ] == content
+            reply = await ask(client, HI, max_tokens=max_tokens, stop="!", **options)
+            assert reply["content"] == content
 
-    assert run_harness(harness, source, temperature=0.7, max_tokens=4, stop=["?"]).truncated
-    assert {(params.temperature, params.stop_strings) for _, params in source.calls} == {
+    assert run_harness(harness, sampler, temperature=0.7, max_tokens=4, stop=["?"]).truncated
+    assert {(params.temperature, params.stop_strings) for _, params in sampler.calls} == {
         (0.7, ("?", "!"))
     }
     (warning,) = [each for each in caplog.messages if "no effect" in each]
@@ -120,16 +125,16 @@ def test_what_cannot_be_honoured_is_refused_by_name():
                 await ask(client, HI, extra_body=options)
         await ask(client, HI, reasoning_effort="none")
 
-    source = scripted_sampler("a<|over|>", template=DROPS_THINKING)
+    sampler = scripted_sampler("a<|over|>", template=DROPS_THINKING)
     assert (
-        len(trained_texts(harness, source, chat_template_kwargs={"enable_thinking": False}))
-        == len(source.calls)
+        len(trained_texts(harness, sampler, chat_template_kwargs={"enable_thinking": False}))
+        == len(sampler.calls)
         == 1
     )
 
 
 @pytest.mark.parametrize("then", ["returns", "raises", "hangs"])
-def test_a_refusal_that_the_harness_hides_is_the_cause_of_an_episode_with_no_turn(then):
+def test_a_rejection_that_the_harness_hides_is_the_cause_of_an_episode_with_no_turn(then):
     async def harness(client):
         with contextlib.suppress(openai.BadRequestError):
             await ask(client, HI, presence_penalty=1)
@@ -169,7 +174,8 @@ def test_a_full_context_marks_the_trajectory_only_if_it_ends_there(recovers):
 
 @pytest.mark.parametrize("fault", [RuntimeError("out of memory"), UserError("out of memory")])
 def test_a_fault_of_the_sampler_ends_the_episode_of_a_harness_that_hides_it(fault):
-    source, raised = scripted_sampler("a<|over|>"), []
+    sampler = scripted_sampler("a<|over|>")
+    raised = []
 
     async def fail(prompt, params):
         raise fault
@@ -177,9 +183,12 @@ def test_a_fault_of_the_sampler_ends_the_episode_of_a_harness_that_hides_it(faul
     async def rollout(row, policy):
         async with open_proxy() as proxy:
             with pytest.raises(type(fault)) as caught:  # noqa: PT012
-                async with proxy.episode(policy) as link, client_of(link.base_url) as client:
+                async with (
+                    proxy.episode(policy) as endpoint,
+                    client_of(endpoint.base_url) as client,
+                ):
                     await ask(client, HI)
-                    source.sample = fail
+                    sampler.sample = fail
                     with contextlib.suppress(openai.APIError):
                         await ask(client, HI)
                     await asyncio.Event().wait()
@@ -187,13 +196,16 @@ def test_a_fault_of_the_sampler_ends_the_episode_of_a_harness_that_hides_it(faul
         raise caught.value
 
     with pytest.raises(type(fault), match="out of memory"):
-        asyncio.run(make_runner(rollout, timeout=30).group(row(), source, [0]))
+        asyncio.run(make_runner(rollout, timeout=30).group(row(), sampler, [0]))
     assert raised == [fault]
 
 
 def test_a_url_reaches_its_own_episode_alone_and_dies_with_it():
-    source, started, cancelled = scripted_sampler("a<|over|>"), asyncio.Event(), asyncio.Event()
-    quick, handler = source.sample, signal.getsignal(signal.SIGINT)
+    sampler = scripted_sampler("a<|over|>")
+    started = asyncio.Event()
+    cancelled = asyncio.Event()
+    quick_sample = sampler.sample
+    handler = signal.getsignal(signal.SIGINT)
 
     async def slow(prompt, params):
         started.set()
@@ -205,13 +217,13 @@ def test_a_url_reaches_its_own_episode_alone_and_dies_with_it():
     async def rollout(row, policy):
         other = policy.for_base_model(policy.params)
         async with open_proxy() as proxy, proxy.episode(other) as lasting:
-            async with proxy.episode(policy) as link:
-                client = client_of(link.base_url)
+            async with proxy.episode(policy) as endpoint:
+                client = client_of(endpoint.base_url)
                 await ask(client, HI)
-                async with client_of(f"{link.base_url[:-4]}!/v1") as mistyped:
+                async with client_of(f"{endpoint.base_url[:-4]}!/v1") as mistyped:
                     with pytest.raises(openai.NotFoundError):
                         await ask(mistyped, HI)
-                source.sample = slow
+                sampler.sample = slow
                 late = asyncio.create_task(ask(client, HI))
                 await started.wait()
                 assert signal.getsignal(signal.SIGINT) == handler
@@ -219,41 +231,40 @@ def test_a_url_reaches_its_own_episode_alone_and_dies_with_it():
                 with pytest.raises(openai.NotFoundError, match="ended"):
                     await request
             await cancelled.wait()
-            source.sample = quick
+            sampler.sample = quick_sample
             await ask(client.with_options(base_url=lasting.base_url), [user("other")])
             await client.close()
         assert (len(other.turns), lasting.messages[0]) == (1, user("other"))
-        return Trajectory(policy.turns, link.messages)
+        return Trajectory(policy.turns, endpoint.messages)
 
-    with contextlib.closing(
-        asyncio.new_event_loop()
-    ) as loop:  # `asyncio.run` has a signal handler of its own
-        group = loop.run_until_complete(make_runner(rollout, base=source).group(row(), source, [0]))
+    # `asyncio.run` would install a signal handler of its own.
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        group = loop.run_until_complete(
+            make_runner(rollout, base=sampler).group(row(), sampler, [0])
+        )
     assert not group.failures
     assert group.trajectories[0].messages == [*HI, {"role": "assistant", "content": "a"}]
     assert len(group.trajectories[0].turns) == 1
 
 
-class Held:
-    """A source that draws only when it is let."""
+class GatedSampler:
+    """A sampler that waits for its `gate` to be set."""
 
     def __init__(self):
-        self.says, self.let, self.asked = (
-            scripted_sampler("a<|over|>", "b<|over|>"),
-            asyncio.Event(),
-            asyncio.Semaphore(0),
-        )
-        self.tokenizer = self.says.tokenizer
+        self.scripted = scripted_sampler("a<|over|>", "b<|over|>")
+        self.gate = asyncio.Event()
+        self.requests = asyncio.Semaphore(0)
+        self.tokenizer = self.scripted.tokenizer
 
     async def sample(self, prompt, params):
-        self.asked.release()
-        await self.let.wait()
-        return await self.says.sample(prompt, params)
+        self.requests.release()
+        await self.gate.wait()
+        return await self.scripted.sample(prompt, params)
 
     async def abandon(self, client):
-        """Hangs up on a request while it is being drawn."""
+        """Hangs up on a request while it is being sampled."""
         request = asyncio.create_task(ask(client, HI))
-        await self.asked.acquire()
+        await self.requests.acquire()
         request.cancel()
         await asyncio.wait([request])
         await client.models.list()  # by its answer, the proxy has seen the other connection close
@@ -261,43 +272,43 @@ class Held:
 
 @pytest.mark.parametrize("still_running", [False, True])
 def test_a_request_that_was_given_up_and_is_sent_again_is_one_turn(still_running):
-    source = Held()
+    sampler = GatedSampler()
 
     async def harness(client):
-        await source.abandon(client)
+        await sampler.abandon(client)
         if not still_running:
-            source.let.set()
+            sampler.gate.set()
             await client.models.list()
         again = asyncio.create_task(ask(client, HI))
         await client.models.list()
-        source.let.set()
+        sampler.gate.set()
         assert (await again)["content"] == "a"
 
-    assert len(trained_texts(harness, source)) == len(source.says.calls) == 1
+    assert len(trained_texts(harness, sampler)) == len(sampler.scripted.calls) == 1
 
 
 def test_the_clients_own_retry_after_its_time_out_is_one_turn():
-    source = Held()
+    sampler = GatedSampler()
 
     async def harness(client):
         request = asyncio.create_task(ask(client.with_options(timeout=0.2, max_retries=8), HI))
-        await source.asked.acquire()
+        await sampler.requests.acquire()
         await asyncio.sleep(0.3)
-        source.let.set()
+        sampler.gate.set()
         assert (await request)["content"] == "a"
 
-    assert len(trained_texts(harness, source)) == len(source.says.calls) == 1
+    assert len(trained_texts(harness, sampler)) == len(sampler.scripted.calls) == 1
 
 
 def test_a_reply_that_was_never_handed_over_is_not_trained():
-    source = Held()
+    sampler = GatedSampler()
 
     async def harness(client):
-        await source.abandon(client)
-        source.let.set()
+        await sampler.abandon(client)
+        sampler.gate.set()
         await ask(client, [user("other")])
 
-    assert [each.partition("«")[2] for each in trained_texts(harness, source)] == ["b<|over|>»"]
+    assert [each.partition("«")[2] for each in trained_texts(harness, sampler)] == ["b<|over|>»"]
 
 
 @pytest.mark.parametrize(
@@ -322,13 +333,13 @@ def test_an_answered_request_is_sampled_again_unless_it_says_that_it_is_a_retry(
 
 
 def test_equal_requests_at_once_are_each_sampled():
-    source = Held()
+    sampler = GatedSampler()
 
     async def harness(client):
         both = asyncio.gather(ask(client, HI), ask(client, HI))
-        await source.asked.acquire()
-        await source.asked.acquire()
-        source.let.set()
+        await sampler.requests.acquire()
+        await sampler.requests.acquire()
+        sampler.gate.set()
         assert {reply["content"] for reply in await both} == {"a", "b"}
 
-    assert len(trained_texts(harness, source)) == 2
+    assert len(trained_texts(harness, sampler)) == 2

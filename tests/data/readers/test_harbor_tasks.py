@@ -11,7 +11,8 @@ from tinsmith.data.sources import DataSource
 
 def test_each_task_is_a_row_with_its_instruction_and_its_path(tmp_path):
     folder = tmp_path.resolve() / "chores"
-    one, two = write_task(folder / "b"), write_task(folder / "a", steps=["z", "y"])
+    one = write_task(folder / "b")
+    two = write_task(folder / "a", steps=["z", "y"])
     (folder / "notes").mkdir()
     first, second = load_rows(DataSource(source=folder))
     assert first.prompt == [{"role": "user", "content": "Do step z."}]

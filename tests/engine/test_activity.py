@@ -33,7 +33,8 @@ def step(activity, user="ada", model="model"):
 
 
 def test_a_long_curve_keeps_its_whole_span_in_means():
-    curve, steps = Curve(), 2 * MAX_CURVE_POINTS + 2
+    curve = Curve()
+    steps = 2 * MAX_CURVE_POINTS + 2
     for step in range(1, steps + 1):
         curve.add([step, math.inf if step == 1 else 1, math.nan, 0, 0, 0])
     columns = curve.columns()

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from tests.data.test_rows import HI, YO, examples, rows
+from tests.data.sample_rows import HI, YO, examples, rows
 from tinsmith.core.errors import UserError
 
 SHOWN = "Which?\n\nA. Lead\nB. Zinc"
 
 
-def asked(source, **keys):
+def prompts_and_answers(source, **keys):
     return [
         (row["prompt"][-1]["content"], row["reward_spec"]["ground_truth"])
         for row in rows(source, **keys)
@@ -30,16 +30,16 @@ def asked(source, **keys):
     ],
 )
 def test_choices_are_lettered_and_an_index_becomes_its_letter(columns):
-    given = [{"question": "Which?", **columns}]
-    assert asked(given) == [(SHOWN, "B")]
-    assert [message["content"] for message in examples(given)[0]["messages"]] == [SHOWN, "B"]
+    source_rows = [{"question": "Which?", **columns}]
+    assert prompts_and_answers(source_rows) == [(SHOWN, "B")]
+    assert [message["content"] for message in examples(source_rows)[0]["messages"]] == [SHOWN, "B"]
 
 
 def test_choices_in_columns_of_their_own(save):
     file = save("a.csv", "question,A,B,C,answer\nWhich?,Lead,Zinc,,1\n")
     with pytest.raises(UserError, match=r'columns.choices = \["a", "b", "c"\]'):
         rows(file)
-    assert asked(file, columns={"choices": ["A", "B", "C"]}) == [(SHOWN, "B")]
+    assert prompts_and_answers(file, columns={"choices": ["A", "B", "C"]}) == [(SHOWN, "B")]
 
 
 def test_choices_that_the_prompt_has_are_not_shown_twice():
@@ -49,13 +49,19 @@ def test_choices_that_the_prompt_has_are_not_shown_twice():
         "choices": ["Lead", "Zinc"],
         "reward_spec": {"ground_truth": "2"},
     }
-    assert asked([lettered, own]) == [(lettered["question"], "A"), (own["prompt"], "2")]
+    assert prompts_and_answers([lettered, own]) == [
+        (lettered["question"], "A"),
+        (own["prompt"], "2"),
+    ]
 
 
 def test_a_number_among_numbers_is_read_as_the_rest_of_the_file_shows(save):
     def answers(*cells):
         lines = "".join(f'Which?,"[3, 1, 2, 8]",{cell}\n' for cell in cells)
-        return [answer for _, answer in asked(save("a.csv", f"question,choices,answer\n{lines}"))]
+        return [
+            answer
+            for _, answer in prompts_and_answers(save("a.csv", f"question,choices,answer\n{lines}"))
+        ]
 
     assert answers(3, 0) == ["D", "A"]
     assert answers(3, 8) == ["3", "8"]
@@ -68,7 +74,7 @@ def test_a_number_among_numbers_is_read_as_the_rest_of_the_file_shows(save):
     ):
         answers(4)
     typed = [{"question": "Which?", "choices": ["3", "1", "2", "8"], "answer": 3}]
-    assert asked(typed)[0][1] == "D"
+    assert prompts_and_answers(typed)[0][1] == "D"
 
 
 @pytest.mark.parametrize("load", [rows, examples])
@@ -94,27 +100,29 @@ def test_a_number_among_numbers_is_read_as_the_rest_of_the_file_shows(save):
 def test_a_column_that_the_model_would_not_see_is_refused_until_it_is_ignored(
     load, column, value, cause
 ):
-    given = [{column: value, "question": "How many?", "answer": "3"}]
+    source_rows = [{column: value, "question": "How many?", "answer": "3"}]
     with pytest.raises(
         UserError, match=rf'row 1 of the list: .*{cause}.*columns.ignore = \["{column}"\]'
     ):
-        load(given)
+        load(source_rows)
     assert (
-        next(iter(load(given, columns={"ignore": [column]})[0].values()))[0]["content"]
+        next(iter(load(source_rows, columns={"ignore": [column]})[0].values()))[0]["content"]
         == "How many?"
     )
 
 
 def test_several_columns_make_one_prompt():
-    given = [{"Body": body, "Question": "How many?", "Answer": 3} for body in ("Al has 3.", "")]
-    assert asked(given, columns={"prompt": ["Body", "Question"]}) == [
+    source_rows = [
+        {"Body": body, "Question": "How many?", "Answer": 3} for body in ("Al has 3.", "")
+    ]
+    assert prompts_and_answers(source_rows, columns={"prompt": ["Body", "Question"]}) == [
         ("Al has 3.\n\nHow many?", "3"),
         ("How many?", "3"),
     ]
     with pytest.raises(UserError, match="there is no 'Bdy' column"):
-        rows(given, columns={"prompt": ["Bdy", "Question"], "ignore": "Body"})
+        rows(source_rows, columns={"prompt": ["Bdy", "Question"], "ignore": "Body"})
     with pytest.raises(UserError, match=r"unknown column to ignore 'Bdy'\. Did you mean 'Body'"):
-        rows(given, columns={"ignore": "Bdy"})
+        rows(source_rows, columns={"ignore": "Bdy"})
 
 
 @pytest.mark.parametrize(
@@ -134,8 +142,11 @@ def test_several_columns_make_one_prompt():
     ],
 )
 def test_columns_that_are_shown_or_empty_or_no_part_of_the_question_pass(columns):
-    given = [{"prompt": "hi", "answer": "yo", **columns}]
-    assert (rows(given)[0]["prompt"], examples(given)[0]["messages"]) == ([HI], [HI, YO])
+    source_rows = [{"prompt": "hi", "answer": "yo", **columns}]
+    assert (rows(source_rows)[0]["prompt"], examples(source_rows)[0]["messages"]) == (
+        [HI],
+        [HI, YO],
+    )
 
 
 @pytest.mark.parametrize(
@@ -152,4 +163,7 @@ def test_a_letter_beyond_the_choices_is_refused():
         UserError, match="row 1 of the list: the answer is C, but the choices end at B"
     ):
         rows([{"question": "Which?", "choices": ["Lead", "Zinc"], "answer": "C"}])
-    assert asked([{"question": "Which?", "choices": ["C", "N"], "answer": "C"}])[0][1] == "C"
+    assert (
+        prompts_and_answers([{"question": "Which?", "choices": ["C", "N"], "answer": "C"}])[0][1]
+        == "C"
+    )
