@@ -6,7 +6,7 @@ import runpy
 
 import tinker
 
-from tests.server.sdk import PROBE
+from tests.server.sdk import EXAMPLE_TOKENS
 
 publish = tinker.TrainingClient.save_weights_and_get_sampling_client
 sample = tinker.SamplingClient.sample
@@ -15,7 +15,7 @@ published = []
 
 async def watched_publish(trainer, *args, **kwargs):
     published.append(newest := await publish(trainer, *args, **kwargs))
-    probe = tinker.ModelInput.from_ints(PROBE)
+    probe = tinker.ModelInput.from_ints(EXAMPLE_TOKENS)
     first, last = [sum((await each.compute_logprobs(probe))[1:]) for each in (published[0], newest)]
     print(f"first sampler {first}, newest sampler {last}", flush=True)
     return newest

@@ -80,8 +80,10 @@ def test_weights_download_gives_an_adapter_with_the_servers_logprobs(chat_sl, se
         transformers.AutoModelForCausalLM.from_pretrained(server.model), tmp_path
     )
     with server.connect() as service:
-        expected = sdk.probe_sampler(service.create_sampling_client(model_path=path).result())
-    actual = reference.continuation_logprobs(adapted, sdk.PROBE[:1], sdk.PROBE[1:])
+        expected = sdk.sampler_logprobs(service.create_sampling_client(model_path=path).result())
+    actual = reference.continuation_logprobs(
+        adapted, sdk.EXAMPLE_TOKENS[:1], sdk.EXAMPLE_TOKENS[1:]
+    )
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
 
 

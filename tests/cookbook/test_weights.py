@@ -63,18 +63,18 @@ def download(weights, service, bases, tmp_path):
         trainer = service.create_lora_training_client(
             bases[family], rank=4, seed=0, **options
         ).result()
-        before = sdk.probe(trainer)
+        before = sdk.trainer_logprobs(trainer)
         sdk.train(trainer, 3, learning_rate=1e-3)
-        assert np.abs(sdk.probe(trainer) - before).max() > 0.1
+        assert np.abs(sdk.trainer_logprobs(trainer) - before).max() > 0.1
         path = trainer.save_weights_for_sampler("final").result().path
         folder = weights.download(tinker_path=path, output_dir=str(tmp_path / "download"))
-        return {"base_model": bases[family], "adapter_path": folder}, sdk.probe(trainer)
+        return {"base_model": bases[family], "adapter_path": folder}, sdk.trainer_logprobs(trainer)
 
     return download
 
 
 def assert_gives(model, expected):
-    actual = reference.continuation_logprobs(model, sdk.PROBE[:1], sdk.PROBE[1:])
+    actual = reference.continuation_logprobs(model, sdk.EXAMPLE_TOKENS[:1], sdk.EXAMPLE_TOKENS[1:])
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
 
 
@@ -139,7 +139,9 @@ def test_a_download_for_a_vision_model_can_be_uploaded_and_downloaded_again(
     for name, url in started.urls.items():
         url.upload(f"{arguments['adapter_path']}/{name}")
     path = rest.external_weights_upload_finish(started.upload_id).result().tinker_path
-    sdk.assert_same(sdk.probe(service.create_training_client_from_state(path).result()), expected)
+    sdk.assert_same(
+        sdk.trainer_logprobs(service.create_training_client_from_state(path).result()), expected
+    )
     again = weights.download(tinker_path=path, output_dir=str(tmp_path / "again"))
     weights.build_hf_model(
         base_model=bases["qwen3_vl"], adapter_path=again, output_path=str(tmp_path / "model")

@@ -16,7 +16,8 @@ from tinsmith.store.store import Store
 async def test_behind_a_slow_disk_a_model_trains_on_but_makes_no_second_copy_of_itself(
     tmp_path, monkeypatch
 ):
-    released, model = threading.Event(), torch_helpers.base()
+    released = threading.Event()
+    model = torch_helpers.base()
     monkeypatch.setattr("tinsmith.system.files.fsync_path", lambda path: released.wait(60))
     with (
         contextlib.closing(Store(tmp_path)) as store,
@@ -26,7 +27,9 @@ async def test_behind_a_slow_disk_a_model_trains_on_but_makes_no_second_copy_of_
     ):
         await store.records.open_session("session", {})
         await store.records.add_run("run", "session", engine.info.name, ModelSpec(), {})
-        checkpoints, saves, steps = CheckpointManager(EngineRegistry([engine]), store), [], []
+        checkpoints = CheckpointManager(EngineRegistry([engine]), store)
+        saves = []
+        steps = []
         for model_id in ("run", "other"):
             engine.create_model(model_id, ModelSpec())
         for name in "ab":

@@ -1,6 +1,4 @@
-"""Turns at a shared device, on a clock that jumps to the next timer, so that no test waits or
-depends on speed.
-"""
+"""Time slices at a shared device, on a clock that jumps to the next timer, so no test waits."""
 
 import asyncio
 import contextlib
@@ -21,7 +19,7 @@ from tinsmith.engine.model_queue import OffloadPool
 from tinsmith.store.scratch import ScratchSpace
 from tinsmith.system.futures import resolved
 
-HANDOVER = 0.5  # so a turn is 10 s, and may be idle for 1 s
+HANDOVER = 0.5  # So a time slice is 10 s, and may be idle for 1 s.
 
 
 def simulate(main):
@@ -41,10 +39,13 @@ def simulate(main):
 
 
 class Memory:
-    """Notes any use out of turn, and each handover."""
+    """Records each handover, and any use by the side that does not own the memory."""
 
     def __init__(self):
-        self.owner, self.users, self.handovers, self.faults = "sampler", 0, [], []
+        self.owner = "sampler"
+        self.users = 0
+        self.handovers = []
+        self.faults = []
         self.used = {"trainer": 0.0, "sampler": 0.0}
         self.colocation = Colocation(self.hand_to)
 
@@ -86,7 +87,7 @@ def test_work_in_progress_ends_first_and_later_work_waits():
         memory.work("trainer", 2, after=1),
         memory.work("sampler", 1, after=2),
     )
-    # The trainer's turn ends when it has been idle for what handovers have cost so far.
+    # The trainer's slice ends when it has been idle for what handovers have cost so far.
     assert simulate(together(*work)) == pytest.approx([0, 30 + HANDOVER, 32 + 3 * HANDOVER])
 
 
@@ -96,12 +97,12 @@ def test_the_memory_stays_where_it_is_until_the_other_side_asks():
     assert memory.handovers == ["trainer"]
 
 
-def test_small_requests_on_both_sides_share_the_device_in_long_turns():
+def test_small_requests_on_both_sides_share_the_device_in_long_slices():
     memory = Memory()
     simulate(
         together(*(memory.keep_busy(side, 0.1, 0.01, until=210) for side in ("trainer", "sampler")))
     )
-    # 210 s in turns of 10.5 s, where there were 1,800 requests
+    # 210 s in slices of 10.5 s, where there were 1,800 requests
     assert 19 <= len(memory.handovers) <= 23
     assert memory.used["trainer"] == pytest.approx(memory.used["sampler"], rel=0.1)
 
@@ -125,7 +126,7 @@ def test_overlapping_samples_do_not_starve_the_trainer():
     )
 
 
-def test_a_turn_opens_again_when_the_other_side_gives_up():
+def test_a_slice_opens_again_when_the_other_side_gives_up():
     memory = Memory()
 
     async def give_up():
@@ -156,17 +157,19 @@ def test_a_failed_handover_leaves_nobody_waiting(caplog):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_any_mix_of_work_and_cancellations_ends_with_the_sides_apart(seed):
-    rng, memory = random.Random(seed), Memory()
+    rng = random.Random(seed)
+    memory = Memory()
 
     async def one():
-        after, patience = rng.randrange(200) / 2, rng.choice([None, None, rng.randrange(20) / 2])
+        after = rng.randrange(200) / 2
+        timeout = rng.choice([None, None, rng.randrange(20) / 2])
         await asyncio.sleep(after)
         try:
             await asyncio.wait_for(
-                memory.work(rng.choice(["trainer", "sampler"]), rng.choice([0, 0.5, 7])), patience
+                memory.work(rng.choice(["trainer", "sampler"]), rng.choice([0, 0.5, 7])), timeout
             )
         except TimeoutError:
-            assert patience is not None
+            assert timeout is not None
 
     simulate(together(*(one() for _ in range(60))))
     assert not memory.faults
@@ -174,13 +177,14 @@ def test_any_mix_of_work_and_cancellations_ends_with_the_sides_apart(seed):
     assert all(first != second for first, second in itertools.pairwise(memory.handovers))
 
 
-class Diary:
+class CallRecorder:
     """A real backend and a colocated sampler in one, which lists the calls that it gets."""
 
     capacity = 100
 
     def __init__(self):
-        self.backend, self.calls = torch_helpers.backend(torch_helpers.base()), []
+        self.backend = torch_helpers.backend(torch_helpers.base())
+        self.calls = []
 
     def __getattr__(self, name):
         if name in ("create", "restore", "forward_backward", "step", "export", "release_memory"):
@@ -199,24 +203,25 @@ class Diary:
 
 
 def test_the_engine_has_the_sampler_sleep_for_just_the_calls_that_take_memory(tmp_path):
-    diary, request = Diary(), SampleRequest(np.array([1, 2]), SamplingParams(1))
+    recorder = CallRecorder()
+    request = SampleRequest(np.array([1, 2]), SamplingParams(1))
 
     async def main(engine):
         async def between_samples(call):
             await engine.sample(None, request)
-            diary.calls.clear()
+            recorder.calls.clear()
             result = await call()
             await engine.sample(None, request)
-            return result, " ".join(diary.calls)
+            return result, " ".join(recorder.calls)
 
-        async def unpark():
+        async def offload_and_export():
             await engine.offload_model("a")
             await engine.export("a", optimizer=False)
 
-        turn = "sleep {} release_memory wake sample".format
+        calls_around = "sleep {} release_memory wake sample".format
         assert (await between_samples(lambda: engine.create_model("a", ModelSpec(rank=2))))[
             1
-        ] == turn("create")
+        ] == calls_around("create")
         state, calls = await between_samples(lambda: engine.export("a", optimizer=True))
         assert calls == "export sample"
         for call, expected in [
@@ -229,14 +234,14 @@ def test_the_engine_has_the_sampler_sleep_for_just_the_calls_that_take_memory(tm
             (lambda: engine.optim_step("a", ADAM), "step"),
             (lambda: engine.restore_model("b", state), "restore"),
             (lambda: engine.replace_model("a", resolved(state)), "restore"),
-            (unpark, "restore export"),
+            (offload_and_export, "restore export"),
         ]:
-            assert (await between_samples(call))[1] == turn(expected)
+            assert (await between_samples(call))[1] == calls_around(expected)
 
     with (
         contextlib.closing(ScratchSpace(tmp_path / "scratch")) as scratch,
         contextlib.closing(
-            Engine(diary, diary, OffloadPool(scratch, 600), colocated=diary)
+            Engine(recorder, recorder, OffloadPool(scratch, 600), colocated=recorder)
         ) as engine,
     ):
         asyncio.run(main(engine))

@@ -10,8 +10,9 @@ from tinsmith.engine import device_loop as device_module
 from tinsmith.engine.device_loop import DeviceLoop
 
 
-def test_a_user_with_many_models_gets_no_more_turns_than_a_user_with_one():
-    order, queued = [], threading.Event()
+def test_a_user_with_many_models_gets_no_more_units_than_a_user_with_one():
+    order = []
+    queued = threading.Event()
 
     def job(name):
         for _ in range(3):

@@ -81,7 +81,8 @@ async def test_short_work_of_any_kind_finishes_during_long_work_of_every_kind(en
 
 @in_loop
 async def test_a_sample_gets_through_a_unit_of_training_that_lasts_until_it_has(engine):
-    begun, sampled = threading.Event(), threading.Event()
+    begun = threading.Event()
+    sampled = threading.Event()
 
     def endless():
         begun.set()
@@ -154,24 +155,26 @@ async def test_an_idle_model_waits_on_disk_and_carries_on_as_if_it_had_not(engin
             await service.optim_step("a", ADAM)
         return (await service.publish("a")).tensors
 
-    async def until_parked():
+    async def until_offloaded():
         while backend._states:
             await asyncio.sleep(0.01)
 
     with contextlib.closing(
         Engine(backend, torch_helpers.sampler(model), OffloadPool(ScratchSpace(tmp_path / "s"), 0))
-    ) as parking:
+    ) as offloading:
         assert_same_tensors(
-            await train(parking, until_parked), await train(engine, lambda: asyncio.sleep(0)), 0
+            await train(offloading, until_offloaded),
+            await train(engine, lambda: asyncio.sleep(0)),
+            0,
         )
-        await until_parked()
-        await parking.remove_model("a")
-        parking._offload_pool.scratch._threads.shutdown()
+        await until_offloaded()
+        await offloading.remove_model("a")
+        offloading._offload_pool.scratch._threads.shutdown()
     assert list((tmp_path / "s").iterdir()) == []
 
 
 @in_loop
-async def test_a_user_with_one_model_finishes_before_any_of_the_many_models_that_another_started_first(
+async def test_a_users_one_model_finishes_before_the_many_that_another_user_started_first(
     engine,
 ):
     names = [*(f"a/{number}" for number in range(8)), "b/0"]

@@ -1,6 +1,4 @@
-"""What only the in-process `Service` does. tests/remote/test_conformance.py has what every one
-does.
-"""
+"""What only the in-process `Service` does. `tests/remote` has what every `Service` does."""
 
 import asyncio
 import contextlib
@@ -188,8 +186,12 @@ def test_a_model_is_no_checkpoint(service, model_folder):
 
 
 def test_a_group_is_scored_with_one_pass_over_its_prompt(service, monkeypatch):
-    rng, computed, gate = np.random.default_rng(5), [], []
-    prompt, commit, step = tiny.tokens(rng, 100), PagedScheduler.commit, TorchSampler.step
+    rng = np.random.default_rng(5)
+    computed = []
+    gate = []
+    prompt = tiny.tokens(rng, 100)
+    commit = PagedScheduler.commit
+    step = TorchSampler.step
     group = [np.concatenate([prompt, tiny.tokens(rng, 5)]) for _ in range(8)]
 
     def counting(scheduler, chunks):
@@ -201,11 +203,11 @@ def test_a_group_is_scored_with_one_pass_over_its_prompt(service, monkeypatch):
         return step(sampler) if any(gate) else {}
 
     async def run():
-        source = await service.create_sampling_client()
-        found = await asyncio.gather(*(source.score(tokens, 5) for tokens in group))
+        sampling_client = await service.create_sampling_client()
+        found = await asyncio.gather(*(sampling_client.score(tokens, 5) for tokens in group))
         assert sum(computed) <= 100 + 8 * 6
         for tokens, each in zip(group, found, strict=True):
-            close(each, (await source.score(tokens, 104))[-5:])
+            close(each, (await sampling_client.score(tokens, 104))[-5:])
 
     monkeypatch.setattr(PagedScheduler, "commit", counting)
     monkeypatch.setattr(TorchSampler, "step", together)
@@ -215,11 +217,14 @@ def test_a_group_is_scored_with_one_pass_over_its_prompt(service, monkeypatch):
 @pytest.mark.parametrize("in_flight", [False, True])
 def test_old_weights_are_freed(service, in_flight):
     async def run():
-        training_client, versions = await service.create_training_client(SPEC), []
+        training_client = await service.create_training_client(SPEC)
+        versions = []
         for _ in range(4):
-            source = await training_client.publish(in_flight=in_flight)
-            versions.append(weakref.ref(source.policy.latest if in_flight else source.policy))
-            await source.sample(TOKENS, SamplingParams(3))
+            sampling_client = await training_client.publish(in_flight=in_flight)
+            versions.append(
+                weakref.ref(sampling_client.policy.latest if in_flight else sampling_client.policy)
+            )
+            await sampling_client.sample(TOKENS, SamplingParams(3))
             await train(training_client)
         gc.collect()
         assert [each() is not None for each in versions] == [False, False, False, True]

@@ -1,4 +1,4 @@
-"""More models than there is room for."""
+"""More models than fit in memory."""
 
 import asyncio
 import contextlib
@@ -16,13 +16,12 @@ from tinsmith.engine.model_queue import OffloadPool
 from tinsmith.store.scratch import ScratchSpace
 
 
-class Cramped:
-    """A real backend on a device that holds two models, counting those of the other backends in
-    `present`.
-    """
+class SmallDeviceBackend:
+    """A real backend whose device holds two models, counting other backends' in `resident`."""
 
-    def __init__(self, backend, present):
-        self._backend, self._present = backend, present
+    def __init__(self, backend, resident):
+        self._backend = backend
+        self._resident = resident
 
     def __getattr__(self, name):
         return getattr(self._backend, name)
@@ -35,38 +34,38 @@ class Cramped:
 
     def remove(self, model_id):
         self._backend.remove(model_id)
-        self._present.discard(model_id)
+        self._resident.discard(model_id)
 
     def _admit(self, model_id, spec, create):
-        if len(self._present) >= 2 or spec.rank > 32:
-            raise MemoryBudgetError("no room", shortfall=1e12 if spec.rank > 32 else 1)
+        if len(self._resident) >= 2 or spec.rank > 32:
+            raise MemoryBudgetError("out of memory", shortfall=1e12 if spec.rank > 32 else 1)
         create()
-        self._present.add(model_id)
+        self._resident.add(model_id)
 
 
 @pytest.fixture
-def present():
+def resident():
     return set()
 
 
 @pytest.fixture
-def engines(tmp_path, present):
-    """Two that share a cramped device, and one with room."""
+def engines(tmp_path, resident):
+    """Two engines that share a small device, and one with enough memory."""
     with contextlib.ExitStack() as stack:
-        parking = OffloadPool(
+        pool = OffloadPool(
             stack.enter_context(contextlib.closing(ScratchSpace(tmp_path / "scratch"))), 600
         )
-        made = []
+        created = []
         for shared in (True, True, False):
             model = torch_helpers.base()
             backend = (
-                Cramped(torch_helpers.backend(model), present)
+                SmallDeviceBackend(torch_helpers.backend(model), resident)
                 if shared
                 else torch_helpers.backend(model)
             )
-            engine = Engine(backend, torch_helpers.sampler(model), parking if shared else None)
-            made.append(stack.enter_context(contextlib.closing(engine)))
-        yield made
+            engine = Engine(backend, torch_helpers.sampler(model), pool if shared else None)
+            created.append(stack.enter_context(contextlib.closing(engine)))
+        yield created
 
 
 async def train(engine, name, seed):
@@ -78,30 +77,30 @@ async def train(engine, name, seed):
 
 
 @in_loop
-async def test_the_model_that_was_used_longest_ago_makes_room_whichever_engine_has_it(
-    engines, present
+async def test_the_model_that_was_used_longest_ago_is_offloaded_whichever_engine_has_it(
+    engines, resident
 ):
     first, second, _ = engines
     for name in "ab":
         await first.create_model(name, ModelSpec())
     await first.publish("a")
     await second.create_model("c", ModelSpec())
-    assert present == {"a", "c"}
+    assert resident == {"a", "c"}
     await first.publish("b")
-    assert present == {"b", "c"}
+    assert resident == {"b", "c"}
 
 
 @in_loop
-async def test_busy_models_take_turns_in_memory_and_train_as_if_they_did_not(engines):
-    cramped, _, roomy = engines
-    crowded = await asyncio.gather(*(train(cramped, f"m{seed}", seed) for seed in range(6)))
+async def test_busy_models_are_swapped_and_train_as_if_they_did_not(engines):
+    small, _, spacious = engines
+    crowded = await asyncio.gather(*(train(small, f"m{seed}", seed) for seed in range(6)))
     for seed, tensors in enumerate(crowded):
-        assert_same_tensors(tensors, await train(roomy, f"m{seed}", seed), 0)
+        assert_same_tensors(tensors, await train(spacious, f"m{seed}", seed), 0)
 
 
 @in_loop
 async def test_a_model_that_can_never_fit_or_a_full_disk_is_an_error_that_costs_the_others_nothing(
-    engines, present, monkeypatch
+    engines, resident, monkeypatch
 ):
     def full_disk(path):
         raise OSError("No space left on device")
@@ -114,13 +113,13 @@ async def test_a_model_that_can_never_fit_or_a_full_disk_is_an_error_that_costs_
             await engine.create_model("third", ModelSpec())
     with pytest.raises(MemoryBudgetError):
         await engine.create_model("huge", ModelSpec(rank=64))
-    assert present == {"a", "b"}
+    assert resident == {"a", "b"}
     for name, tensors in trained.items():
         assert_same_tensors((await engine.publish(name)).tensors, tensors, 0)
 
 
 @in_loop
-async def test_a_state_is_replaced_without_room_for_both_and_survives_a_bad_replacement(engines):
+async def test_a_state_is_replaced_without_memory_for_both_and_survives_a_bad_replacement(engines):
     async def state_of(tensors):
         return ModelState(Weights(ModelSpec(rank=2), tensors))
 
@@ -143,10 +142,10 @@ async def test_a_state_goes_to_disk_and_comes_back_without_a_second_copy(engines
     tracemalloc.start()  # which sees numpy's memory
     try:
         await engine.offload_model("a")
-        parking = tracemalloc.get_traced_memory()[1]
+        offload_peak = tracemalloc.get_traced_memory()[1]
         await engine.optim_step("a", ADAM)
-        returning = tracemalloc.get_traced_memory()[1]
+        reload_peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert parking < state_bytes / 3
-    assert state_bytes < returning < 1.5 * state_bytes
+    assert offload_peak < state_bytes / 3
+    assert state_bytes < reload_peak < 1.5 * state_bytes

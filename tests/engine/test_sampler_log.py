@@ -6,7 +6,8 @@ from tinsmith.engine.sampler_log import SamplerLog
 
 
 def test_a_line_now_and_then_says_what_the_sampler_has_done_since_the_last(caplog):
-    model, now = torch_helpers.base(), 0
+    model = torch_helpers.base()
+    now = 0
     sampler = torch_helpers.sampler(model)
     log = SamplerLog(torch_helpers.backend(model), sampler, clock=lambda: now)
     caplog.set_level(logging.INFO, "tinsmith.engine")

@@ -46,10 +46,17 @@ async def test_an_in_flight_sample_moves_to_newer_weights_as_it_runs_and_a_froze
     parts,
 ):
     samplers, engine, _, (old, new) = parts
-    request, begun = (
-        SampleRequest(np.arange(5), SamplingParams(400, stop_at_eos=False), 20),
-        asyncio.Event(),
-    )
+    request = SampleRequest(np.arange(5), SamplingParams(20, stop_at_eos=False))
+    begun = asyncio.Event()
+    republished = threading.Event()
+    step = engine._sampler.step
+
+    def step_unless_waiting_for_new_weights():
+        if engine._sampler.stats.generated_tokens >= 6:
+            republished.wait(60)
+        return step()
+
+    engine._sampler.step = step_unless_waiting_for_new_weights
     for name in ("moving", "frozen"):
         samplers.publish(engine, "model", name, old, in_flight=name == "moving")
     moving, frozen = (samplers.find_published(name, ["model"]) for name in ("moving", "frozen"))
@@ -59,6 +66,7 @@ async def test_an_in_flight_sample_moves_to_newer_weights_as_it_runs_and_a_froze
     )
     await begun.wait()
     samplers.publish(engine, "model", "later", new, in_flight=True)
+    republished.set()
     versions = [result.samples[0].versions[[0, -1]].tolist() for result in await running]
     assert versions == [[old.version, new.version], [old.version, old.version]]
 
@@ -66,8 +74,10 @@ async def test_an_in_flight_sample_moves_to_newer_weights_as_it_runs_and_a_froze
 @in_loop
 async def test_an_overwrite_during_a_read_leaves_each_sampler_its_own_weights(parts, monkeypatch):
     samplers, engine, store, (old, new) = parts
-    path, read = CheckpointPath("run", "weights", "latest"), files.read_checkpoint
-    reading, overwritten = threading.Event(), threading.Event()
+    path = CheckpointPath("run", "weights", "latest")
+    read = files.read_checkpoint
+    reading = threading.Event()
+    overwritten = threading.Event()
 
     def slow_read(folder, optimizer):
         reading.set()

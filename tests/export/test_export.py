@@ -77,9 +77,9 @@ def trained(server, bases):
         trainer = service.create_lora_training_client(
             str(bases[family]), **{"rank": 4, "seed": 0} | options
         ).result()
-        before = sdk.probe(trainer)
+        before = sdk.trainer_logprobs(trainer)
         sdk.train(trainer, 3, learning_rate=learning_rate)
-        after = sdk.probe(trainer)
+        after = sdk.trainer_logprobs(trainer)
         assert np.abs(after - before).max() > 100 * learning_rate
         return trainer.save_state("best one #1").result().path, after
 
@@ -125,7 +125,7 @@ def load(folder, family="llama"):
 
 
 def assert_logprobs(model, expected):
-    actual = reference.continuation_logprobs(model, sdk.PROBE[:1], sdk.PROBE[1:])
+    actual = reference.continuation_logprobs(model, sdk.EXAMPLE_TOKENS[:1], sdk.EXAMPLE_TOKENS[1:])
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
 
 
@@ -253,7 +253,10 @@ def run(bases, tmp_path):
     """Returns a function that runs and saves two steps of SFT, and returns the run's folder."""
 
     def run(**keys):
-        row = {"input_ids": sdk.PROBE, "loss_mask": [0] + [1] * (len(sdk.PROBE) - 1)}
+        row = {
+            "input_ids": sdk.EXAMPLE_TOKENS,
+            "loss_mask": [0] + [1] * (len(sdk.EXAMPLE_TOKENS) - 1),
+        }
         config = {
             "model": str(bases["llama"]),
             "method": "sft",
@@ -278,7 +281,8 @@ def test_a_run_is_exported_with_no_server(run, export, bases, out, tmp_path, mon
         peft.PeftModel.from_pretrained(load(bases["llama"]), each / "policy") for each in steps
     )
     early, late = (
-        reference.continuation_logprobs(each, sdk.PROBE[:1], sdk.PROBE[1:]) for each in adapted
+        reference.continuation_logprobs(each, sdk.EXAMPLE_TOKENS[:1], sdk.EXAMPLE_TOKENS[1:])
+        for each in adapted
     )
     assert np.abs(np.subtract(early, late)).max() > 0.01
     assert_refused(
@@ -300,7 +304,7 @@ def test_a_run_on_a_server_is_fetched_from_the_one_that_the_user_names(
     folder = run(server=server.url)
     path = json.loads(max(folder.glob("checkpoints/*/policy/tinker.json")).read_text())["path"]
     with server.connect() as service:
-        expected = sdk.probe(service.create_training_client_from_state(path).result())
+        expected = sdk.trainer_logprobs(service.create_training_client_from_state(path).result())
     with monkeypatch.context() as patch:
         patch.delenv("TINKER_BASE_URL")
         assert_refused(export(str(folder)), "is on a server, and TINKER_BASE_URL is not set", out)
@@ -315,10 +319,12 @@ def test_a_model_from_the_hub_is_merged_with_its_tokenizer(export, out, tmp_path
     with serving.serve(name, tmp_path / "data") as server, server.connect() as service:
         trainer = service.create_lora_training_client(name, seed=0).result()
         sdk.train(trainer, 2, learning_rate=1e-4)
-        expected = sdk.probe(trainer)
+        expected = sdk.trainer_logprobs(trainer)
         monkeypatch.setenv("TINKER_BASE_URL", server.url)
         assert export(trainer.save_weights_for_sampler("moved").result().path, "--merge") == 0
-    actual = reference.continuation_logprobs(load(out), sdk.PROBE[:1], sdk.PROBE[1:])
+    actual = reference.continuation_logprobs(
+        load(out), sdk.EXAMPLE_TOKENS[:1], sdk.EXAMPLE_TOKENS[1:]
+    )
     np.testing.assert_allclose(actual, expected, rtol=0, atol=5e-4)
     chat = [{"role": "user", "content": "Name a metal."}]
     ours, theirs = (

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine.journal.restarting import Restartable
+from tests.engine.journal.restarting import RestartableServer
 from tests.local import local_service
 from tests.remote import quirks
 
@@ -11,7 +11,7 @@ from tests.remote import quirks
 def _process(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("remote")
     quirks.set_quirks(folder)
-    with Restartable(model_folder, folder, sabotage=quirks.take_features_away) as server:
+    with RestartableServer(model_folder, folder, setup=quirks.take_features_away) as server:
         server.folder = folder
         yield server
 

@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from tests import tiny
-from tests.engine.journal.restarting import Restartable
+from tests.engine.journal.restarting import RestartableServer
 from tests.remote.service_calls import (
     SPEC,
     TOKENS,
@@ -129,7 +129,7 @@ def test_a_keyed_server_that_restarts_is_waited_for(
     (tmp_path / "data").mkdir()
     _, key = KeyStore(tmp_path / "data").create("ada")
     caplog.set_level(logging.DEBUG)
-    with Restartable(model_folder, tmp_path) as server:
+    with RestartableServer(model_folder, tmp_path) as server:
         assert "does not take the key in TINKER_API_KEY" in refusal(server.url)
         monkeypatch.setenv("TINKER_API_KEY", f"{key}\n")
         close(on(server, across_a_restart), asyncio.run(work(local)))

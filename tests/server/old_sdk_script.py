@@ -14,7 +14,15 @@ from pathlib import Path
 import numpy as np
 import tinker
 
-from tests.server.sdk import PROBE, assert_same, datum, probe, probe_sampler, sample, train
+from tests.server.sdk import (
+    EXAMPLE_TOKENS,
+    assert_same,
+    datum,
+    sample,
+    sampler_logprobs,
+    train,
+    trainer_logprobs,
+)
 
 
 def refused(future, message):
@@ -34,7 +42,8 @@ def main(model, external, folder):
     assert service.get_server_capabilities().supported_models[0].model_name == model
     trainer = service.create_lora_training_client(model, rank=3, seed=0, train_attn=False)
     train(trainer, 2)
-    saved, path = probe(trainer), trainer.save_state("a").result().path
+    saved = trainer_logprobs(trainer)
+    path = trainer.save_state("a").result().path
     light = trainer.save_weights_for_sampler("b").result().path
     sampler = trainer.save_weights_and_get_sampling_client()
     for each in (
@@ -42,19 +51,17 @@ def main(model, external, folder):
         pickle.loads(pickle.dumps(sampler)),
         service.create_sampling_client(light),
     ):
-        assert_same(probe_sampler(each), saved)
+        assert_same(sampler_logprobs(each), saved)
     assert [len(each.tokens) for each in sample(sampler, count=2, stop=[]).result().sequences] == [
         8,
         8,
     ]
 
-    train(trainer, tokens=PROBE[::-1])
-    stepped, resumed = (
-        probe(trainer),
-        service.create_training_client_from_state_with_optimizer(path),
-    )
-    train(resumed, tokens=PROBE[::-1])
-    assert_same(probe(resumed), stepped)
+    train(trainer, tokens=EXAMPLE_TOKENS[::-1])
+    stepped = trainer_logprobs(trainer)
+    resumed = service.create_training_client_from_state_with_optimizer(path)
+    train(resumed, tokens=EXAMPLE_TOKENS[::-1])
+    assert_same(trainer_logprobs(resumed), stepped)
 
     # Nothing is awaited: the load comes after the save and the training, and drops the pending
     # gradient.
@@ -65,19 +72,19 @@ def main(model, external, folder):
     trainer.load_state_with_optimizer(path.removesuffix("a") + "c")
     for each in (trainer, resumed):
         train(each)
-    assert_same(probe(trainer), probe(resumed))
+    assert_same(trainer_logprobs(trainer), trainer_logprobs(resumed))
 
     trainer.load_state(path)
     fresh = service.create_training_client_from_state(path)
     for each in (trainer, fresh):
-        train(each, tokens=PROBE[::-1])
-    assert_same(probe(trainer), probe(fresh))
-    assert np.abs(probe(trainer) - stepped).max() > 0.01
+        train(each, tokens=EXAMPLE_TOKENS[::-1])
+    assert_same(trainer_logprobs(trainer), trainer_logprobs(fresh))
+    assert np.abs(trainer_logprobs(trainer) - stepped).max() > 0.01
 
     refused(trainer.load_state(external), "has rank=8, but this model has rank=3")
     refused(trainer.load_state_with_optimizer(light), "no optimizer state")
     refused(trainer.load_state(path + "-missing"), "does not exist")
-    assert_same(probe(trainer), probe(fresh))
+    assert_same(trainer_logprobs(trainer), trainer_logprobs(fresh))
 
     listed = [each.tinker_path for each in rest.list_user_checkpoints().result().checkpoints]
     assert (path in listed, external in listed) == (True, False)

@@ -2,13 +2,12 @@
 
 import json
 import os
-import subprocess
 import sys
 
 import numpy as np
 import tinker
 
-PROBE = [5, 17, 99, 4, 250, 31, 8, 120]
+EXAMPLE_TOKENS = [5, 17, 99, 4, 250, 31, 8, 120]
 
 _RUN_COMMANDS = """
 import sys
@@ -20,13 +19,15 @@ for line in sys.argv[1:]:
 """
 
 
-def datum(tokens=PROBE, **inputs):
+def datum(tokens=EXAMPLE_TOKENS, **inputs):
     inputs = {"target_tokens": tokens[1:], "weights": [1.0] * (len(tokens) - 1)} | inputs
-    given = {name: value for name, value in inputs.items() if value is not None}
-    return tinker.Datum(model_input=tinker.ModelInput.from_ints(tokens[:-1]), loss_fn_inputs=given)
+    present = {name: value for name, value in inputs.items() if value is not None}
+    return tinker.Datum(
+        model_input=tinker.ModelInput.from_ints(tokens[:-1]), loss_fn_inputs=present
+    )
 
 
-def train(trainer, steps=1, tokens=PROBE, learning_rate=1e-2):
+def train(trainer, steps=1, tokens=EXAMPLE_TOKENS, learning_rate=1e-2):
     """Sends every call before it waits for any, and returns the last step's metrics."""
     futures = []
     for _ in range(steps):
@@ -35,31 +36,29 @@ def train(trainer, steps=1, tokens=PROBE, learning_rate=1e-2):
     return [future.result() for future in futures][-1].metrics
 
 
-def probe(trainer, tokens=PROBE):
-    return (
-        trainer.forward([datum(tokens)], "cross_entropy")
-        .result()
-        .loss_fn_outputs[0]["logprobs"]
-        .to_numpy()
+def trainer_logprobs(trainer, tokens=EXAMPLE_TOKENS):
+    """Returns the model's log-probabilities of the tokens, which stand in for its weights."""
+    result = trainer.forward([datum(tokens)], "cross_entropy").result()
+    return result.loss_fn_outputs[0]["logprobs"].to_numpy()
+
+
+def sampler_logprobs(sampler):
+    return np.array(
+        sampler.compute_logprobs(tinker.ModelInput.from_ints(EXAMPLE_TOKENS)).result()[1:]
     )
 
 
-def probe_sampler(sampler):
-    return np.array(sampler.compute_logprobs(tinker.ModelInput.from_ints(PROBE)).result()[1:])
-
-
-def sample(sampler, prompt=PROBE, count=1, options=None, **params):
+def sample(sampler, prompt=EXAMPLE_TOKENS, count=1, options=None, **params):
     params = tinker.SamplingParams(**{"max_tokens": 8} | params)
     return sampler.sample(tinker.ModelInput.from_ints(prompt), count, params, **options or {})
 
 
 def commands(server, *lines):
-    """The output of each `tinker` command that has any.
+    """Returns the output of each `tinker` command that has any. They share a process."""
+    from tests import forking  # The old SDK's environment imports this module, and has no torch.
 
-    They share a process, because the SDK is slow to import.
-    """
     line = [sys.executable, "-c", _RUN_COMMANDS, *lines]
-    output = subprocess.check_output(line, env=os.environ | server.environment, text=True)
+    output = forking.check_output(line, env=os.environ | server.environment)
     return [json.loads(part) for part in output.split("\0") if part.strip()]
 
 

@@ -8,7 +8,7 @@ import pytest
 import tinker
 
 from tests import tiny
-from tests.server.sdk import assert_same, datum, probe, sample, train
+from tests.server.sdk import assert_same, datum, sample, train, trainer_logprobs
 
 IMAGE = tinker.ModelInput(
     chunks=[tinker.types.ImageChunk(data=b"png", format="png", expected_tokens=1)]
@@ -44,9 +44,12 @@ def refused(message):
     assert caught.value.category == "user"
 
 
-def test_bad_data_touches_neither_its_own_tenant_nor_one_beside_it(new_trainer):
-    solo, careless, neighbour = new_trainer(), new_trainer(), new_trainer()
-    before, step = probe(careless), tinker.AdamParams(learning_rate=1e-2)
+def test_bad_data_touches_neither_its_own_model_nor_one_beside_it(new_trainer):
+    solo = new_trainer()
+    careless = new_trainer()
+    neighbour = new_trainer()
+    before = trainer_logprobs(careless)
+    step = tinker.AdamParams(learning_rate=1e-2)
     for message, bad in BAD_DATA.items():
         neighbour.forward_backward([datum()], "cross_entropy")
         failing = careless.forward_backward([datum(), bad], "cross_entropy")
@@ -55,9 +58,9 @@ def test_bad_data_touches_neither_its_own_tenant_nor_one_beside_it(new_trainer):
             failing.result()
 
     assert careless.optim_step(step).result().metrics["failed_passes:sum"] == len(BAD_DATA)
-    assert_same(probe(careless), before)
+    assert_same(trainer_logprobs(careless), before)
     train(solo, len(BAD_DATA))
-    assert_same(probe(neighbour), probe(solo))
+    assert_same(trainer_logprobs(neighbour), trainer_logprobs(solo))
 
 
 def test_bad_optimizer_settings_keep_the_pending_gradient(trainer):
@@ -116,7 +119,7 @@ def test_a_model_that_cannot_be_made(server, service, options, message):
         ),
     ],
 )
-def test_a_sample_that_cannot_be_drawn(base, arguments, message):
+def test_a_sample_with_bad_settings(base, arguments, message):
     with refused(message):
         sample(base, **arguments).result()
 

@@ -9,14 +9,14 @@ from safetensors.numpy import load_file, save_file
 
 from tests import reference, tiny
 from tests.server.sdk import (
-    PROBE,
+    EXAMPLE_TOKENS,
     assert_same,
     commands,
     datum,
     folder_of,
-    probe,
-    probe_sampler,
+    sampler_logprobs,
     train,
+    trainer_logprobs,
 )
 
 
@@ -25,16 +25,17 @@ def test_both_ways_of_resuming_give_the_weights_and_one_gives_the_optimizer(
 ):
     original = new_trainer(rank=3, train_attn=False)
     train(original, 3)
-    path, saved = original.save_state("step-3").result().path, probe(original)
+    path = original.save_state("step-3").result().path
+    saved = trainer_logprobs(original)
     whole = service.create_training_client_from_state_with_optimizer(path).result()
     weights_only = service.create_training_client_from_state(path).result()
-    assert_same(probe(whole), saved)
-    assert_same(probe(weights_only), saved)
+    assert_same(trainer_logprobs(whole), saved)
+    assert_same(trainer_logprobs(weights_only), saved)
 
     for each in (original, whole, weights_only):
-        train(each, 2, PROBE[::-1])
-    assert_same(probe(whole), probe(original))
-    assert np.abs(probe(weights_only) - probe(original)).max() > 0.01
+        train(each, 2, EXAMPLE_TOKENS[::-1])
+    assert_same(trainer_logprobs(whole), trainer_logprobs(original))
+    assert np.abs(trainer_logprobs(weights_only) - trainer_logprobs(original)).max() > 0.01
     info = rest.get_weights_info_by_tinker_path(path).result()
     assert (info.lora_rank, info.train_attn, info.train_mlp) == (3, False, True)
 
@@ -45,7 +46,7 @@ def test_a_step_at_zero_learning_rate_does_not_undo_a_restore(service, trainer):
         trainer.save_state("a").result().path
     ).result()
     train(restored, learning_rate=0)
-    assert_same(probe(restored), probe(trainer))
+    assert_same(trainer_logprobs(restored), trainer_logprobs(trainer))
 
 
 @pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers)")
@@ -64,7 +65,10 @@ def test_a_checkpoint_is_a_peft_adapter_of_exactly_the_trained_layers(
     folder = folder_of(server, trainer.save_weights_for_sampler("adapter").result().path)
     adapted = peft.PeftModel.from_pretrained(tiny.model(), folder)
 
-    assert_same(reference.continuation_logprobs(adapted, PROBE[:1], PROBE[1:]), probe(trainer))
+    assert_same(
+        reference.continuation_logprobs(adapted, EXAMPLE_TOKENS[:1], EXAMPLE_TOKENS[1:]),
+        trainer_logprobs(trainer),
+    )
     names = load_file(folder / "adapter_model.safetensors")
     assert {part for name in names for part in name.split(".")} & {
         "self_attn",
@@ -75,17 +79,22 @@ def test_a_checkpoint_is_a_peft_adapter_of_exactly_the_trained_layers(
 
 
 def test_a_name_is_taken_until_overwritten_and_its_samplers_stay_frozen(service, trainer):
-    first, path = probe(trainer), trainer.save_state("latest").result().path
+    first = trainer_logprobs(trainer)
+    path = trainer.save_state("latest").result().path
     sampler = service.create_sampling_client(model_path=path).result()
     train(trainer)
     with pytest.raises(tinker.RequestFailedError, match="already exists"):
         trainer.save_state("latest").result()
     trainer.save_state("latest", overwrite=True).result()
-    assert_same(probe(service.create_training_client_from_state(path).result()), probe(trainer))
     assert_same(
-        probe_sampler(service.create_sampling_client(model_path=path).result()), probe(trainer)
+        trainer_logprobs(service.create_training_client_from_state(path).result()),
+        trainer_logprobs(trainer),
     )
-    assert_same(probe_sampler(sampler), first)
+    assert_same(
+        sampler_logprobs(service.create_sampling_client(model_path=path).result()),
+        trainer_logprobs(trainer),
+    )
+    assert_same(sampler_logprobs(sampler), first)
 
 
 @pytest.mark.parametrize(
@@ -161,17 +170,15 @@ def test_a_deleted_checkpoint_is_no_longer_sampled_but_a_model_loaded_from_it_ca
 ):
     train(trainer)
     path = trainer.save_weights_for_sampler("doomed").result().path
-    sampler, loaded = (
-        service.create_sampling_client(path).result(),
-        service.create_training_client_from_state(path).result(),
-    )
+    sampler = service.create_sampling_client(path).result()
+    loaded = service.create_training_client_from_state(path).result()
     rest.delete_checkpoint_from_tinker_path(path).result()
     with pytest.raises(tinker.RequestFailedError, match="does not exist"):
-        probe_sampler(sampler)
+        sampler_logprobs(sampler)
     trainer.save_weights_for_sampler("doomed").result()
     with pytest.raises(tinker.RequestFailedError, match="has been replaced"):
-        probe_sampler(sampler)
-    assert_same(probe(loaded), probe(trainer))
+        sampler_logprobs(sampler)
+    assert_same(trainer_logprobs(loaded), trainer_logprobs(trainer))
 
 
 def test_saves_to_one_name_land_in_the_order_they_were_made(service, trainer):
@@ -181,4 +188,7 @@ def test_saves_to_one_name_land_in_the_order_they_were_made(service, trainer):
         trainer.optim_step(tinker.AdamParams(learning_rate=1e-2))
         saves.append(trainer.save_state("latest", overwrite=True))
     (path,) = {save.result().path for save in saves}
-    assert_same(probe(service.create_training_client_from_state(path).result()), probe(trainer))
+    assert_same(
+        trainer_logprobs(service.create_training_client_from_state(path).result()),
+        trainer_logprobs(trainer),
+    )

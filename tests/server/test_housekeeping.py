@@ -1,15 +1,22 @@
-"""A server with two base models, its files in other places, and a short patience with silence."""
+"""A server with two base models, its files in other places, and a short session timeout."""
 
 import contextlib
 import sqlite3
-import time
 
 import httpx
 import pytest
 import tinker
 
 from tests import reference, serving, tiny
-from tests.server.sdk import PROBE, assert_same, datum, probe, probe_sampler, train
+from tests.engine.journal.restarting import until
+from tests.server.sdk import (
+    EXAMPLE_TOKENS,
+    assert_same,
+    datum,
+    sampler_logprobs,
+    train,
+    trainer_logprobs,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is experimental")
 
@@ -44,18 +51,10 @@ def impatient(model_folder, folder):
         assert "Traceback" not in server.log.read_text()
 
 
-def until(condition):
-    for _ in range(6000):
-        if condition():
-            return
-        time.sleep(0.02)
-    pytest.fail("it never happened")
-
-
-def test_a_silent_session_is_parked_carries_on_and_leaves_nothing_when_it_finishes(
+def test_a_silent_session_is_offloaded_carries_on_and_leaves_nothing_when_it_finishes(
     impatient, trainer
 ):
-    def parked(pattern):
+    def offloaded(pattern):
         return [
             file
             for file in impatient.data.glob(f"scratch.partial/{pattern}")
@@ -66,32 +65,32 @@ def test_a_silent_session_is_parked_carries_on_and_leaves_nothing_when_it_finish
         sleeper = service.create_lora_training_client(impatient.model, rank=8, seed=0).result()
         for each in (trainer, sleeper):
             train(each, 2)
-            each.forward_backward([datum(PROBE[::-1])], "cross_entropy")
+            each.forward_backward([datum(EXAMPLE_TOKENS[::-1])], "cross_entropy")
         sampler = sleeper.save_weights_and_get_sampling_client().result()
-        until(lambda: len(parked("*/tinsmith.json")) == 2 and parked("*/optimizer.safetensors"))
+        until(
+            lambda: len(offloaded("*/tinsmith.json")) == 2 and offloaded("*/optimizer.safetensors")
+        )
         search = tinker.types.SessionSearchRequest(statuses=[{"type": "active"}])
         assert (
             tinker.RestClient(base_url=impatient.url).search_sessions(search).result().sessions
             == []
         )
 
-        assert_same(probe_sampler(sampler), probe(trainer))
+        assert_same(sampler_logprobs(sampler), trainer_logprobs(trainer))
         for each in (trainer, sleeper):
             train(each)
-        assert_same(probe(sleeper), probe(trainer))
+        assert_same(trainer_logprobs(sleeper), trainer_logprobs(trainer))
     until(lambda: not list(impatient.data.glob("scratch.partial/*")))
 
 
 def test_an_expired_checkpoint_is_swept_away_and_cannot_be_sampled_or_downloaded(impatient, folder):
     with impatient.connect() as service:
-        trainer, rest = (
-            service.create_lora_training_client(impatient.model).result(),
-            tinker.RestClient(base_url=impatient.url),
-        )
+        trainer = service.create_lora_training_client(impatient.model).result()
+        rest = tinker.RestClient(base_url=impatient.url)
         path = trainer.save_weights_external("mortal", ttl_seconds=3600).result().path
         sampler = service.create_sampling_client(path).result()
         url = rest.get_external_weights_urls(path).result().urls["adapter_config.json"]
-        assert (len(probe_sampler(sampler)), httpx.get(url).status_code) == (7, 200)
+        assert (len(sampler_logprobs(sampler)), httpx.get(url).status_code) == (7, 200)
 
         with contextlib.closing(sqlite3.connect(folder / "other.db")) as connection, connection:
             ((name,),) = connection.execute("SELECT id FROM checkpoints WHERE name = 'mortal'")
@@ -99,7 +98,7 @@ def test_an_expired_checkpoint_is_swept_away_and_cannot_be_sampled_or_downloaded
             connection.execute("UPDATE checkpoints SET expires_at = expires_at - 3600")
         until(lambda: not (folder / "elsewhere" / name).exists())
         with pytest.raises(tinker.RequestFailedError, match="has expired"):
-            probe_sampler(sampler)
+            sampler_logprobs(sampler)
         assert (
             httpx.get(url).status_code,
             rest.list_checkpoints(trainer.model_id).result().checkpoints,
@@ -118,16 +117,21 @@ def test_a_teacher_is_served_beside_its_student_and_their_checkpoints_do_not_mix
         )
         assert [each.model_name for each in served] == list(models)
         for name, model in models.items():
-            expected = reference.continuation_logprobs(model, PROBE[:1], PROBE[1:])
+            expected = reference.continuation_logprobs(
+                model, EXAMPLE_TOKENS[:1], EXAMPLE_TOKENS[1:]
+            )
             assert_same(
-                probe_sampler(service.create_sampling_client(base_model=name).result()), expected
+                sampler_logprobs(service.create_sampling_client(base_model=name).result()), expected
             )
             trainer = service.create_lora_training_client(name).result()
-            assert_same(probe(trainer), expected)
+            assert_same(trainer_logprobs(trainer), expected)
 
         train(trainer)
         path = trainer.save_state("teacher").result().path
-        assert_same(probe_sampler(service.create_sampling_client(path).result()), probe(trainer))
+        assert_same(
+            sampler_logprobs(service.create_sampling_client(path).result()),
+            trainer_logprobs(trainer),
+        )
         with pytest.raises(tinker.RequestFailedError, match=r"belongs to .*teacher"):
             service.create_training_client_from_state(path, impatient.model).result()
 

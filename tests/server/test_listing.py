@@ -18,11 +18,13 @@ def project():
 
 
 def pages(search, request, field):
-    found, cursor = [], None
+    found = []
+    cursor = None
     while True:
         response = search(request.model_copy(update={"cursor": cursor})).result()
         found.append(getattr(response, field))
-        if (cursor := response.next_cursor) is None:
+        cursor = response.next_cursor
+        if cursor is None:
             return found
 
 

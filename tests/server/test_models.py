@@ -20,16 +20,19 @@ from tinsmith.store.checkpoints.files import read_checkpoint
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def test_a_full_fine_tune_trains_samples_and_resumes_beside_a_lora_tenant(
+def test_a_full_fine_tune_trains_samples_and_resumes_beside_a_lora_model(
     service, new_trainer, base
 ):
-    full, lora, untrained = new_trainer(rank=0), new_trainer(), sdk.probe_sampler(base)
-    sdk.assert_same(sdk.probe(full), untrained)
+    full = new_trainer(rank=0)
+    lora = new_trainer()
+    untrained = sdk.sampler_logprobs(base)
+    sdk.assert_same(sdk.trainer_logprobs(full), untrained)
     sdk.train(full, 2)
-    assert sdk.probe(full).sum() > untrained.sum() + 5
-    sdk.assert_same(sdk.probe(lora), untrained)
+    assert sdk.trainer_logprobs(full).sum() > untrained.sum() + 5
+    sdk.assert_same(sdk.trainer_logprobs(lora), untrained)
     sdk.assert_same(
-        sdk.probe_sampler(full.save_weights_and_get_sampling_client().result()), sdk.probe(full)
+        sdk.sampler_logprobs(full.save_weights_and_get_sampling_client().result()),
+        sdk.trainer_logprobs(full),
     )
 
     resumed = service.create_training_client_from_state_with_optimizer(
@@ -37,13 +40,13 @@ def test_a_full_fine_tune_trains_samples_and_resumes_beside_a_lora_tenant(
     ).result()
     for each in (full, resumed):
         sdk.train(each)
-    sdk.assert_same(sdk.probe(resumed), sdk.probe(full))
+    sdk.assert_same(sdk.trainer_logprobs(resumed), sdk.trainer_logprobs(full))
     with pytest.raises(tinker.RequestFailedError, match="rank 0 trains every weight"):
         new_trainer(rank=0, train_mlp=False)
 
 
 def test_a_critic_learns_its_returns_and_keeps_them_in_a_checkpoint(service, new_trainer):
-    returns = np.linspace(-1, 1, len(sdk.PROBE) - 1)
+    returns = np.linspace(-1, 1, len(sdk.EXAMPLE_TOKENS) - 1)
     data = [
         sdk.datum(returns=returns.astype(np.float32), values=np.zeros(len(returns), np.float32))
     ]
@@ -124,7 +127,9 @@ def saved_state(server, path):
 
 def test_images_give_the_models_own_logprobs_and_gradients_and_are_never_mixed_up(vision_server):
     processor = transformers.AutoProcessor.from_pretrained(vision_server.model)
-    one, other, square = tiny.picture(0), tiny.picture(1), tiny.picture(2, (40, 40), "JPEG")
+    one = tiny.picture(0)
+    other = tiny.picture(1)
+    square = tiny.picture(2, (40, 40), "JPEG")
     layouts = [
         ("See ", one, " it"),
         ("See ", other, " it"),
@@ -211,7 +216,8 @@ def test_the_language_model_alone_has_the_same_layers_and_refuses_images(vision_
 
 @pytest.mark.real_model
 def test_smolvlm_sees_an_image_in_sampling_and_training(tmp_path):
-    folder, file = tmp_path / "model", io.BytesIO()
+    folder = tmp_path / "model"
+    file = io.BytesIO()
     plain = reference.pretrained(SMOLVLM, transformers.AutoModelForImageTextToText)
     processor = transformers.AutoProcessor.from_pretrained(
         SMOLVLM, do_image_splitting=False

@@ -9,7 +9,7 @@ import pytest
 
 from tests import reference, tiny
 from tests.paths import ROOT
-from tests.server.sdk import PROBE, assert_same
+from tests.server.sdk import EXAMPLE_TOKENS, assert_same
 
 PYTHON = ROOT / ".venv/sdk-0.25/bin/python"
 
@@ -31,4 +31,6 @@ def test_sdk_0_25_trains_samples_loads_into_a_live_model_lists_and_downloads(
     (config,) = tmp_path.glob("*/adapter_config.json")
     adapted = peft.PeftModel.from_pretrained(tiny.model(), config.parent)
     expected = json.loads((tmp_path / "logprobs.json").read_text())
-    assert_same(reference.continuation_logprobs(adapted, PROBE[:1], PROBE[1:]), expected)
+    assert_same(
+        reference.continuation_logprobs(adapted, EXAMPLE_TOKENS[:1], EXAMPLE_TOKENS[1:]), expected
+    )

@@ -1,7 +1,6 @@
 """The server as a process: under load, with faults, killed and started again."""
 
 import re
-import sys
 import time
 
 import httpx
@@ -10,40 +9,38 @@ import pytest
 import tinker
 
 from tests import serving
-from tests.server.sdk import assert_same, datum, probe, probe_sampler, sample, train
+from tests.engine.journal.restarting import RestartableServer, until
+from tests.server.sdk import assert_same, datum, sample, sampler_logprobs, train, trainer_logprobs
 
-# The real command, with a disk that stalls while a file exists and an output head that fails on one
-# token.
-FAULTY = """
-import pathlib, sys, time
-from tinsmith.backends.torch.head import Head
-from tinsmith.cli import main
-from tinsmith.system import files
 
-gate, flush, logprobs = pathlib.Path(sys.argv.pop(1)), files.fsync_path, Head.logprobs
+def inject_faults(folder):
+    """Stalls checkpoints' writes while the file "gate" exists, and fails on the target 299."""
+    from tinsmith.backends.torch.head import Head
+    from tinsmith.system import files
 
-def stalling_flush(path):
-    while gate.exists() and "checkpoints" in path.parts:
-        time.sleep(0.05)
-    flush(path)
+    gate = folder / "data" / "gate"
+    fsync_path = files.fsync_path
+    logprobs = Head.logprobs
 
-def failing_logprobs(self, hidden, adapter, rows, targets, *others):
-    if (targets == 299).any():
-        raise RuntimeError("private detail")
-    return logprobs(self, hidden, adapter, rows, targets, *others)
+    def stalling_fsync(path):
+        while gate.exists() and "checkpoints" in path.parts:
+            time.sleep(0.05)
+        fsync_path(path)
 
-files.fsync_path, Head.logprobs = stalling_flush, failing_logprobs
-main()
-"""
+    def failing_logprobs(self, hidden, adapter, rows, targets, *others):
+        if (targets == 299).any():
+            raise RuntimeError("private detail")
+        return logprobs(self, hidden, adapter, rows, targets, *others)
+
+    files.fsync_path = stalling_fsync
+    Head.logprobs = failing_logprobs
 
 
 @pytest.fixture(scope="module")
 def faulty(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("faulty")
-    command = (sys.executable, "-c", FAULTY, folder / "gate")
-    with serving.serve(
-        model_folder, folder, "--backend-config", '{"micro_batch_tokens": 8}', command=command
-    ) as server:
+    flags = ["--backend-config", '{"micro_batch_tokens": 8}']
+    with RestartableServer(model_folder, folder, *flags, setup=inject_faults) as server:
         yield server
 
 
@@ -71,8 +68,7 @@ def test_a_thousand_samples_heartbeats_and_new_clients_all_get_through_during_a_
         trainer = service.create_lora_training_client(faulty.model).result()
         (faulty.data / "gate").touch()
         saving = trainer.save_state("slow")
-        while not list(faulty.data.glob("checkpoints/*.partial")):
-            time.sleep(0.01)
+        until(lambda: list(faulty.data.glob("checkpoints/*.partial")))
         sampler = trainer.save_weights_and_get_sampling_client().result()
         futures = [sample(sampler, [1 + index % 290, 2], max_tokens=1) for index in range(1000)]
         beat = {"session_id": trainer.model_id.split(":")[0]}
@@ -92,13 +88,16 @@ def test_what_was_saved_survives_sigkill(model_folder, tmp_path):
     with serving.serve(model_folder, tmp_path) as first, first.connect() as service:
         trainer = service.create_lora_training_client(first.model, seed=0).result()
         train(trainer, 2)
-        saved, path = probe(trainer), trainer.save_state("kept").result().path
+        saved = trainer_logprobs(trainer)
+        path = trainer.save_state("kept").result().path
         train(trainer)
-        next_step = probe(trainer)
+        next_step = trainer_logprobs(trainer)
         assert psutil.Process(first.process.pid).children() == []  # so nothing can outlive it
 
     with serving.serve(model_folder, tmp_path) as second, second.connect() as service:
-        assert_same(probe_sampler(service.create_sampling_client(model_path=path).result()), saved)
+        assert_same(
+            sampler_logprobs(service.create_sampling_client(model_path=path).result()), saved
+        )
         resumed = service.create_training_client_from_state_with_optimizer(path).result()
         train(resumed)
-        assert_same(probe(resumed), next_step)
+        assert_same(trainer_logprobs(resumed), next_step)

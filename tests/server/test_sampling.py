@@ -6,7 +6,15 @@ import tinker
 import torch
 
 from tests import reference, tiny
-from tests.server.sdk import PROBE, assert_same, datum, probe, probe_sampler, sample, train
+from tests.server.sdk import (
+    EXAMPLE_TOKENS,
+    assert_same,
+    datum,
+    sample,
+    sampler_logprobs,
+    train,
+    trainer_logprobs,
+)
 
 
 def tokens_of(future):
@@ -29,7 +37,10 @@ def test_before_an_update_the_ratio_to_the_sampler_is_one(trainer):
     for sequence in (
         sample(sampler, count=4, temperature=0.6, top_p=0.9, top_k=50).result().sequences
     ):
-        assert_same(probe(trainer, PROBE + sequence.tokens)[len(PROBE) - 1 :], sequence.logprobs)
+        assert_same(
+            trainer_logprobs(trainer, EXAMPLE_TOKENS + sequence.tokens)[len(EXAMPLE_TOKENS) - 1 :],
+            sequence.logprobs,
+        )
 
 
 def test_an_adapter_is_applied_however_its_sampler_was_made(service, trainer, base):
@@ -42,20 +53,21 @@ def test_an_adapter_is_applied_however_its_sampler_was_made(service, trainer, ba
     ]
     samplers.append(pickle.loads(pickle.dumps(samplers[0])))
     replies = [
-        tokens_of(sample(each, PROBE[:1], max_tokens=7, temperature=0))
+        tokens_of(sample(each, EXAMPLE_TOKENS[:1], max_tokens=7, temperature=0))
         for each in [*samplers, base]
     ]
-    assert replies[:4] == [[PROBE[1:]]] * 4
-    assert replies[4] != [PROBE[1:]]
+    assert replies[:4] == [[EXAMPLE_TOKENS[1:]]] * 4
+    assert replies[4] != [EXAMPLE_TOKENS[1:]]
 
 
 def test_a_snapshot_is_frozen_and_sampling_it_leaves_the_trainer_alone(trainer):
     train(trainer)
-    early, snapshot = probe(trainer), trainer.save_weights_and_get_sampling_client().result()
+    early = trainer_logprobs(trainer)
+    snapshot = trainer.save_weights_and_get_sampling_client().result()
     train(trainer, 3)
-    late = probe(trainer)
-    assert_same(probe_sampler(snapshot), early)
-    assert_same(probe(trainer), late)
+    late = trainer_logprobs(trainer)
+    assert_same(sampler_logprobs(snapshot), early)
+    assert_same(trainer_logprobs(trainer), late)
     assert np.abs(late - early).min() > 0.1
 
 
@@ -97,17 +109,17 @@ def test_prompt_logprobs_and_top_k_line_up_with_forward(base, trainer):
         "topk_prompt_logprobs": 3,
         "topk_sample_logprobs": 2,
     }
-    response = sample(base, PROBE[:5], options=options, max_tokens=1).result()
-    values, ids = reference.distribution(tiny.model(), PROBE[:5]).detach().topk(3)
+    response = sample(base, EXAMPLE_TOKENS[:5], options=options, max_tokens=1).result()
+    values, ids = reference.distribution(tiny.model(), EXAMPLE_TOKENS[:5]).detach().topk(3)
 
     assert response.prompt_logprobs[0] is response.topk_prompt_logprobs[0] is None
-    assert_same(response.prompt_logprobs[1:], probe(trainer, PROBE[:5]))
+    assert_same(response.prompt_logprobs[1:], trainer_logprobs(trainer, EXAMPLE_TOKENS[:5]))
     assert_same(response.topk_prompt_logprobs[1:], torch.stack([ids, values], -1)[:4])
     assert response.sequences[0].topk_logprobs_np.token_ids.tolist() == [ids[4, :2].tolist()]
 
 
 def test_scoring_the_end_of_a_prompt_reuses_the_cache_for_its_start(base):
-    whole = probe_sampler(base)
+    whole = sampler_logprobs(base)
     response = sample(
         base, options={"include_prompt_logprobs": True, "prompt_logprobs_last_n": 2}
     ).result()
@@ -118,7 +130,7 @@ def test_scoring_the_end_of_a_prompt_reuses_the_cache_for_its_start(base):
 @pytest.mark.parametrize("sparse", [False, True])
 def test_chosen_targets_come_back_in_the_layout_they_were_asked_in(base, trainer, sparse):
     targets = torch.full((7, 30), -1)
-    targets[range(7), range(7)] = torch.tensor(PROBE[1:])
+    targets[range(7), range(7)] = torch.tensor(EXAMPLE_TOKENS[1:])
     asked = (
         tinker.TensorData.from_torch_sparse(targets, -1)
         if sparse
@@ -126,35 +138,41 @@ def test_chosen_targets_come_back_in_the_layout_they_were_asked_in(base, trainer
     )
     answer = sample(base, options={"target_prompt_logprobs": asked}).result().target_prompt_logprobs
     assert (answer.sparse_crow_indices is not None) == sparse
-    assert_same(answer.to_numpy(), np.eye(7, 30) * probe(trainer)[:, None])
+    assert_same(answer.to_numpy(), np.eye(7, 30) * trainer_logprobs(trainer)[:, None])
 
 
 def test_alternative_tokens_come_with_their_logprobs(base, trainer):
-    drawn = sample(base, options={"prompt_alt_tokens_k": 4}).result().prompt_alt_tokens
+    alternatives = sample(base, options={"prompt_alt_tokens_k": 4}).result().prompt_alt_tokens
     data = [
         datum(
-            target_tokens=drawn.tokens,
+            target_tokens=alternatives.tokens,
             weights=tinker.TensorData.from_numpy(np.zeros((7, 4), np.float32)),
         )
     ]
     expected = trainer.forward(data, "cross_entropy").result().loss_fn_outputs[0]["logprobs"]
-    assert_same(drawn.logprobs.to_numpy(), expected.to_numpy())
+    assert_same(alternatives.logprobs.to_numpy(), expected.to_numpy())
 
 
 def test_in_flight_samplers_follow_their_models_later_in_flight_saves_only(new_trainer):
-    trainer, other = new_trainer(), new_trainer()
+    trainer = new_trainer()
+    other = new_trainer()
     moving = trainer.save_weights_and_get_sampling_client(kind="inflight").result()
-    first = probe(trainer)
+    first = trainer_logprobs(trainer)
     train(trainer)
     train(other, 3)
-    frozen, second = trainer.save_weights_and_get_sampling_client().result(), probe(trainer)
+    frozen = trainer.save_weights_and_get_sampling_client().result()
+    second = trainer_logprobs(trainer)
     other.save_weights_and_get_sampling_client(kind="inflight").result()
-    assert_same(probe_sampler(moving), first)
+    assert_same(sampler_logprobs(moving), first)
 
     train(trainer)
     newest = trainer.save_weights_and_get_sampling_client(kind="inflight").result()
-    for sampler, expected in [(moving, probe(trainer)), (newest, probe(trainer)), (frozen, second)]:
-        assert_same(probe_sampler(sampler), expected)
+    for sampler, expected in [
+        (moving, trainer_logprobs(trainer)),
+        (newest, trainer_logprobs(trainer)),
+        (frozen, second),
+    ]:
+        assert_same(sampler_logprobs(sampler), expected)
 
 
 def test_copies_of_a_sampling_client_never_get_each_others_replies(base):

@@ -12,12 +12,12 @@ import tinker
 from tinker import types
 
 from tests import tiny
-from tests.server.sdk import PROBE, assert_same, datum, probe, probe_sampler
+from tests.server.sdk import EXAMPLE_TOKENS, assert_same, datum, sampler_logprobs, trainer_logprobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*is experimental")
 
 CLIENTS = [getattr(tinker, name) for name in tinker.__all__ if name.endswith("Client")]
-# With their arguments.
+# The methods that the server does not offer, with arguments to call them with.
 NOT_OFFERED = {
     "assign_session_project": ("session", "project"),
     "export_session_trace": ("session",),
@@ -33,13 +33,14 @@ def methods(client):
     }
 
 
-class Caller:
+class MethodCaller:
     """Calls a method or its `_async` twin, waits for the result, and keeps a record of what it
     called.
     """
 
     def __init__(self):
-        self.suffix, self.called = "", set()
+        self.suffix = ""
+        self.called = set()
 
     def __call__(self, client, name, *arguments, **options):
         async def settled(result):
@@ -71,25 +72,28 @@ def use_training(call, service, model):
     ]:
         assert call(trainer, name, [datum()], loss_fn).metrics["loss:sum"] == pytest.approx(loss)
     call(trainer, "optim_step", tinker.AdamParams(learning_rate=1e-2))
-    assert -probe(trainer).sum() < loss
+    assert -trainer_logprobs(trainer).sum() < loss
 
     saves = ("save_state", "save_weights_for_sampler", "save_weights_external")
     paths = [call(trainer, save, "saved").path for save in saves]
     assert_same(
-        probe(call(service, "create_training_client_from_state_with_optimizer", paths[0])),
-        probe(trainer),
+        trainer_logprobs(
+            call(service, "create_training_client_from_state_with_optimizer", paths[0])
+        ),
+        trainer_logprobs(trainer),
     )
     for path in [*paths, call(service, "copy_weights", paths[0])]:
-        assert_same(probe(call(service, "create_training_client_from_state", path)), probe(trainer))
+        assert_same(
+            trainer_logprobs(call(service, "create_training_client_from_state", path)),
+            trainer_logprobs(trainer),
+        )
     return trainer, paths
 
 
 def use_sampling(call, service, trainer, path):
-    sampler, prompt = (
-        call(trainer, "save_weights_and_get_sampling_client"),
-        tinker.ModelInput.from_ints(PROBE),
-    )
-    assert_same(call(sampler, "compute_logprobs", prompt)[1:], probe(trainer))
+    sampler = call(trainer, "save_weights_and_get_sampling_client")
+    prompt = tinker.ModelInput.from_ints(EXAMPLE_TOKENS)
+    assert_same(call(sampler, "compute_logprobs", prompt)[1:], trainer_logprobs(trainer))
     assert (
         len(call(sampler, "sample", prompt, 3, tinker.SamplingParams(max_tokens=2)).sequences) == 3
     )
@@ -101,7 +105,7 @@ def use_sampling(call, service, trainer, path):
         call(sampler, "from_sampler_handle", call(sampler, "get_sampler_handle")),
         pickle.loads(pickle.dumps(sampler)),
     ):
-        assert_same(probe_sampler(other), probe(trainer))
+        assert_same(sampler_logprobs(other), trainer_logprobs(trainer))
     return sampler
 
 
@@ -150,7 +154,8 @@ def use_checkpoints(call, rest, model, run, paths, folder):
 
 
 def test_every_public_method_works_or_is_listed_as_not_offered(server, tmp_path):
-    call, admin = Caller(), tinker.AdminClient(base_url=server.url)
+    call = MethodCaller()
+    admin = tinker.AdminClient(base_url=server.url)
     for call.suffix in ("", "_async"):
         service = server.connect(project_id="tour")
         rest = call(service, "create_rest_client")
@@ -164,7 +169,8 @@ def test_every_public_method_works_or_is_listed_as_not_offered(server, tmp_path)
         use_listings(call, rest, trainer.model_id, paths[0])
         uploaded = use_checkpoints(call, rest, server.model, trainer.model_id, paths, tmp_path)
         assert_same(
-            probe_sampler(service.create_sampling_client(uploaded).result()), probe(trainer)
+            sampler_logprobs(service.create_sampling_client(uploaded).result()),
+            trainer_logprobs(trainer),
         )
 
         # These make no request.

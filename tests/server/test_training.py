@@ -6,7 +6,7 @@ import tinker
 import torch
 
 from tests import reference, tiny
-from tests.server.sdk import PROBE, assert_same, datum, probe, train
+from tests.server.sdk import EXAMPLE_TOKENS, assert_same, datum, train, trainer_logprobs
 
 NO_STEP = tinker.AdamParams(learning_rate=0)
 
@@ -23,14 +23,17 @@ def test_the_client_learns_what_is_served(server, rest, trainer):
 
 
 def test_a_new_adapter_is_the_base_model_and_training_moves_it(trainer):
-    assert_same(probe(trainer), reference.continuation_logprobs(tiny.model(), PROBE[:1], PROBE[1:]))
+    assert_same(
+        trainer_logprobs(trainer),
+        reference.continuation_logprobs(tiny.model(), EXAMPLE_TOKENS[:1], EXAMPLE_TOKENS[1:]),
+    )
     train(trainer, 20)
-    assert probe(trainer).mean() > -0.1
+    assert trainer_logprobs(trainer).mean() > -0.1
 
 
 def test_losses_and_gradients_are_sums(trainer):
     once = trainer.forward_backward([datum()], "cross_entropy").result().metrics["loss:sum"]
-    assert once == pytest.approx(-probe(trainer).sum())
+    assert once == pytest.approx(-trainer_logprobs(trainer).sum())
     norm = gradient_norm(trainer)
     twice = trainer.forward_backward([datum(), datum()], "cross_entropy")
     trainer.forward_backward([datum()], "cross_entropy")
@@ -43,7 +46,8 @@ def test_losses_and_gradients_are_sums(trainer):
     "loss", ["importance_sampling", "ppo", "cispo", "dro", "gspo", "stable_reinforce"]
 )
 def test_on_policy_every_rl_loss_has_the_gradient_of_weighted_cross_entropy(trainer, loss):
-    advantages, logprobs = [0.0, 0.0, 1.0, -2.0, 0.5, 1.0, 1.0], probe(trainer)
+    advantages = [0.0, 0.0, 1.0, -2.0, 0.5, 1.0, 1.0]
+    logprobs = trainer_logprobs(trainer)
     trainer.forward_backward([datum(weights=advantages)], "cross_entropy")
     expected = gradient_norm(trainer)
     result = trainer.forward_backward(
@@ -54,7 +58,7 @@ def test_on_policy_every_rl_loss_has_the_gradient_of_weighted_cross_entropy(trai
 
 
 def test_loss_settings_reach_the_loss(trainer):
-    data = [datum(weights=None, advantages=[1.0] * 7, logprobs=probe(trainer) - 1)]
+    data = [datum(weights=None, advantages=[1.0] * 7, logprobs=trainer_logprobs(trainer) - 1)]
     result = trainer.forward(data, "ppo", {"clip_high_threshold": 1.5}).result()
     assert result.metrics["loss:sum"] == pytest.approx(-1.5 * 7)
 
@@ -68,8 +72,9 @@ def test_stable_reinforce_says_what_it_is_in_every_reply_and_once_in_the_log(ser
 
 
 def test_dense_and_sparse_matrices_of_targets_beside_a_plain_datum(trainer):
-    targets, weights = torch.zeros(7, 40, dtype=torch.int64), torch.zeros(7, 40)
-    targets[range(7), range(7)], weights[range(7), range(7)] = torch.tensor(PROBE[1:]), 2.0
+    targets = torch.zeros(7, 40, dtype=torch.int64)
+    weights = torch.zeros(7, 40)
+    targets[range(7), range(7)], weights[range(7), range(7)] = torch.tensor(EXAMPLE_TOKENS[1:]), 2.0
     data = [
         datum(target_tokens=convert(targets), weights=convert(weights))
         for convert in (tinker.TensorData.from_torch, tinker.TensorData.from_torch_sparse)
@@ -77,7 +82,7 @@ def test_dense_and_sparse_matrices_of_targets_beside_a_plain_datum(trainer):
     assert data[1].loss_fn_inputs["target_tokens"].sparse_crow_indices
     result = trainer.forward([data[0], datum(), data[1]], "cross_entropy").result()
 
-    expected = reference.target_logprobs(tiny.model(), PROBE[:-1], targets).detach()
+    expected = reference.target_logprobs(tiny.model(), EXAMPLE_TOKENS[:-1], targets).detach()
     dense, plain, sparse = (output["logprobs"].to_numpy() for output in result.loss_fn_outputs)
     assert_same(dense, expected)
     assert_same(sparse, expected)
@@ -89,7 +94,7 @@ def test_a_custom_loss_gets_its_own_gradient(trainer):
         loss = (logprobs[0] ** 2).sum()
         return loss, {"squares": loss.item()}
 
-    logprobs = probe(trainer)
+    logprobs = trainer_logprobs(trainer)
     trainer.forward_backward([datum(weights=-2 * logprobs)], "cross_entropy")
     expected = gradient_norm(trainer)
     result = trainer.forward_backward_custom([datum(weights=None)], squares).result()
@@ -98,7 +103,8 @@ def test_a_custom_loss_gets_its_own_gradient(trainer):
 
 
 def test_a_step_says_when_it_changed_nothing(trainer):
-    before, step = probe(trainer), tinker.AdamParams(learning_rate=1.0)
+    before = trainer_logprobs(trainer)
+    step = tinker.AdamParams(learning_rate=1.0)
     assert trainer.optim_step(step).result().metrics["skipped_no_gradient:sum"] == 1
     trainer.forward_backward(
         [datum(weights=None, advantages=[1.0] * 7, logprobs=[-900.0] * 7)], "importance_sampling"
@@ -108,7 +114,7 @@ def test_a_step_says_when_it_changed_nothing(trainer):
         metrics["skipped_non_finite_gradient:sum"],
         math.isfinite(metrics["unclipped_grad_l2:mean"]),
     ) == (1, False)
-    assert_same(probe(trainer), before)
+    assert_same(trainer_logprobs(trainer), before)
 
 
 def test_a_large_call_is_one_request_so_a_bad_last_datum_adds_no_gradient(trainer):

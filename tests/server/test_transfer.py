@@ -11,7 +11,15 @@ import tinker
 import torch
 
 from tests import reference, serving, tiny
-from tests.server.sdk import PROBE, assert_same, commands, folder_of, probe, probe_sampler, train
+from tests.server.sdk import (
+    EXAMPLE_TOKENS,
+    assert_same,
+    commands,
+    folder_of,
+    sampler_logprobs,
+    train,
+    trainer_logprobs,
+)
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(tie_word_embeddings|embedding layers|is experimental)"
@@ -28,7 +36,7 @@ def fetch(url):
 
 def peft_logprobs(folder):
     return reference.continuation_logprobs(
-        peft.PeftModel.from_pretrained(tiny.model(), folder), PROBE[:1], PROBE[1:]
+        peft.PeftModel.from_pretrained(tiny.model(), folder), EXAMPLE_TOKENS[:1], EXAMPLE_TOKENS[1:]
     )
 
 
@@ -62,7 +70,7 @@ def test_the_sdks_command_downloads_an_adapter_without_its_optimizer(server, tra
         "adapter_model.safetensors",
         "tinsmith.json",
     }
-    assert_same(peft_logprobs(folder), probe(trainer))
+    assert_same(peft_logprobs(folder), trainer_logprobs(trainer))
 
 
 def test_a_whole_model_with_a_value_head_is_listed_downloaded_and_resumed_as_one(
@@ -78,7 +86,7 @@ def test_a_whole_model_with_a_value_head_is_listed_downloaded_and_resumed_as_one
         .urls
     )
     assert set(urls) == {"model.safetensors", "value_head.safetensors", "tinsmith.json"}
-    assert_same(probe(loaded), probe(critic))
+    assert_same(trainer_logprobs(loaded), trainer_logprobs(critic))
     described = (
         rest.get_training_run(loaded.model_id).result(),
         rest.get_weights_info_by_tinker_path(path).result(),
@@ -92,9 +100,10 @@ def test_a_critic_starts_from_a_policys_weights_but_not_from_its_optimizer(
     server, service, trainer
 ):
     train(trainer)
-    path, role = trainer.save_state("policy").result().path, {"role": "critic"}
+    path = trainer.save_state("policy").result().path
+    role = {"role": "critic"}
     critic = service.create_training_client_from_state(path, user_metadata=role).result()
-    assert_same(probe(critic), probe(trainer))
+    assert_same(trainer_logprobs(critic), trainer_logprobs(trainer))
     assert (
         folder_of(server, critic.save_state("critic").result().path) / "value_head.safetensors"
     ).exists()
@@ -130,7 +139,7 @@ def test_an_encrypted_export_opens_with_any_recipients_key_and_never_on_the_serv
         assert (name.endswith(".age"), b"-> ssh-ed25519" in sealed, first) == (True, True, second)
         (tmp_path / name.removesuffix(".age")).write_bytes(first)
 
-    assert_same(peft_logprobs(tmp_path), probe(trainer))
+    assert_same(peft_logprobs(tmp_path), trainer_logprobs(trainer))
     for encrypted in (path, rest.copy_weights(path, "copies").result()):
         with pytest.raises(tinker.RequestFailedError, match="it is encrypted"):
             service.create_training_client_from_state(encrypted).result()
@@ -181,7 +190,7 @@ def test_a_copy_is_whole_has_its_own_run_and_lifetime_and_outlives_its_source(
     resumed = service.create_training_client_from_state_with_optimizer(copy).result()
     for each in (trainer, resumed):
         train(each)
-    assert_same(probe(resumed), probe(trainer))
+    assert_same(trainer_logprobs(resumed), trainer_logprobs(trainer))
     with pytest.raises(tinker.NotFoundError, match="does not exist"):
         rest.copy_weights(source, "archive").result()
 
@@ -202,11 +211,13 @@ def test_an_outside_adapter_is_uploaded_sampled_and_trained_on(server, service, 
         for _ in range(2)
     )
     expected = peft_logprobs(outside)
-    assert_same(probe_sampler(service.create_sampling_client(model_path=path).result()), expected)
+    assert_same(
+        sampler_logprobs(service.create_sampling_client(model_path=path).result()), expected
+    )
     trainer = service.create_training_client_from_state(path).result()
-    assert_same(probe(trainer), expected)
+    assert_same(trainer_logprobs(trainer), expected)
     train(trainer, 3)
-    assert (path, probe(trainer).sum() > expected.sum()) == (again, True)
+    assert (path, trainer_logprobs(trainer).sum() > expected.sum()) == (again, True)
 
 
 def test_an_upload_may_state_its_configs_rank_where_peft_doubled_that_of_the_experts(tmp_path):
@@ -216,7 +227,7 @@ def test_an_upload_may_state_its_configs_rank_where_peft_doubled_that_of_the_exp
     )
     adapted = peft.get_peft_model(tiny.model("qwen3_moe"), config)
     adapted.save_pretrained(tmp_path / "outside")
-    expected = reference.continuation_logprobs(adapted, PROBE[:1], PROBE[1:])
+    expected = reference.continuation_logprobs(adapted, EXAMPLE_TOKENS[:1], EXAMPLE_TOKENS[1:])
     with serving.serve(tmp_path / "base", tmp_path / "data") as server, server.connect() as service:
         rest = tinker.RestClient(base_url=server.url)
 
@@ -226,7 +237,10 @@ def test_an_upload_may_state_its_configs_rank_where_peft_doubled_that_of_the_exp
 
         for rank in (4, 8):
             assert_same(
-                probe(service.create_training_client_from_state(finished(rank)).result()), expected
+                trainer_logprobs(
+                    service.create_training_client_from_state(finished(rank)).result()
+                ),
+                expected,
             )
         with pytest.raises(
             tinker.BadRequestError, match="rank 6, but the adapter has rank 4, and 8 at its largest"

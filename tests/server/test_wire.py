@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from tinker.proto import tinker_public_pb2 as pb
 
-from tests.server.sdk import PROBE, assert_same, probe, train
+from tests.engine.journal.raw_client import forward_backward_body
+from tests.server.sdk import EXAMPLE_TOKENS, assert_same, train, trainer_logprobs
 from tinsmith.core.commands import Command, RequestKey
 from tinsmith.core.errors import NotFoundError
 from tinsmith.core.training import ForwardBackwardResult
@@ -17,26 +18,11 @@ from tinsmith.server.futures import FutureRegistry
 from tinsmith.system.futures import resolved
 
 
-def pass_body(model_id, seq_id, weights=None):
-    request = pb.ForwardBackwardRequest(model_id=model_id, seq_id=seq_id, loss_fn="cross_entropy")
-    inputs = {
-        "target_tokens": pb.Tensor(dtype=pb.DTYPE_INT32, dense=np.int32(PROBE[1:]).tobytes()),
-        "weights": weights
-        or pb.Tensor(dtype=pb.DTYPE_BFLOAT16, dense=np.uint16([0x3F80] * 7).tobytes()),
-    }
-    request.data.add(loss_fn_inputs=inputs).model_input.add().encoded_text.tokens = np.int32(
-        PROBE[:-1]
-    ).tobytes()
-    return request.SerializeToString()
-
-
 def sparse(shape, starts, columns):
     tensor = pb.Tensor(dtype=pb.DTYPE_FLOAT32, shape=shape)
     tensor.sparse_csr.values = np.ones(len(columns), np.float32).tobytes()
-    tensor.sparse_csr.crow_indices, tensor.sparse_csr.col_indices = (
-        np.int64(starts).tobytes(),
-        np.int64(columns).tobytes(),
-    )
+    tensor.sparse_csr.crow_indices = np.int64(starts).tobytes()
+    tensor.sparse_csr.col_indices = np.int64(columns).tobytes()
     return tensor
 
 
@@ -52,7 +38,7 @@ def test_a_pass_that_was_parsed_on_arrival_is_not_parsed_again_or_kept():
         sessions = SimpleNamespace(use_model=lambda _: engine)
         await CommandDispatcher(sessions, None).start(command)
 
-    parsed = [pb.ForwardBackwardRequest.FromString(pass_body("a", 1))]
+    parsed = [pb.ForwardBackwardRequest.FromString(forward_backward_body("a", 1))]
     asyncio.run(
         start(
             Command(
@@ -60,7 +46,7 @@ def test_a_pass_that_was_parsed_on_arrival_is_not_parsed_again_or_kept():
             )
         )
     )
-    assert seen == [list(PROBE[:-1])]
+    assert seen == [list(EXAMPLE_TOKENS[:-1])]
     assert not parsed
 
 
@@ -69,32 +55,35 @@ def result(http, accepted):
 
 
 def test_a_repeated_request_gets_the_first_reply_and_is_applied_once(http, new_trainer):
-    expected, repeated = new_trainer(), new_trainer()
+    expected = new_trainer()
+    repeated = new_trainer()
     norm = train(expected)["unclipped_grad_l2:mean"]
     step = {"model_id": repeated.model_id, "seq_id": 102, "adam_params": {"learning_rate": 1e-2}}
     passes = [
-        http.post("forward_backward", content=pass_body(repeated.model_id, 100)) for _ in range(2)
+        http.post("forward_backward", content=forward_backward_body(repeated.model_id, 100))
+        for _ in range(2)
     ]
     steps = [http.post("optim_step", json=step)]
-    http.post("forward_backward", content=pass_body(repeated.model_id, 103))
+    http.post("forward_backward", content=forward_backward_body(repeated.model_id, 103))
     steps.append(http.post("optim_step", json=step))
 
     assert (passes[0].json(), steps[0].json()) == (passes[1].json(), steps[1].json())
     assert [
         result(http, each)["metrics"]["unclipped_grad_l2:mean"] for each in steps
     ] == pytest.approx([norm, norm])
-    assert_same(probe(repeated), probe(expected))
+    assert_same(trainer_logprobs(repeated), trainer_logprobs(expected))
 
 
 def test_a_repeat_is_not_applied_even_after_its_reply_is_forgotten():
     async def run():
-        futures, ticket = FutureRegistry(keep_fetched_seconds=0), RequestKey("model", 1)
-        futures.add(ticket, resolved({"done": True}), "update")
-        assert await futures.poll(ticket.request_id, 60) == {"done": True}
+        futures = FutureRegistry(keep_fetched_seconds=0)
+        key = RequestKey("model", 1)
+        futures.add(key, resolved({"done": True}), "update")
+        assert await futures.poll(key.request_id, 60) == {"done": True}
         await asyncio.sleep(0.01)
         assert [futures.is_new(RequestKey("model", number)) for number in (1, 2)] == [False, True]
         with pytest.raises(NotFoundError):
-            await futures.poll(ticket.request_id, 60)
+            await futures.poll(key.request_id, 60)
 
     asyncio.run(run())
 
@@ -124,7 +113,10 @@ def test_a_repeated_create_session_makes_one_session(http):
 )
 def test_a_broken_tensor_is_a_user_error(http, trainer, weights, message):
     reply = result(
-        http, http.post("forward_backward", content=pass_body(trainer.model_id, 1, weights))
+        http,
+        http.post(
+            "forward_backward", content=forward_backward_body(trainer.model_id, 1, weights=weights)
+        ),
     )
     assert reply["category"] == "user"
     assert all(part in reply["error"] for part in ("datum 0", "weights", message))
@@ -147,7 +139,7 @@ def test_a_broken_tensor_is_a_user_error(http, trainer, weights, message):
         ("create_session", {"json": {}, "headers": {"X-API-Key": "wrong"}}, 401, "tml-"),
     ],
 )
-def test_a_refusal_has_a_status_that_the_sdk_does_not_repeat(
+def test_an_error_has_a_status_that_the_sdk_does_not_repeat(
     http, route, arguments, status, message
 ):
     if "json" in arguments:
@@ -160,7 +152,8 @@ def test_a_refusal_has_a_status_that_the_sdk_does_not_repeat(
 
 
 def test_a_sample_can_be_cancelled(http, server):
-    prompt, params = {"chunks": [{"tokens": [1]}]}, {"max_tokens": 500, "stop": []}
+    prompt = {"chunks": [{"tokens": [1]}]}
+    params = {"max_tokens": 500, "stop": []}
     body = {
         "base_model": server.model,
         "prompt": prompt,
@@ -190,7 +183,8 @@ def test_finishing_a_session_stops_its_samples(http, server):
 
 def test_a_silent_session_loses_only_the_samples_that_nobody_waits_for():
     async def run():
-        futures, works = FutureRegistry(), [asyncio.Future() for _ in range(4)]
+        futures = FutureRegistry()
+        works = [asyncio.Future() for _ in range(4)]
         scopes = [
             ("s:sample:0", "sample"),
             ("s:sample:1", "sample"),

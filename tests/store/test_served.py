@@ -9,7 +9,7 @@ import pytest
 import tinker
 
 from tests import serving
-from tests.server.sdk import assert_same, probe, probe_sampler, train
+from tests.server.sdk import assert_same, sampler_logprobs, train, trainer_logprobs
 from tests.store.services import PASSWORD
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is experimental")
@@ -54,12 +54,13 @@ def test_a_copy_outlives_its_source_and_resumes_and_samples(service, rest, train
     assert len(s3.keys(BASE)) == len(before) + 4
 
     assert_same(
-        probe_sampler(service.create_sampling_client(model_path=copy).result()), probe(trainer)
+        sampler_logprobs(service.create_sampling_client(model_path=copy).result()),
+        trainer_logprobs(trainer),
     )
     resumed = service.create_training_client_from_state_with_optimizer(copy).result()
     for client in (trainer, resumed):
         train(client)
-    assert_same(probe(resumed), probe(trainer))
+    assert_same(trainer_logprobs(resumed), trainer_logprobs(trainer))
 
 
 def test_an_encrypted_export_is_downloaded_uploaded_and_loaded(
@@ -79,7 +80,10 @@ def test_an_encrypted_export_is_downloaded_uploaded_and_loaded(
         )
         url.upload(tmp_path / name)
     uploaded = rest.external_weights_upload_finish(started.upload_id).result().tinker_path
-    assert_same(probe(service.create_training_client_from_state(uploaded).result()), probe(trainer))
+    assert_same(
+        trainer_logprobs(service.create_training_client_from_state(uploaded).result()),
+        trainer_logprobs(trainer),
+    )
 
 
 def test_an_archive_holds_the_files_and_any_range_of_either_can_be_had(rest, trainer):

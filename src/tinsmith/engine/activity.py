@@ -76,7 +76,7 @@ class Curve:
         self.steps += 1
 
     def columns(self) -> dict[str, list[float]]:
-        """Returns the points as a column for each metric, and a "step" column of where each ends."""
+        """Returns a column for each metric, and a "step" column of where each point ends."""
         num_points = math.ceil(self.steps / self._steps_per_point)
         with np.errstate(invalid="ignore"):
             means = self._totals[:num_points, 0] / self._totals[:num_points, 1]

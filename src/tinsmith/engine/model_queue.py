@@ -194,7 +194,7 @@ class ModelQueue:
         return dataclasses.replace(state, weights=weights)
 
     def _load_offloaded_state(self) -> None:
-        """Reads straight into the backend, so a model that waits for memory holds none meanwhile."""
+        """Reads straight into the backend, so a model that waits for memory holds none."""
         assert self._pool is not None
         assert self._offload_folder is not None
         with self._pool.scratch.open(self._offload_folder) as state:

@@ -23,7 +23,7 @@ MAX_SAMPLERS_PER_MODEL = 200
 
 
 @dataclass(eq=False)
-class _Entry:
+class _CachedWeights:
     num_bytes: int
     weights: Weights | None  # None while they are only on disk.
     # A running sample may keep offloaded weights alive, and then they need not be read again.
@@ -48,7 +48,7 @@ class SamplerWeightsCache:
         self._scratch = scratch
         self._memory_bytes = memory_bytes
         self._disk_bytes = disk_bytes
-        self._entries = OrderedDict[Hashable, _Entry]()  # The least recently used is first.
+        self._entries = OrderedDict[Hashable, _CachedWeights]()  # The least recently used is first.
         self._eviction_task: asyncio.Task[None] | None = None
 
     def __contains__(self, key: Hashable) -> bool:
@@ -59,7 +59,9 @@ class SamplerWeightsCache:
         self.discard(key)
         num_bytes = sum(array.nbytes for array in weights.tensors.values())
         weak_weights = weakref.ref(weights)
-        self._entries[key] = _Entry(num_bytes, weights, weak_weights, {user}, is_pinned=pinned)
+        self._entries[key] = _CachedWeights(
+            num_bytes, weights, weak_weights, {user}, is_pinned=pinned
+        )
         self._start_eviction()
 
     async def get(self, key: Hashable) -> Weights:
@@ -112,7 +114,7 @@ class SamplerWeightsCache:
         self, key: Hashable, folder: Path, num_bytes: int, *, pinned: bool, user: str
     ) -> None:
         """Adds the weights that `write_to_journal` wrote before a restart, without reading them."""
-        self._entries[key] = _Entry(
+        self._entries[key] = _CachedWeights(
             num_bytes,
             weights=None,
             weak_weights=lambda: None,
@@ -153,10 +155,10 @@ class SamplerWeightsCache:
             "To keep weights for good, name them with save_weights_for_sampler."
         )
 
-    def _is_current(self, key: Hashable, entry: _Entry) -> bool:
+    def _is_current(self, key: Hashable, entry: _CachedWeights) -> bool:
         return self._entries.get(key) is entry
 
-    def _touch(self, key: Hashable) -> _Entry:
+    def _touch(self, key: Hashable) -> _CachedWeights:
         """Returns an entry, and marks it as the most recently used."""
         if key not in self._entries:
             raise self.expired_error()
@@ -165,7 +167,7 @@ class SamplerWeightsCache:
         entry.wants_offload = False
         return entry
 
-    async def _load(self, entry: _Entry) -> None:
+    async def _load(self, entry: _CachedWeights) -> None:
         entry.weights = entry.weights or entry.weak_weights()
         if entry.folder and not entry.weights:
             state = await self._scratch.read(entry.folder)
@@ -201,7 +203,7 @@ class SamplerWeightsCache:
             if not self._is_current(key, entry) and not entry.in_journal:
                 self._scratch.delete(entry.folder)
 
-    def _next_to_offload(self) -> tuple[Hashable, _Entry] | None:
+    def _next_to_offload(self) -> tuple[Hashable, _CachedWeights] | None:
         """Returns an entry that should leave memory, if there is one. The last one may stay."""
         in_memory = [(key, entry) for key, entry in self._entries.items() if entry.weights]
         for key, entry in in_memory:

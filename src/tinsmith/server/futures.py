@@ -37,7 +37,7 @@ _ENTRY_OVERHEAD_BYTES = 2048  # About what an entry takes besides its reply.
 
 
 @dataclass
-class _Entry:
+class _FutureEntry:
     future: asyncio.Future[EncodedReply]
     key: RequestKey
     kind: RequestKind
@@ -72,7 +72,7 @@ class FutureRegistry:
         self._keep_fetched_seconds = keep_fetched_seconds
         self._scratch = scratch
         self._is_session_offloaded = is_session_offloaded
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _FutureEntry] = {}
         # By scope, the highest number of a training request whose reply has been forgotten.
         self._last_forgotten_numbers: dict[str, int] = {}
         self._polls_ended: asyncio.Future[None] | None = None
@@ -103,7 +103,7 @@ class FutureRegistry:
         reservation: Reservation | None = None,
     ) -> None:
         """Registers an accepted request, and takes over its reservation in the user's backlog."""
-        entry = _Entry(asyncio.ensure_future(reply), key, kind, reservation)
+        entry = _FutureEntry(asyncio.ensure_future(reply), key, kind, reservation)
         self._entries[key.request_id] = entry
         if reservation:
             reservation.keep_after_response()
@@ -115,7 +115,7 @@ class FutureRegistry:
         for key, pending_reply in recovered.unanswered:
             self.add(key, pending_reply, "update")
         for key, reply in recovered.answered:
-            entry = _Entry(resolved(reply), key, "update")
+            entry = _FutureEntry(resolved(reply), key, "update")
             self._entries[key.request_id] = entry
             self._set_timer(entry, _KEEP_RECOVERED_SECONDS, self._expire_unread)
 
@@ -175,11 +175,11 @@ class FutureRegistry:
             self._polls_ended = asyncio.get_running_loop().create_future()
         return self._polls_ended
 
-    def _is_current(self, entry: _Entry) -> bool:
+    def _is_current(self, entry: _FutureEntry) -> bool:
         """Returns whether an entry has been neither forgotten nor replaced by a retry."""
         return self._entries.get(entry.key.request_id) is entry
 
-    def _on_done(self, entry: _Entry) -> None:
+    def _on_done(self, entry: _FutureEntry) -> None:
         if not self._is_current(entry):
             return
         if entry.reservation:
@@ -194,17 +194,17 @@ class FutureRegistry:
         else:
             self._set_timer(entry, _ABANDONED_SECONDS, self._on_abandoned)
 
-    def _mark_fetched(self, entry: _Entry) -> None:
+    def _mark_fetched(self, entry: _FutureEntry) -> None:
         entry.was_fetched = True
         if self._is_current(entry):
             self._set_timer(entry, self._keep_fetched_seconds, self._forget)
             self._make_evictable(entry)
 
-    def _make_evictable(self, entry: _Entry) -> None:
+    def _make_evictable(self, entry: _FutureEntry) -> None:
         if entry.reservation:
             entry.reservation.mark_cached(lambda: self._forget(entry))
 
-    def _on_abandoned(self, entry: _Entry) -> None:
+    def _on_abandoned(self, entry: _FutureEntry) -> None:
         self._set_timer(entry, _KEEP_UNREAD_SECONDS, self._expire_unread)
         if entry.kind == "sample":
             self._make_evictable(entry)
@@ -213,7 +213,7 @@ class FutureRegistry:
             self._offload_tasks.add(task)
             task.add_done_callback(self._offload_tasks.discard)
 
-    async def _offload_reply(self, entry: _Entry) -> None:
+    async def _offload_reply(self, entry: _FutureEntry) -> None:
         """Stops counting a training reply against its user, after moving a large one to disk."""
         reply = entry.reply
         if self._scratch and isinstance(reply, bytes) and len(reply) > _ENTRY_OVERHEAD_BYTES:
@@ -233,20 +233,22 @@ class FutureRegistry:
         if entry.reservation:
             entry.reservation.release()
 
-    def _expire_unread(self, entry: _Entry) -> None:
+    def _expire_unread(self, entry: _FutureEntry) -> None:
         # An offloaded session's client may be asleep, and wants its training replies on waking.
         if entry.kind != "sample" and self._is_session_offloaded(session_of(entry.key.scope)):
             self._set_timer(entry, _KEEP_RECOVERED_SECONDS, self._expire_unread)
         else:
             self._forget(entry)
 
-    def _set_timer(self, entry: _Entry, seconds: float, action: Callable[[_Entry], None]) -> None:
+    def _set_timer(
+        self, entry: _FutureEntry, seconds: float, action: Callable[[_FutureEntry], None]
+    ) -> None:
         """Schedules the next thing to happen to an entry, in the place of any earlier one."""
         if entry.timer:
             entry.timer.cancel()
         entry.timer = asyncio.get_running_loop().call_later(seconds, action, entry)
 
-    def _forget(self, entry: _Entry) -> None:
+    def _forget(self, entry: _FutureEntry) -> None:
         key = entry.key
         del self._entries[key.request_id]
         if entry.timer:

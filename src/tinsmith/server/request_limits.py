@@ -54,7 +54,7 @@ def check_sample_limits(limits: Limits, request: SampleRequest, context_length: 
 
 
 def max_sample_reply_bytes(body: schemas.Asample, num_samples: int, context_length: int) -> int:
-    """Returns the most bytes that a sample's reply can have, which may be far more than its body."""
+    """Returns the most bytes that a sample's reply can have, which may far exceed its body's."""
     chunk_lengths = [
         len(chunk.tokens) + (chunk.expected_tokens or 0) for chunk in body.prompt.chunks
     ]

@@ -98,7 +98,9 @@ def finish(trainer, passed):
         passed.result().loss_fn_outputs[0]["logprobs"].to_numpy(),
         *(each.logprobs for each in sequences),
     )
-    return [list(each.tokens) for each in sequences], np.concatenate([*numbers, sdk.probe(trainer)])
+    return [list(each.tokens) for each in sequences], np.concatenate(
+        [*numbers, sdk.trainer_logprobs(trainer)]
+    )
 
 
 def on_one_host(model, data):

@@ -50,14 +50,18 @@ def test_a_server_samples_what_the_sdk_has_trained_with_the_trainers_logprobs(
         sdk.train(trainer, 20)
         sampler = trainer.save_weights_and_get_sampling_client().result()
         (greedy,) = (
-            sdk.sample(sampler, sdk.PROBE[:2], max_tokens=6, temperature=0).result().sequences
+            sdk.sample(sampler, sdk.EXAMPLE_TOKENS[:2], max_tokens=6, temperature=0)
+            .result()
+            .sequences
         )
-        assert greedy.tokens == sdk.PROBE[2:]
+        assert greedy.tokens == sdk.EXAMPLE_TOKENS[2:]
         for drawn in (
             sdk.sample(sampler, count=3, temperature=2, top_k=50, seed=0).result().sequences
         ):
-            trained = sdk.probe(trainer, sdk.PROBE + drawn.tokens)[len(sdk.PROBE) - 1 :]
+            trained = sdk.trainer_logprobs(trainer, sdk.EXAMPLE_TOKENS + drawn.tokens)[
+                len(sdk.EXAMPLE_TOKENS) - 1 :
+            ]
             np.testing.assert_allclose(drawn.logprobs, trained, rtol=0, atol=1e-4)
         np.testing.assert_allclose(
-            sdk.probe_sampler(sampler), sdk.probe(trainer), rtol=0, atol=1e-4
+            sdk.sampler_logprobs(sampler), sdk.trainer_logprobs(trainer), rtol=0, atol=1e-4
         )

@@ -20,8 +20,8 @@ if __name__ == "__main__":
     input()
     sdk.train(trainer)
     logprobs = (
-        sdk.probe(trainer),
-        sdk.probe_sampler(trainer.save_weights_and_get_sampling_client().result()),
+        sdk.trainer_logprobs(trainer),
+        sdk.sampler_logprobs(trainer.save_weights_and_get_sampling_client().result()),
     )
     print(json.dumps([array.tolist() for array in logprobs]), flush=True)
     os._exit(0)

@@ -67,7 +67,7 @@ def test_a_server_outlives_a_worker_stays_on_loopback_and_saves_when_it_stops(
     model_folder, tmp_path
 ):
     needs.modules("tinker")
-    from tests.server.sdk import PROBE
+    from tests.server.sdk import EXAMPLE_TOKENS
 
     trace = tmp_path / "trace"
     data = tmp_path / "data"
@@ -94,7 +94,7 @@ def test_a_server_outlives_a_worker_stays_on_loopback_and_saves_when_it_stops(
 
         workers[0].kill()
         trained, sampled = json.loads(client.communicate("\n")[0])
-        np.testing.assert_allclose(trained, in_one_process(PROBE), atol=1e-4)
+        np.testing.assert_allclose(trained, in_one_process(EXAMPLE_TOKENS), atol=1e-4)
         np.testing.assert_allclose(sampled, trained, atol=1e-4)
 
         assert not list(data.glob("journal/**/*.safetensors"))

@@ -18,8 +18,8 @@ if __name__ == "__main__":
         sampler = trainer.save_weights_and_get_sampling_client().result()
         (longest,) = sdk.sample(sampler, max_tokens=None, stop=[], seed=0).result().sequences
         report = (
-            sdk.probe(trainer).tolist(),
-            sdk.probe_sampler(sampler).tolist(),
+            sdk.trainer_logprobs(trainer).tolist(),
+            sdk.sampler_logprobs(sampler).tolist(),
             len(longest.tokens),
         )
         print(json.dumps(report), flush=True)

@@ -157,7 +157,7 @@ def test_a_prompt_longer_than_vllms_default_step_is_sampled_on_a_cpu(config, tmp
 def test_a_server_samples_through_a_crash_stays_on_loopback_and_leaves_nothing_when_killed(
     model, config, tmp_path
 ):
-    from tests.server.sdk import PROBE
+    from tests.server.sdk import EXAMPLE_TOKENS
 
     log = tmp_path / "log"
     trace = tmp_path / "trace"
@@ -185,7 +185,7 @@ def test_a_server_samples_through_a_crash_stays_on_loopback_and_leaves_nothing_w
                 client.stdout.readline() or pytest.fail(log.read_text())
             )
             np.testing.assert_allclose(sampled, trained, rtol=0, atol=1e-4)
-            assert longest == 40 - len(PROBE)
+            assert longest == 40 - len(EXAMPLE_TOKENS)
             return trained
 
         before = step()

@@ -151,14 +151,16 @@ def test_the_sdk_samples_what_it_trained_and_a_killed_server_misleads_nobody(
     ):
         for rank in (32, 0):
             trainer = service.create_lora_training_client(server.model, rank=rank).result()
-            before = sdk.probe(trainer)
+            before = sdk.trainer_logprobs(trainer)
             sdk.train(trainer, 2, learning_rate=3e-3)
             sampler = trainer.save_weights_and_get_sampling_client().result()
-            trained = sdk.probe(trainer)
+            trained = sdk.trainer_logprobs(trainer)
             assert np.abs(trained - before).max() > 0.5
-            np.testing.assert_allclose(sdk.probe_sampler(sampler), trained, rtol=0, atol=1e-3)
+            np.testing.assert_allclose(sdk.sampler_logprobs(sampler), trained, rtol=0, atol=1e-3)
             (sampled,) = sdk.sample(sampler, max_tokens=32, seed=0, stop=[]).result().sequences
-            expected = sdk.probe(trainer, sdk.PROBE + sampled.tokens)[len(sdk.PROBE) - 1 :]
+            expected = sdk.trainer_logprobs(trainer, sdk.EXAMPLE_TOKENS + sampled.tokens)[
+                len(sdk.EXAMPLE_TOKENS) - 1 :
+            ]
             np.testing.assert_allclose(sampled.logprobs, expected, rtol=0, atol=1e-3)
             print(
                 f"rank {rank}: largest difference {np.abs(sampled.logprobs - expected).max():.1e}"

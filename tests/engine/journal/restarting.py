@@ -1,10 +1,8 @@
-"""A real server that can be killed and started again on the same port and data, in a fraction of a
-second.
-"""
+"""A real server that can be killed, and quickly started again on the same port and data."""
 
 import multiprocessing
 import os
-import socket
+import ssl
 import sys
 import time
 
@@ -12,29 +10,40 @@ import httpx
 import tinker
 
 from tests import forking
+from tests.ports import free_port
+
+# Each httpx client would otherwise load the system's certificates, which is slower than a request.
+_UNUSED_TLS_CONTEXT = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
-def _serve(arguments, log, sabotage):
+def _serve(arguments, log, setup):
     from tinsmith.cli import main
 
-    # or a progress bar's lock is reported as leaked
+    # Otherwise a progress bar's lock is reported as leaked.
     multiprocessing.set_start_method("fork", force=True)
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
-    if sabotage:
-        sabotage(log.parent)
+    if setup:
+        setup(log.parent)
     sys.argv = ["tinsmith", *arguments]
     main()
 
 
-class Restartable:
-    def __init__(self, model, folder, *flags, sabotage=None):
-        """`sabotage` is called with the folder, in each server process before it starts."""
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
-        self.model, self.data, self.log = str(model), folder / "data", folder / "server.log"
-        self.url, self.flags, self.sabotage = f"http://127.0.0.1:{self.port}", flags, sabotage
-        self.process, self.starts, self.key = None, 0, "tml-test"
+class RestartableServer:
+    """A server process. Changes to `model` and `flags` take effect at its next start."""
+
+    def __init__(self, model, folder, *flags, setup=None):
+        """`setup` is called with the folder, in each server process before it starts."""
+        self.model = str(model)
+        self.data = folder / "data"
+        self.log = folder / "server.log"
+        self.flags = flags
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.key = "tml-test"
+        self.process = None
+        self.starts = 0
+        self._setup = setup
 
     def __enter__(self):
         self.start()
@@ -44,26 +53,22 @@ class Restartable:
         self.kill()
 
     def start(self, *, wait=True):
-        places = [
-            "--base-model",
-            self.model,
-            "--data-dir",
-            str(self.data),
-            "--port",
-            str(self.port),
-        ]
-        arguments = ["serve", *places, "--device", "cpu", *self.flags]
+        places = ["--base-model", self.model, "--data-dir", self.data, "--port", self.port]
+        arguments = ["serve", *map(str, places), "--device", "cpu", *self.flags]
         self.process = forking.context().Process(
-            target=_serve, args=(arguments, self.log, self.sabotage)
+            target=_serve, args=(arguments, self.log, self._setup)
         )
         self.process.start()
         self.starts += 1
-        while wait:
-            try:
-                wait = httpx.get(f"{self.url}/api/v1/healthz").is_error
-            except httpx.TransportError:
-                assert self.process.is_alive(), self.log.read_text()
-                time.sleep(0.02)
+        if wait:
+            with self.http() as http:
+                until(lambda: self._is_healthy(http))
+
+    def stop(self):
+        """Sends SIGTERM, and waits for a clean exit."""
+        self.process.terminate()
+        self.process.join(60)
+        assert self.process.exitcode == 0
 
     def kill(self):
         self.process.kill()
@@ -78,12 +83,23 @@ class Restartable:
 
     def http(self):
         return httpx.Client(
-            base_url=f"{self.url}/api/v1", headers={"X-API-Key": self.key}, timeout=60
+            base_url=f"{self.url}/api/v1",
+            headers={"X-API-Key": self.key},
+            timeout=60,
+            verify=_UNUSED_TLS_CONTEXT,
         )
+
+    def _is_healthy(self, http):
+        try:
+            return http.get("healthz").is_success
+        except httpx.TransportError:
+            assert self.process.is_alive(), self.log.read_text()
+            return False
 
 
 def until(condition):
-    deadline = time.monotonic() + 120  # only so that a failure is not a hang
+    """Waits for a condition. The deadline is only there so that a failure is not a hang."""
+    deadline = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)

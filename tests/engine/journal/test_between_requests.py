@@ -13,7 +13,7 @@ import pytest
 import tinker
 from tinker._base_client import AsyncAPIClient
 
-from tests.engine.journal.restarting import Restartable, until
+from tests.engine.journal.restarting import RestartableServer, until
 from tests.server import sdk
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is experimental")
@@ -94,14 +94,14 @@ def likelihood(_, logprobs):
     "loses_replies", [False, True], ids=["after each reply", "before each reply"]
 )
 def test_every_call_carries_on(model_folder, tmp_path, monkeypatch, loses_replies):
-    with Restartable(model_folder, tmp_path) as server, server.connect() as service:
+    with RestartableServer(model_folder, tmp_path) as server, server.connect() as service:
         rest = tinker.RestClient(base_url=server.url, api_key=server.key)
         trainer, plain, custom = (
             service.create_lora_training_client(server.model, rank=2, seed=0).result()
             for _ in range(3)
         )
         sdk.train(trainer)
-        expected = sdk.probe(trainer)
+        expected = sdk.trainer_logprobs(trainer)
         state = trainer.save_state("start").result().path
         doomed = trainer.save_state("doomed").result().path
         links = (
@@ -150,7 +150,7 @@ def test_every_call_carries_on(model_folder, tmp_path, monkeypatch, loses_replie
                 "request",
                 lambda *arguments, **more: killer.request(*arguments, **more),
             )
-            sampled = threads.submit(sdk.probe_sampler, sampler)
+            sampled = threads.submit(sdk.sampler_logprobs, sampler)
             newcomer = server.connect()
             created = threads.submit(
                 lambda: newcomer.create_lora_training_client(server.model, rank=2).result()
@@ -170,7 +170,8 @@ def test_every_call_carries_on(model_folder, tmp_path, monkeypatch, loses_replie
             )
             is_sampler = isinstance(client, tinker.SamplingClient)
             sdk.assert_same(
-                sdk.probe_sampler(client) if is_sampler else sdk.probe(client), expected
+                sdk.sampler_logprobs(client) if is_sampler else sdk.trainer_logprobs(client),
+                expected,
             )
         assert {
             "create_session",

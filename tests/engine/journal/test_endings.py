@@ -1,4 +1,4 @@
-"""However a script ends, the calls that it made are run, and steps that it did not save are kept."""
+"""However a script ends, its calls are run, and the steps that it did not save are kept."""
 
 import re
 import threading
@@ -7,8 +7,9 @@ import time
 import pytest
 import tinker
 
-from tests.engine.journal.restarting import Restartable, until
-from tests.engine.journal.test_recovery import STALLS, Client, sabotage, stop
+from tests.engine.journal.faults import STALLS, inject_faults
+from tests.engine.journal.raw_client import RawClient
+from tests.engine.journal.restarting import RestartableServer, until
 from tests.server import sdk
 
 ADAM = tinker.AdamParams(learning_rate=1e-2)
@@ -18,8 +19,8 @@ IMPATIENT = ["--session-timeout-sec", "0.2", "--session-cleanup-interval-sec", "
 @pytest.fixture(scope="module")
 def server(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("endings")
-    with Restartable(
-        model_folder, folder, "--limit", "queued_requests=4", sabotage=sabotage
+    with RestartableServer(
+        model_folder, folder, "--limit", "queued_requests=4", setup=inject_faults
     ) as running:
         yield running
         assert "Traceback" not in running.log.read_text()
@@ -30,7 +31,7 @@ def after_three_steps(server):
     with server.connect() as service:
         trainer = new_trainer(server, service)
         sdk.train(trainer, 3)
-        return sdk.probe(trainer)
+        return sdk.trainer_logprobs(trainer)
 
 
 def new_trainer(server, service):
@@ -51,7 +52,7 @@ def scores(server, checkpoint):
         resumed = service.create_training_client_from_state_with_optimizer(
             checkpoint.tinker_path
         ).result()
-        return sdk.probe(resumed)
+        return sdk.trainer_logprobs(resumed)
 
 
 def send_three_steps_and_a_save(trainer):
@@ -151,13 +152,14 @@ def test_a_kill_while_the_block_is_being_left_loses_no_call(server, after_three_
 def test_a_script_that_vanishes_has_its_steps_saved_once_and_again_when_its_session_expires(
     model_folder, tmp_path
 ):
-    with Restartable(model_folder, tmp_path) as server:
-        vanished, saved = Client(server), Client(server)
+    with RestartableServer(model_folder, tmp_path) as server:
+        vanished = RawClient(server)
+        saved = RawClient(server)
         for client in (vanished, saved):
             client.call("forward_backward")
             client.step()
         path = saved.call("save_weights", path="last").json()["path"]
-        stop(server)  # so the next start knows of the steps and the save only from snapshots
+        server.stop()  # so the next start knows of the steps and the save only from snapshots
 
         server.flags = IMPATIENT
         server.start()
@@ -180,8 +182,9 @@ def test_a_script_that_vanishes_has_its_steps_saved_once_and_again_when_its_sess
 def test_a_damaged_journal_leaves_a_checkpoint_of_its_last_snapshot_and_costs_no_other_model(
     model_folder, tmp_path
 ):
-    with Restartable(model_folder, tmp_path) as server:
-        hurt, beside = Client(server), Client(server)
+    with RestartableServer(model_folder, tmp_path) as server:
+        hurt = RawClient(server)
+        beside = RawClient(server)
         for client in (hurt, beside):
             client.call("forward_backward")
             client.step()
@@ -195,7 +198,7 @@ def test_a_damaged_journal_leaves_a_checkpoint_of_its_last_snapshot_and_costs_no
             ).json()["sampling_session_id"]
             for number in (98, 99)
         ]
-        stop(server)
+        server.stop()
         for log in (
             server.data / "journal" / hurt.session / "0/log",
             server.data / "journal" / beside.session / "log",

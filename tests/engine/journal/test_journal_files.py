@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import tinker
 
-from tests.engine.journal.restarting import Restartable
+from tests.engine.journal.restarting import RestartableServer
 from tests.server import sdk
 from tinsmith.core.errors import UserError
 from tinsmith.store.journal import record_file
@@ -42,7 +42,8 @@ def test_an_unfinished_last_record_is_dropped_wherever_it_ends_and_the_next_foll
 ):
     whole = file.read_bytes()
     record_file.append(file, JournalRecord({"n": 3}, b"torn"), flush=False)
-    for length in range(len(whole), len(longer := file.read_bytes())):
+    longer = file.read_bytes()
+    for length in range(len(whole), len(longer)):
         file.write_bytes(longer[:length] + padding)
         assert (list(record_file.read(file)), file.read_bytes()) == (RECORDS, whole)
 
@@ -50,9 +51,8 @@ def test_an_unfinished_last_record_is_dropped_wherever_it_ends_and_the_next_foll
 def test_a_changed_byte_before_the_last_record_is_an_error_and_nothing_is_cut(file):
     whole = file.read_bytes()
     for position in range(whole.index(b"first") + 5):
-        file.write_bytes(
-            damaged := whole[:position] + bytes([whole[position] ^ 0x40]) + whole[position + 1 :]
-        )
+        damaged = whole[:position] + bytes([whole[position] ^ 0x40]) + whole[position + 1 :]
+        file.write_bytes(damaged)
         with pytest.raises(UserError, match="log is damaged at byte 0"):
             list(record_file.read(file))
         assert file.read_bytes() == damaged
@@ -69,12 +69,12 @@ def test_an_append_that_fails_leaves_the_file_as_it_was(file, monkeypatch):
     assert file.read_bytes() == whole
 
 
-def test_the_ledger_stays_small_and_keeps_what_is_running(tmp_path):
-    with contextlib.closing(InFlightLog(tmp_path / "running")) as ledger:
-        ledger.set("long", 2)
+def test_the_in_flight_log_stays_small_and_keeps_what_is_running(tmp_path):
+    with contextlib.closing(InFlightLog(tmp_path / "running")) as log:
+        log.set("long", 2)
         for index in range(30_000):
-            ledger.set(f"{index}", 1)
-            ledger.set(f"{index}", 0)
+            log.set(f"{index}", 1)
+            log.set(f"{index}", 0)
         assert len((tmp_path / "running").read_text().splitlines()) < 21_000
         assert InFlightLog(tmp_path / "running").counts == {"long": 2}
 
@@ -107,7 +107,7 @@ def test_format_1_opens_and_replays(model_folder, tmp_path):
     with contextlib.closing(Store(tmp_path / "data")) as store:
         asyncio.run(store.records.open_session(SESSION, {}, "local"))
     (tmp_path / "model").symlink_to(model_folder)  # the name that the journal has for it
-    with Restartable(model_folder, tmp_path, sabotage=os.chdir) as server, server.http() as http:
+    with RestartableServer(model_folder, tmp_path, setup=os.chdir) as server, server.http() as http:
         replies = [
             http.post("retrieve_future", json={"request_id": f"{SESSION}:train:0:{n}"})
             for n in (1, 3)
@@ -121,4 +121,4 @@ def test_format_1_opens_and_replays(model_folder, tmp_path):
             fresh = service.create_lora_training_client(server.model, rank=2, seed=7).result()
             fresh.forward_backward([sdk.datum()], "cross_entropy")
             fresh.optim_step(tinker.AdamParams(learning_rate=0.01))
-            sdk.assert_same(sdk.probe(replayed), sdk.probe(fresh))
+            sdk.assert_same(sdk.trainer_logprobs(replayed), sdk.trainer_logprobs(fresh))

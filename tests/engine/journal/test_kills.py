@@ -11,39 +11,41 @@ import numpy as np
 import tinker
 
 from tests import tiny
-from tests.engine.journal.restarting import Restartable, until
+from tests.engine.journal.restarting import RestartableServer, until
 from tests.server import sdk
 from tinsmith.store.keys import KeyStore
 
 KILLS = int(os.environ.get("TINSMITH_KILLS", "6"))
-TENANTS = [{"rank": 8, "seed": 1}, {"rank": 4, "seed": 2, "train_mlp": False}, {"rank": 0}]
+MODELS = [{"rank": 8, "seed": 1}, {"rank": 4, "seed": 2, "train_mlp": False}, {"rank": 0}]
 
 
 def script(server, options, progress, is_done):
-    """RL in which every kind of request shapes the next.
+    """Runs RL in which every kind of request shapes the next.
 
-    Returns all that it was told, and its last weights' scores.
+    Returns the metrics of all its calls, and its last weights' scores.
     """
-    rng, told = np.random.default_rng(options["rank"]), []
+    rng = np.random.default_rng(options["rank"])
+    metrics = []
     with server.connect() as service:
         trainer = service.create_lora_training_client(server.model, **options).result()
         older = moving = trainer.save_weights_and_get_sampling_client(kind="inflight").result()
-        while not is_done(step := len(progress)):
+        while not is_done(len(progress)):
+            step = len(progress)
             newest = trainer.save_weights_and_get_sampling_client().result()
             prompt = tiny.tokens(rng, 12).tolist()
-            asked = [
+            samples = [
                 sdk.sample(each, prompt, 2, seed=step, stop=[]) for each in (newest, older, moving)
             ]
             groups = [
                 [sdk.datum(prompt + each.tokens) for each in reply.result().sequences]
-                for reply in asked
+                for reply in samples
             ]
             if step % 2:
                 trainer.save_state("latest", overwrite=True)  # and nobody waits for it
             passes = [trainer.forward_backward(data, "cross_entropy") for data in groups]
             stepped = trainer.optim_step(tinker.AdamParams(learning_rate=1e-3))
-            told += [each.result().metrics["loss:sum"] for each in passes]
-            told.append(stepped.result().metrics["unclipped_grad_l2:mean"])
+            metrics += [each.result().metrics["loss:sum"] for each in passes]
+            metrics.append(stepped.result().metrics["unclipped_grad_l2:mean"])
             if step % 3 == 0:
                 older = newest
                 trainer.save_weights_and_get_sampling_client(kind="inflight").result()
@@ -59,19 +61,21 @@ def script(server, options, progress, is_done):
                 ).delete_checkpoint_from_tinker_path(path)
                 moving = trainer.save_weights_and_get_sampling_client(kind="inflight").result()
             progress.append(step)
-        return told, sdk.probe(trainer)
+        return metrics, sdk.trainer_logprobs(trainer)
 
 
 def test_scripts_end_with_the_weights_of_an_undisturbed_run(model_folder, tmp_path):
-    rng, progress, over = np.random.default_rng(0), [[] for _ in TENANTS], []
+    rng = np.random.default_rng(0)
+    progress = [[] for _ in MODELS]
+    over = []
     with (
-        Restartable(model_folder, tmp_path, "--snapshot-interval-sec", "0.2") as server,
+        RestartableServer(model_folder, tmp_path, "--snapshot-interval-sec", "0.2") as server,
         ThreadPoolExecutor() as pool,
     ):
         server.key = KeyStore(server.data).create("team-a")[1]
         runs = [
             pool.submit(script, server, *each, lambda _: over)
-            for each in zip(TENANTS, progress, strict=True)
+            for each in zip(MODELS, progress, strict=True)
         ]
         try:
             for _ in range(KILLS):
@@ -96,13 +100,13 @@ def test_scripts_end_with_the_weights_of_an_undisturbed_run(model_folder, tmp_pa
         assert "Traceback" not in server.log.read_text()
 
         again = [
-            (options, [], len(done).__le__) for options, done in zip(TENANTS, progress, strict=True)
+            (options, [], len(done).__le__) for options, done in zip(MODELS, progress, strict=True)
         ]
         undisturbed = list(pool.map(lambda each: script(server, *each), again))
-    for (told, scores), (expected_told, expected_scores) in zip(
+    for (metrics, scores), (expected_metrics, expected_scores) in zip(
         disturbed, undisturbed, strict=True
     ):
-        np.testing.assert_allclose(told, expected_told, rtol=1e-5)
+        np.testing.assert_allclose(metrics, expected_metrics, rtol=1e-5)
         sdk.assert_same(scores, expected_scores)
     worst = max(
         np.abs(one[1] - other[1]).max() for one, other in zip(disturbed, undisturbed, strict=True)

@@ -1,153 +1,28 @@
 """What a restart keeps, one case at a time."""
 
 import contextlib
-import errno
-import functools
 import os
 import shutil
 import signal
 import threading
-import time
 
 import httpx
-import numpy as np
 import pytest
 import tinker
-from tinker.proto import tinker_public_pb2 as pb
 
 from tests import tiny
-from tests.engine.journal.restarting import Restartable, until
+from tests.engine.journal.faults import FAILS, KILLS, STALLS, inject_faults
+from tests.engine.journal.raw_client import ADAM_JSON, RawClient
+from tests.engine.journal.restarting import RestartableServer, until
 from tests.server import sdk
 from tinsmith.engine.sampler_weights import MAX_SAMPLERS_PER_MODEL
 from tinsmith.store.journal.in_flight_log import InFlightLog
 
-ADAM = {"learning_rate": 1e-2}
-FAILS, KILLS, STALLS = 297, 298, 299  # tokens
-
-
-def sabotage(switches):
-    """A model that fails, dies or stalls on a token, and a disk that fills, all while a file of
-    that name exists.
-
-    The disk is full for the writes whose name or arguments hold the text in that file.
-    """
-    from tinsmith.backends.torch.model import TorchModel
-    from tinsmith.store.checkpoints import files
-    from tinsmith.store.journal import record_file
-
-    def sabotaged(self, forward, tokens, *others):
-        if FAILS in tokens and (switches / "fail").exists():
-            raise RuntimeError("a passing fault")
-        while STALLS in tokens and (switches / "stall").exists():
-            (switches / "stalled").touch()
-            time.sleep(0.02)
-        if KILLS in tokens and (switches / "kill").exists():
-            os.kill(os.getpid(), signal.SIGKILL)
-        return forward(self, tokens, *others)
-
-    def filling(write):
-        def unless_full(*arguments, **options):
-            if (switches / "full").exists() and (
-                switches / "full"
-            ).read_text() in f"{write.__name__}{arguments}":
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            return write(*arguments, **options)
-
-        return unless_full
-
-    def writing(folder, base_model, state, path=None):
-        if path and path.endswith("/fatal"):
-            os.kill(os.getpid(), signal.SIGKILL)
-        if path and path.endswith("/latest") and (switches / "fill").exists():
-            (switches / "fill").rename(switches / "full")
-        write_checkpoint(folder, base_model, state, path)
-
-    write_checkpoint, files.write_checkpoint = files.write_checkpoint, writing
-    record_file.append, files.whole_folder = (
-        filling(record_file.append),
-        filling(files.whole_folder),
-    )
-    TorchModel.forward_packed = functools.partialmethod(sabotaged, TorchModel.forward_packed)
-    TorchModel.packed_text_hidden = functools.partialmethod(
-        sabotaged, TorchModel.packed_text_hidden
-    )
-
 
 @pytest.fixture
 def server(model_folder, tmp_path):
-    with Restartable(model_folder, tmp_path, sabotage=sabotage) as running:
+    with RestartableServer(model_folder, tmp_path, setup=inject_faults) as running:
         yield running
-
-
-def pass_body(model_id, number, tokens):
-    request = pb.ForwardBackwardRequest(model_id=model_id, seq_id=number, loss_fn="cross_entropy")
-    inputs = {
-        "target_tokens": pb.Tensor(dtype=pb.DTYPE_INT32, dense=np.int32(tokens[1:]).tobytes()),
-        "weights": pb.Tensor(
-            dtype=pb.DTYPE_FLOAT32, dense=np.ones(len(tokens) - 1, np.float32).tobytes()
-        ),
-    }
-    request.data.add(loss_fn_inputs=inputs).model_input.add().encoded_text.tokens = np.int32(
-        tokens[:-1]
-    ).tobytes()
-    return request.SerializeToString()
-
-
-class Client:
-    """Raw requests, because the SDK would hide a repeat, and take seconds to notice a restart."""
-
-    def __init__(self, server):
-        self.server, self.number = server, 0
-        self.session = self.post("create_session").json()["session_id"]
-        lora = {"lora_config": {"rank": 4}}  # with no seed, so the server's choice must last
-        made = self.post(
-            "create_model", session_id=self.session, model_seq_id=0, base_model=server.model, **lora
-        )
-        self.model = self.result(made.json()["request_id"]).json()["model_id"]
-
-    def post(self, route, content=None, **body):
-        with self.server.http() as http:
-            return http.post(route, content=content) if content else http.post(route, json=body)
-
-    def send(self, route, number=None, tokens=sdk.PROBE, **body):
-        number = number or (self.number + 1)
-        self.number = max(number, self.number)
-        if route == "forward_backward":
-            return self.post(route, pass_body(self.model, number, tokens)).json()["request_id"]
-        return self.post(route, model_id=self.model, seq_id=number, **body).json()["request_id"]
-
-    def result(self, request_id):
-        return self.post("retrieve_future", request_id=request_id)
-
-    def call(self, route, **body):
-        return self.result(self.send(route, **body))
-
-    def step(self):
-        return self.call("optim_step", adam_params=ADAM).json()["metrics"]
-
-    def publish(self, **body):
-        saved = self.call("save_weights_for_sampler", sampling_session_seq_id=self.number, **body)
-        return saved.json()["sampling_session_id"]
-
-    def sample(self, sampler, prompt=sdk.PROBE):
-        body = {
-            "prompt": {"chunks": [{"tokens": prompt}]},
-            "sampling_params": {"max_tokens": 1, "seed": 0},
-        }
-        return self.post(
-            "asample", sampling_session_id=sampler, prompt_logprobs=True, **body
-        ).json()["request_id"]
-
-    def scores(self, sampler):
-        reply = self.result(self.sample(sampler))
-        assert reply.headers["content-type"] == "application/x-protobuf", reply.text
-        return reply.content
-
-
-def stop(server):
-    server.process.terminate()
-    server.process.join(60)
-    assert server.process.exitcode == 0
 
 
 def journalled_commands(server):
@@ -158,12 +33,12 @@ def journalled_commands(server):
 
 @pytest.mark.parametrize("trimmed", [False, True], ids=["replayed", "from a snapshot"])
 def test_weights_optimizer_gradient_replies_and_samplers_all_come_back(server, trimmed):
-    client = Client(server)
+    client = RawClient(server)
     client.call("forward_backward")
     client.step()
     samplers = [client.publish(), client.publish(kind="inflight")]
     unread = client.send("forward_backward")
-    stepped = client.send("optim_step", adam_params=ADAM)
+    stepped = client.send("optim_step", adam_params=ADAM_JSON)
     path = client.call("save_weights", path="one").json()["path"]
     samplers += [client.publish(), client.publish(kind="inflight")]
     opened = client.post(
@@ -179,7 +54,10 @@ def test_weights_optimizer_gradient_replies_and_samplers_all_come_back(server, t
         "client_counter"
     ]
 
-    stop(server) if trimmed else server.kill()
+    if trimmed:
+        server.stop()
+    else:
+        server.kill()
     assert journalled_commands(server) == (0 if trimmed else 11)
     server.start()
     assert client.post("session_heartbeat", session_id=client.session).is_success
@@ -192,7 +70,7 @@ def test_weights_optimizer_gradient_replies_and_samplers_all_come_back(server, t
         > copy
     )
     # a repeat, which must not run
-    assert client.send("optim_step", number=6, adam_params=ADAM) == stepped
+    assert client.send("optim_step", number=6, adam_params=ADAM_JSON) == stepped
     client.step()
 
     with server.connect() as service:
@@ -201,19 +79,19 @@ def test_weights_optimizer_gradient_replies_and_samplers_all_come_back(server, t
         ours = service.create_training_client_from_state(
             client.call("save_weights", path="two").json()["path"]
         )
-        sdk.assert_same(sdk.probe(ours.result()), sdk.probe(resumed))
+        sdk.assert_same(sdk.trainer_logprobs(ours.result()), sdk.trainer_logprobs(resumed))
     assert client.call("forward_backward").content != pending
 
 
 def test_unfinished_training_resolves_and_an_unfinished_sample_is_to_be_sent_again(
     server, tmp_path
 ):
-    client = Client(server)
+    client = RawClient(server)
     sampler = client.publish()
     (tmp_path / "stall").touch()
     waiting = [
         client.send("forward_backward", tokens=[1, STALLS, 2]),
-        client.send("optim_step", adam_params=ADAM),
+        client.send("optim_step", adam_params=ADAM_JSON),
     ]
     waiting += [client.send("save_weights", path="late"), client.sample(sampler)]
     until((tmp_path / "stalled").exists)
@@ -229,7 +107,8 @@ def test_unfinished_training_resolves_and_an_unfinished_sample_is_to_be_sent_aga
 def test_a_replay_neither_redeems_a_failed_pass_nor_brings_back_a_deleted_checkpoint(
     server, tmp_path
 ):
-    client, rest = Client(server), tinker.RestClient(base_url=server.url)
+    client = RawClient(server)
+    rest = tinker.RestClient(base_url=server.url)
     rest.delete_checkpoint_from_tinker_path(
         client.call("save_weights", path="gone").json()["path"]
     ).result()
@@ -243,11 +122,12 @@ def test_a_replay_neither_redeems_a_failed_pass_nor_brings_back_a_deleted_checkp
 
 
 def test_a_damaged_log_is_kept_when_its_session_ends(server):
-    client = Client(server)
+    client = RawClient(server)
     client.call("forward_backward")
     server.kill()
     (log,) = server.data.glob("journal/**/0/log")
-    log.write_bytes(damaged := log.read_bytes().replace(b"base", b"bass", 1))
+    damaged = log.read_bytes().replace(b"base", b"bass", 1)
+    log.write_bytes(damaged)
     server.start()
     assert client.post(f"sessions/{client.session}/finish", reason={"type": "success"}).is_success
     until(
@@ -260,20 +140,20 @@ def test_a_damaged_log_is_kept_when_its_session_ends(server):
 def test_a_model_that_cannot_be_rebuilt_says_so_and_its_journal_is_kept_for_the_next_start(
     server, tmp_path
 ):
-    client = Client(server)
+    client = RawClient(server)
     client.call("forward_backward", tokens=[1, FAILS, 2])
     client.step()
     before = client.scores(client.publish())
     (tmp_path / "fail").touch()
     server.restart()
     assert "could not be rebuilt" in client.call("save_weights", path="wrong").json()["error"]
-    stop(server)
+    server.stop()
 
     tiny.model().save_pretrained(tmp_path / "other")
     server.model, own = str(tmp_path / "other"), server.model
     server.start()
     assert "is not served here" in client.call("save_weights", path="wrong").json()["error"]
-    stop(server)
+    server.stop()
 
     (tmp_path / "fail").unlink()
     server.model = own
@@ -283,15 +163,15 @@ def test_a_model_that_cannot_be_rebuilt_says_so_and_its_journal_is_kept_for_the_
 
 def test_a_base_model_may_move_between_starts_but_not_be_swapped(model_folder, tmp_path):
     base = shutil.copytree(model_folder, tmp_path / "base")
-    with Restartable(base, tmp_path) as server:
-        snapshotted = Client(server)
+    with RestartableServer(base, tmp_path) as server:
+        snapshotted = RawClient(server)
         snapshotted.call("forward_backward")
         snapshotted.step()
         path = snapshotted.call("save_weights_for_sampler", path="kept").json()["path"]
         before = snapshotted.scores(snapshotted.publish())
-        stop(server)
+        server.stop()
         server.start()
-        replayed = Client(server)
+        replayed = RawClient(server)
 
         def open_sampler():
             session = replayed.post("create_session").json()["session_id"]
@@ -319,7 +199,8 @@ def supervise(server):
             if not server.process.is_alive():
                 server.start(wait=False)
 
-    over, thread = threading.Event(), threading.Thread(target=watch, daemon=True)
+    over = threading.Event()
+    thread = threading.Thread(target=watch, daemon=True)
     thread.start()
     return lambda: (over.set(), thread.join())
 
@@ -362,10 +243,10 @@ def test_a_request_that_keeps_killing_the_server_fails_and_those_beside_it_do_no
 
 
 def test_a_full_disk_refuses_a_request_and_loses_nothing_that_was_accepted(server, tmp_path):
-    client = Client(server)
+    client = RawClient(server)
     client.call("forward_backward")
-    (tmp_path / "full").write_text("'command'")  # there is room for a short reply
-    refused = client.call("optim_step", adam_params=ADAM).json()["error"]
+    (tmp_path / "full").write_text("'command'")  # A short reply still fits.
+    refused = client.call("optim_step", adam_params=ADAM_JSON).json()["error"]
     assert refused == "the server could not record this request: No space left on device"
     (tmp_path / "full").unlink()
     server.restart()
@@ -375,7 +256,7 @@ def test_a_full_disk_refuses_a_request_and_loses_nothing_that_was_accepted(serve
 
 
 def test_a_save_that_failed_on_a_full_disk_does_not_come_back_over_a_later_one(server, tmp_path):
-    client = Client(server)
+    client = RawClient(server)
     (tmp_path / "fill").touch()
     assert (
         "No space left"
@@ -394,7 +275,8 @@ def test_a_save_that_failed_on_a_full_disk_does_not_come_back_over_a_later_one(s
 def test_a_load_counts_only_once_it_is_written_down_and_then_outlives_its_checkpoint(
     server, tmp_path
 ):
-    client, rest = Client(server), tinker.RestClient(base_url=server.url)
+    client = RawClient(server)
+    rest = tinker.RestClient(base_url=server.url)
     path = client.call("save_weights", path="start").json()["path"]
     fresh = client.scores(client.publish())
     client.call("forward_backward")
@@ -415,20 +297,21 @@ def test_a_load_counts_only_once_it_is_written_down_and_then_outlives_its_checkp
     assert client.scores(client.publish()) == fresh != trained
 
 
-def test_a_start_on_a_full_disk_waits_for_room(server, tmp_path):
-    client = Client(server)
+def test_a_start_on_a_full_disk_waits_for_space(server, tmp_path):
+    client = RawClient(server)
     client.call("forward_backward")
-    stop(server)
+    server.stop()
     (tmp_path / "full").write_text("scratch.partial")
     server.start()
-    stepped = client.send("optim_step", adam_params=ADAM)
+    stepped = client.send("optim_step", adam_params=ADAM_JSON)
     until(lambda: "waits for space" in server.log.read_text())
     (tmp_path / "full").unlink()
     assert client.result(stepped).json()["metrics"]["unclipped_grad_l2:mean"] > 0
 
 
 def test_a_save_that_keeps_killing_the_server_fails(server):
-    client, end_supervision = Client(server), supervise(server)
+    client = RawClient(server)
+    end_supervision = supervise(server)
     try:
         with contextlib.suppress(httpx.TransportError):
             client.send("save_weights", path="fatal")
@@ -439,10 +322,10 @@ def test_a_save_that_keeps_killing_the_server_fails(server):
 
 
 def test_a_hasty_stop_counts_against_nothing(server, tmp_path):
-    client = Client(server)
+    client = RawClient(server)
     (tmp_path / "stall").touch()
     client.send("forward_backward", tokens=[1, STALLS, 2])
-    client.send("optim_step", adam_params=ADAM)
+    client.send("optim_step", adam_params=ADAM_JSON)
     os.kill(server.process.pid, signal.SIGINT)
     until(lambda: "Finishing the work" in server.log.read_text())
     os.kill(server.process.pid, signal.SIGINT)
@@ -454,8 +337,8 @@ def test_a_hasty_stop_counts_against_nothing(server, tmp_path):
 
 
 def test_a_pass_past_a_limit_counts_as_failed_through_a_restart(model_folder, tmp_path):
-    with Restartable(model_folder, tmp_path, "--limit", "request_tokens=3") as server:
-        client = Client(server)
+    with RestartableServer(model_folder, tmp_path, "--limit", "request_tokens=3") as server:
+        client = RawClient(server)
         refused = client.send("forward_backward")
         server.restart()
         assert "request_tokens" in client.result(refused).json()["error"]
@@ -464,15 +347,17 @@ def test_a_pass_past_a_limit_counts_as_failed_through_a_restart(model_folder, tm
 
 
 def test_sigterm_finishes_what_was_accepted_and_puts_off_what_is_new(server, tmp_path):
-    client = Client(server)
+    client = RawClient(server)
     (tmp_path / "stall").touch()
     client.send("forward_backward", tokens=[1, STALLS, 2])
-    client.send("optim_step", adam_params=ADAM)
+    client.send("optim_step", adam_params=ADAM_JSON)
     saved = client.send("save_weights", path="last")
     server.process.terminate()
     until(lambda: "Finishing the work" in server.log.read_text())
     assert (
-        client.post("optim_step", model_id=client.model, seq_id=4, adam_params=ADAM).status_code
+        client.post(
+            "optim_step", model_id=client.model, seq_id=4, adam_params=ADAM_JSON
+        ).status_code
         == 503
     )
     (tmp_path / "stall").unlink()
@@ -488,7 +373,7 @@ def test_the_journal_is_trimmed_keeps_only_live_samplers_and_goes_with_its_sessi
     model_folder, tmp_path
 ):
     flags = ["--snapshot-interval-sec", "0.1", "--session-cleanup-interval-sec", "0.1"]
-    with Restartable(model_folder, tmp_path, *flags) as server:
+    with RestartableServer(model_folder, tmp_path, *flags) as server:
         with server.connect() as service:
             trainer = service.create_lora_training_client(server.model, rank=1).result()
             used, unused = (
@@ -497,37 +382,37 @@ def test_the_journal_is_trimmed_keeps_only_live_samplers_and_goes_with_its_sessi
             for index in range(MAX_SAMPLERS_PER_MODEL + 10):
                 trainer.save_weights_and_get_sampling_client().result()
                 if index % 100 == 0:
-                    sdk.probe_sampler(used)
+                    sdk.sampler_logprobs(used)
             until(lambda: not journalled_commands(server))
             until(
                 lambda: len(list(server.data.glob("journal/*/0/*/"))) == MAX_SAMPLERS_PER_MODEL + 1
             )
-            sdk.assert_same(sdk.probe_sampler(used), sdk.probe(trainer))
+            sdk.assert_same(sdk.sampler_logprobs(used), sdk.trainer_logprobs(trainer))
             with pytest.raises(tinker.RequestFailedError, match="this sampling client has expired"):
-                sdk.probe_sampler(unused)
+                sdk.sampler_logprobs(unused)
         until(lambda: not list(server.data.glob("journal/*/")))
 
-        abandoned = Client(server)
+        abandoned = RawClient(server)
         server.flags = [*flags, "--session-timeout-sec", "0.1", "--session-retention-sec", "0.3"]
         server.restart()
         until(lambda: not list(server.data.glob("journal/*/")))
         assert abandoned.post("session_heartbeat", session_id=abandoned.session).status_code == 410
 
 
-def slow_snapshots(_):
+def make_snapshots_seem_slow(_):
     from tinsmith.engine.journal import snapshots
 
     snapshots._INTERVAL_PER_COST = 10**9  # as if each took hours
 
 
 def test_a_model_whose_snapshots_are_costly_takes_them_less_often(model_folder, tmp_path):
-    with Restartable(
-        model_folder, tmp_path, "--snapshot-interval-sec", "0.01", sabotage=slow_snapshots
+    with RestartableServer(
+        model_folder, tmp_path, "--snapshot-interval-sec", "0.01", setup=make_snapshots_seem_slow
     ) as server:
-        costly = Client(server)
+        costly = RawClient(server)
         until(lambda: not journalled_commands(server))  # its first, which shows the cost
         costly.call("forward_backward")
-        Client(server)
+        RawClient(server)
         until(lambda: len(list(server.data.glob("journal/*/0/*/tinsmith.json"))) == 2)
         until(lambda: journalled_commands(server) < 2)
         assert journalled_commands(server) == 1

@@ -2,14 +2,14 @@
 
 import contextlib
 import itertools
-import sys
+import time
 from dataclasses import dataclass
 
 import httpx
 import pytest
 import tinker
 
-from tests import serving
+from tests.engine.journal.restarting import RestartableServer
 from tinsmith.store.keys import KeyStore
 
 LIMITS = {
@@ -25,23 +25,21 @@ LIMITS = {
     "queued_bytes": 300_000,
 }
 
-# The real command, with a device that stalls in an optimizer step while a file exists.
-STALLING = """
-import pathlib, sys, time
-from tinsmith.backends.torch import TorchBackend
-from tinsmith.cli import main
 
-gate, step = pathlib.Path(sys.argv.pop(1)), TorchBackend.step
+def stall_optimizer_steps(folder):
+    """Makes the server's optimizer steps wait while the file "gate" is in its data folder."""
+    from tinsmith.backends.torch.backend import TorchBackend
 
-def stalling_step(*arguments):
-    while gate.exists():
-        gate.with_suffix(".reached").touch()
-        time.sleep(0.02)
-    return step(*arguments)
+    gate = folder / "data" / "gate"
+    step = TorchBackend.step
 
-TorchBackend.step = stalling_step
-main()
-"""
+    def stalling_step(*arguments):
+        while gate.exists():
+            gate.with_suffix(".reached").touch()
+            time.sleep(0.02)
+        return step(*arguments)
+
+    TorchBackend.step = stalling_step
 
 
 @dataclass
@@ -61,14 +59,12 @@ class User:
 @pytest.fixture(scope="package")
 def server(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("keyed")
-    KeyStore(folder).create("operator")
+    KeyStore(folder / "data").create("operator")
     flags = [part for name, value in LIMITS.items() for part in ("--limit", f"{name}={value}")]
-    command = (sys.executable, "-c", STALLING, folder / "gate")
-    with serving.serve(model_folder, folder, *flags, command=command) as running:
+    with RestartableServer(model_folder, folder, *flags, setup=stall_optimizer_steps) as running:
         yield running
-        assert [
-            word for word in ("Traceback", "tml-", "eyJ") if word in running.log.read_text()
-        ] == []
+        log = running.log.read_text()
+        assert [word for word in ("Traceback", "tml-", "eyJ") if word in log] == []
 
 
 @pytest.fixture
@@ -76,18 +72,11 @@ def new_user(server, numbers=itertools.count()):  # noqa: B008
     def new(name=None):
         key, text = KeyStore(server.data).create(name or f"team-{next(numbers)}")
         service = stack.enter_context(tinker.ServiceClient(base_url=server.url, api_key=text))
+        rest = tinker.RestClient(base_url=server.url, api_key=text)
         http = stack.enter_context(
             httpx.Client(base_url=server.url, headers={"X-API-Key": text}, timeout=60)
         )
-        return User(
-            key.user,
-            key.id,
-            text,
-            service,
-            tinker.RestClient(base_url=server.url, api_key=text),
-            http,
-            server.model,
-        )
+        return User(key.user, key.id, text, service, rest, http, server.model)
 
     with contextlib.ExitStack() as stack:
         yield new

@@ -1,6 +1,4 @@
-"""The machine's other accounts get nothing from a server without keys, neither from its port nor
-from its files.
-"""
+"""A server without keys gives the machine's other accounts nothing, by its port or its files."""
 
 import asyncio
 import contextlib
@@ -18,7 +16,7 @@ import tinker
 
 from tests import needs
 from tests.dashboard.run_folders import dashboard
-from tests.engine.journal.restarting import Restartable
+from tests.engine.journal.restarting import RestartableServer
 from tests.server.sdk import train
 from tinsmith.store.keys import KeyStore
 from tinsmith.system import peer_accounts
@@ -116,7 +114,7 @@ def test_connections_that_arrive_together_share_one_listing(monkeypatch):
 
 
 def test_a_server_without_keys_serves_only_its_own_account(model_folder, tmp_path, as_nobody):
-    with Restartable(model_folder, tmp_path) as server, server.http() as http:
+    with RestartableServer(model_folder, tmp_path) as server, server.http() as http:
         with server.connect() as service:
             trainer = service.create_lora_training_client(server.model, rank=1).result()
             trainer.save_state("mine").result()
@@ -132,14 +130,14 @@ def test_a_server_without_keys_serves_only_its_own_account(model_folder, tmp_pat
             "/dashboard/data/runs",
             "/dashboard/files/main.js",
         ]
-        refusals = [as_nobody(server.url + route) for route in routes]
-        refusals.append(as_nobody(server.url + checkpoint, "-X", "DELETE"))
-        refusals.append(as_nobody(link.json()["url"]))
-        refusals.append(as_nobody(server.url + routes[0], key=token))
-        refusals.append(
+        responses = [as_nobody(server.url + route) for route in routes]
+        responses.append(as_nobody(server.url + checkpoint, "-X", "DELETE"))
+        responses.append(as_nobody(link.json()["url"]))
+        responses.append(as_nobody(server.url + routes[0], key=token))
+        responses.append(
             as_nobody(server.url + routes[0], "-H", f"X-Forwarded-For: 127.0.0.1:{own_port}")
         )
-        for status, body in refusals:
+        for status, body in responses:
             assert (status, "tinsmith keys create" in body) == (403, True)
         assert as_nobody(f"{server.url}/api/v1/healthz")[0] == 200
         assert [http.get(server.url + route).status_code for route in routes] == [200] * len(routes)
@@ -156,7 +154,7 @@ def hide_sockets(_):
 
 
 def test_a_client_that_cannot_be_traced_is_told_to_make_a_key(model_folder, tmp_path):
-    with Restartable(model_folder, tmp_path, sabotage=hide_sockets) as server:
+    with RestartableServer(model_folder, tmp_path, setup=hide_sockets) as server:
         with pytest.raises(
             tinker.PermissionDeniedError, match=r"could not be traced.*tinsmith keys create"
         ):
@@ -208,7 +206,7 @@ def test_new_files_and_those_of_an_earlier_release_are_private_in_open_folders(
         (root / "notes.txt").chmod(0o644)
         flags = [f"--checkpoints-base={root}", f"--database-url=sqlite:///{root}/other.db"]
     theirs = ["notes.txt"] if elsewhere else []
-    with Restartable(model_folder, tmp_path, *flags) as server, server.connect() as service:
+    with RestartableServer(model_folder, tmp_path, *flags) as server, server.connect() as service:
         trainer = service.create_lora_training_client(server.model, rank=1).result()
         train(trainer)
         path = trainer.save_state("mine").result().path

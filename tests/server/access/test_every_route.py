@@ -10,7 +10,7 @@ import tinker
 from fastapi.routing import iter_route_contexts
 from starlette.routing import Mount
 
-from tests.server.test_wire import pass_body
+from tests.engine.journal.raw_client import forward_backward_body
 from tinsmith.server.app import create_app
 from tinsmith.store.keys import KeyStore
 
@@ -67,8 +67,10 @@ def naming(ids, own, model):
 
     What destroys comes last.
     """
-    on_model, new_model = {"model_id": ids.run}, {"session_id": ids.session_id, "model_seq_id": 7}
-    load, new_sampler = {"optimizer": False}, {"sampling_session_seq_id": 7}
+    on_model = {"model_id": ids.run}
+    new_model = {"session_id": ids.session_id, "model_seq_id": 7}
+    load = {"optimizer": False}
+    new_sampler = {"sampling_session_seq_id": 7}
     futures = [{"request_id": f"{ids.sampler_id}:0"}, {"request_id": ids.loose_request}]
     chat = {"model": ids.path, "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
     return {
@@ -92,7 +94,7 @@ def naming(ids, own, model):
             {**new_model, "base_model": model, "lora_config": {"rank": 1}}
         ],
         f"POST {API}/get_info": [on_model],
-        f"POST {API}/forward_backward": [pass_body(ids.run, 50)],
+        f"POST {API}/forward_backward": [forward_backward_body(ids.run, 50)],
         f"POST {API}/optim_step": [{**on_model, "adam_params": {}}],
         **{
             f"POST {API}/save_weights{end}": [on_model] for end in ("", "_external", "_for_sampler")
@@ -161,7 +163,8 @@ def test_every_route_has_its_case_here(routes):
 
 
 def test_without_a_good_key_only_health_and_the_pages_files_answer(server, routes, new_user):
-    owner, leaver = new_user(), KeyStore(server.data).create("leaver")
+    owner = new_user()
+    leaver = KeyStore(server.data).create("leaver")
     ids = furnish(owner)
     token = httpx.post(f"{server.url}{API}/auth/token", headers={"X-API-Key": leaver[1]}).json()[
         "jwt"
@@ -190,8 +193,10 @@ def test_without_a_good_key_only_health_and_the_pages_files_answer(server, route
 
 
 def test_what_another_user_has_is_answered_exactly_as_what_does_not_exist(server, new_user):
-    owner, other = new_user(), new_user()
-    theirs, own = furnish(owner), furnish(other)
+    owner = new_user()
+    other = new_user()
+    theirs = furnish(owner)
+    own = furnish(other)
     made_up = Ids(str(uuid.uuid4()), "upload", theirs.loose_request.replace(owner.name, "nobody"))
 
     def answers(user, ids, own):

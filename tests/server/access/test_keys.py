@@ -10,7 +10,7 @@ import pytest
 import tinker
 
 from tests import serving
-from tests.server.sdk import assert_same, probe, sample, train
+from tests.server.sdk import assert_same, sample, train, trainer_logprobs
 from tinsmith import cli
 from tinsmith.core.errors import UserError
 from tinsmith.server import serve
@@ -36,7 +36,8 @@ def keys_command(monkeypatch, capsys, tmp_path):
 
 def test_a_key_is_shown_once_and_stored_hashed(keys_command, tmp_path):
     assert "no keys" in keys_command("list")
-    first, second = keys_command("create", "team-a"), keys_command("create", "team-b")
+    first = keys_command("create", "team-a")
+    second = keys_command("create", "team-b")
     assert "Key 1 of team-a is revoked" in keys_command("revoke", "1")
     rows = [line.split() for line in keys_command("list").splitlines()[1:]]
     assert [(row[0], row[1], row[-1] == "-") for row in rows] == [
@@ -62,7 +63,8 @@ def test_a_key_is_shown_once_and_stored_hashed(keys_command, tmp_path):
 )
 def test_a_running_server_that_loses_its_keys_lets_nobody_in(tmp_path, content, message):
     _, text = KeyStore(tmp_path).create("team-a")
-    access, file = Access(KeyStore(tmp_path), Signer(b"secret")), tmp_path / "keys.json"
+    access = Access(KeyStore(tmp_path), Signer(b"secret"))
+    file = tmp_path / "keys.json"
     assert access.authenticate(text).user == "team-a"
     file.write_text(content) if content else file.unlink()
     assert access.authenticate(text) is None
@@ -82,9 +84,21 @@ def test_a_signature_holds_only_for_its_claims_purpose_secret_and_lifetime():
         Signer(b"other").sign("download", {}, 60),
         "",
         "é.é",
+        "\ud800",
     ):
         assert signer.verify("download", text) is None
     assert signer.verify("download", signer.sign("download", {}, 0)) is None
+
+
+def test_a_token_and_an_id_from_an_earlier_release_still_hold():
+    signer = Signer(b"secret")
+    token = (
+        "eyJhbGciOiJIUzI1NiIsInR5cCI6IkpXVCJ9."
+        "eyJpZCI6ImEiLCJpYXQiOjE3MDAwMDAwMDAsImV4cCI6MTE3MDAwMDAwMDB9."
+        "5ze3vixfsJuX3u2qsenh8e5RYPDqci_PMT_Ys9qwnm8"
+    )
+    assert signer.verify("upload", token)["id"] == "a"
+    assert signer.id_for("ada", "key") == "cdec0d61-6f44-4604-ab1b-e229ac543419"
 
 
 def test_only_a_server_with_keys_may_listen_beyond_loopback():
@@ -126,13 +140,15 @@ def test_keys_take_over_from_a_keyless_server_and_outlive_a_crash(
             )
         keyless = token("tml-a")
 
-        key, local = keys_command("create", "team-a"), keys_command("create", "local")
+        key = keys_command("create", "team-a")
+        local = keys_command("create", "local")
         assert [status("tml-a"), status(keyless), status(key, Host="tinsmith.example")] == [
             401,
             401,
             200,
         ]
-        service, held = tinker.ServiceClient(base_url=first.url, api_key=key), token(key)
+        service = tinker.ServiceClient(base_url=first.url, api_key=key)
+        held = token(key)
         trainer, expected = (
             service.create_lora_training_client(first.model, rank=1, seed=0).result() for _ in "ab"
         )
@@ -146,7 +162,7 @@ def test_keys_take_over_from_a_keyless_server_and_outlive_a_crash(
     with serving.serve(model_folder, tmp_path, *flags):
         with service:
             train(trainer)
-            assert_same(probe(trainer), probe(expected))
+            assert_same(trainer_logprobs(trainer), trainer_logprobs(expected))
             assert len(sample(sampler).result().sequences) == 1
         assert (status(held), httpx.get(link).status_code) == (200, 200)
         assert httpx.get(first.url + route, headers={"X-API-Key": key}).status_code == 404
@@ -161,6 +177,8 @@ def test_keys_take_over_from_a_keyless_server_and_outlive_a_crash(
 
 
 def test_the_log_holds_no_key_password_or_path(tmp_path):
+    key = KeyStore(tmp_path / "other").create("a")[1]
+    token = Signer(b"").sign("token", {}, 1)
     script = f"""
 import logging
 from tinsmith.cli import log
@@ -172,7 +190,7 @@ log.hide_path({str(tmp_path)!r}, "data-dir")
 try:
     Keys(pathlib.Path({str(tmp_path)!r})).revoke(1)
 except Exception:
-    logging.exception("{KeyStore(tmp_path / "other").create("a")[1]} {Signer(b"").sign("token", {}, 1)}")
+    logging.exception("{key} {token}")
     logging.error("postgresql://team:hunter@2@127.0.0.1/db?password=hunter2")
 """
     text = subprocess.run(

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 
 import httpx
 import openai
@@ -13,9 +12,10 @@ import zstandard
 
 from benchmarks import load
 from tests import tiny
+from tests.engine.journal.raw_client import forward_backward_body
+from tests.engine.journal.restarting import until
 from tests.server.access.conftest import LIMITS
-from tests.server.sdk import PROBE, assert_same, datum, probe, sample, train
-from tests.server.test_wire import pass_body
+from tests.server.sdk import EXAMPLE_TOKENS, assert_same, datum, sample, train, trainer_logprobs
 from tinsmith.core.errors import HttpError
 from tinsmith.server.backlog import Backlog
 from tinsmith.server.middleware.admission import AdmissionMiddleware
@@ -28,25 +28,17 @@ def metric(user, name):
     return next((float(line.split()[-1]) for line in lines if line.startswith(name)), 0)
 
 
-def wait_until(condition):
-    for _ in range(3000):
-        if condition():
-            return
-        time.sleep(0.02)
-    raise AssertionError("it never happened")
-
-
 @contextlib.contextmanager
 def stalled(server, trainer):
     """Stops the device in one of the trainer's steps."""
     (server.data / "gate").touch()
     try:
         trainer.optim_step(tinker.AdamParams())
-        wait_until((server.data / "gate.reached").exists)
+        until((server.data / "gate.reached").exists)
         yield
     finally:
         (server.data / "gate").unlink()
-    probe(trainer)
+    trainer_logprobs(trainer)
     (server.data / "gate.reached").unlink()
 
 
@@ -74,7 +66,9 @@ def test_a_body_past_its_limit_is_refused_whether_declared_streamed_or_compresse
 
 
 def test_a_huge_body_costs_no_memory(server, new_user):
-    user, process, megabyte = new_user(), psutil.Process(server.process.pid), bytes(2**20)
+    user = new_user()
+    process = psutil.Process(server.process.pid)
+    megabyte = bytes(2**20)
     compressor = zstandard.ZstdCompressor(level=1).compressobj()
     bomb = b"".join(compressor.compress(megabyte) for _ in range(1000)) + compressor.flush()
     before = process.memory_info().rss
@@ -85,8 +79,9 @@ def test_a_huge_body_costs_no_memory(server, new_user):
 
 def test_a_compressed_pass_trains_as_a_plain_one_does(new_user):
     user = new_user()
-    plain, compressed = user.trainer(), user.trainer()
-    body = zstandard.compress(pass_body(compressed.model_id, 100))
+    plain = user.trainer()
+    compressed = user.trainer()
+    body = zstandard.compress(forward_backward_body(compressed.model_id, 100))
     for content, encoding, status in [
         (body[:-1], "zstd", 400),
         (b"junk", "zstd", 400),
@@ -99,15 +94,13 @@ def test_a_compressed_pass_trains_as_a_plain_one_does(new_user):
     user.http.post("/api/v1/forward_backward", content=body, headers=ZSTD).raise_for_status()
     compressed.optim_step(tinker.AdamParams(learning_rate=1e-2))
     train(plain)
-    assert_same(probe(compressed), probe(plain))
+    assert_same(trainer_logprobs(compressed), trainer_logprobs(plain))
 
 
 def test_a_request_past_a_limit_is_refused_by_the_limits_name(server, new_user):
     user = new_user()
-    trainer, sampler = (
-        user.trainer(rank=16),
-        user.service.create_sampling_client(base_model=server.model).result(),
-    )
+    trainer = user.trainer(rank=16)
+    sampler = user.service.create_sampling_client(base_model=server.model).result()
     image = tinker.types.ImageChunk(
         data=tiny.picture(0, (101, 100)), format="png", expected_tokens=7
     )
@@ -136,29 +129,33 @@ def test_a_request_past_a_limit_is_refused_by_the_limits_name(server, new_user):
             ("request_tokens", {"n": 16, "max_tokens": 250}),
         ]:
             with pytest.raises(openai.BadRequestError, match=f"limit on {name}"):
-                client.completions.create(model=server.model, prompt=[PROBE, PROBE], **options)
+                client.completions.create(
+                    model=server.model, prompt=[EXAMPLE_TOKENS, EXAMPLE_TOKENS], **options
+                )
     assert len(sample(sampler, count=32).result().sequences) == 32
     assert train(trainer)["unclipped_grad_l2:mean"] > 0
 
 
 def test_the_sdk_rides_out_a_full_queue_which_holds_up_no_other_user(server, new_user):
-    busy, other = new_user(), new_user()
-    trainer, expected = busy.trainer(), other.trainer()
+    busy = new_user()
+    other = new_user()
+    trainer = busy.trainer()
+    expected = other.trainer()
     samplers = [
         each.service.create_sampling_client(base_model=server.model).result()
         for each in (busy, other)
     ]
-    refusals = 'tinsmith_requests_total{route="none",status="429"}'
-    before = metric(other, refusals)
+    rejections = 'tinsmith_requests_total{route="none",status="429"}'
+    before = metric(other, rejections)
     with stalled(server, trainer):
         samples = [sample(samplers[0], count=16) for _ in range(7)]
         for _ in range(5):
             trainer.forward_backward([datum()], "cross_entropy")
             trainer.optim_step(tinker.AdamParams(learning_rate=1e-2))
-        wait_until(
+        until(
             lambda: (
                 metric(other, 'tinsmith_queued{kind="training"}') == 4
-                and metric(other, refusals) > before
+                and metric(other, rejections) > before
             )
         )
         assert metric(other, 'tinsmith_queued{kind="sampling"}') == 64
@@ -170,12 +167,12 @@ def test_the_sdk_rides_out_a_full_queue_which_holds_up_no_other_user(server, new
 
         samples.append(sample(samplers[1], count=16))
         expected.forward([datum()], "cross_entropy")
-        wait_until(lambda: metric(other, 'tinsmith_queued{kind="sampling"}') == 80)
-        wait_until(lambda: metric(other, 'tinsmith_queued{kind="training"}') == 5)
+        until(lambda: metric(other, 'tinsmith_queued{kind="sampling"}') == 80)
+        until(lambda: metric(other, 'tinsmith_queued{kind="training"}') == 5)
     assert [len(each.result().sequences) for each in samples] == [16] * 8
     train(expected, 5)
-    assert_same(probe(trainer), probe(expected))
-    wait_until(
+    assert_same(trainer_logprobs(trainer), trainer_logprobs(expected))
+    until(
         lambda: (
             not any(
                 metric(other, f'tinsmith_queued{{kind="{each}"}}')

@@ -6,8 +6,8 @@ import psutil
 import pytest
 import tinker
 
-from tests.engine.journal.restarting import Restartable, until
-from tests.engine.journal.test_recovery import Client
+from tests.engine.journal.raw_client import RawClient
+from tests.engine.journal.restarting import RestartableServer, until
 from tests.server import sdk
 from tinsmith.core.commands import RequestKey
 from tinsmith.core.errors import HttpError, NotFoundError
@@ -32,7 +32,9 @@ def small(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("memory")
     KeyStore(folder / "data").create("operator")
     flags = ["--limit", f"queued_bytes={QUEUED_BYTES}", "--limit", "queued_requests=8"]
-    with Restartable(model_folder, folder, *flags, sabotage=little_space_for_snapshots) as server:
+    with RestartableServer(
+        model_folder, folder, *flags, setup=little_space_for_snapshots
+    ) as server:
         yield server
 
 
@@ -45,7 +47,7 @@ def test_one_users_snapshots_never_expire_anothers(small):
     with small.connect() as quiet:
         trainer = quiet.create_lora_training_client(small.model, rank=4).result()
         older = trainer.save_weights_and_get_sampling_client().result()
-        expected = sdk.probe_sampler(older)
+        expected = sdk.sampler_logprobs(older)
         sdk.train(trainer)
         trainer.save_weights_and_get_sampling_client().result()
 
@@ -54,13 +56,13 @@ def test_one_users_snapshots_never_expire_anothers(small):
             trainer = busy.create_lora_training_client(small.model, rank=4).result()
             first, *_ = (trainer.save_weights_and_get_sampling_client().result() for _ in range(12))
             with pytest.raises(tinker.RequestFailedError, match="has expired"):
-                sdk.probe_sampler(first)
-        sdk.assert_same(sdk.probe_sampler(older), expected)
+                sdk.sampler_logprobs(first)
+        sdk.assert_same(sdk.sampler_logprobs(older), expected)
 
 
 def test_samples_that_are_not_fetched_count_until_they_are_and_memory_stays_flat(small):
     log_in(small, "hoarder")
-    client = Client(small)
+    client = RawClient(small)
     process = psutil.Process(small.process.pid)
     body = {
         "base_model": small.model,
@@ -89,7 +91,7 @@ def test_samples_that_are_not_fetched_count_until_they_are_and_memory_stays_flat
 
 def test_training_replies_that_are_not_fetched_count_until_they_are(small):
     log_in(small, "forgetful")
-    client = Client(small)
+    client = RawClient(small)
     unread = [client.send("forward_backward") for _ in range(8)]
     step = {"model_id": client.model, "seq_id": 9, "adam_params": {}}
     assert client.post("optim_step", **step).status_code == 429

@@ -6,7 +6,7 @@ import pytest
 import tinker
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.server.sdk import assert_same, probe, probe_sampler, sample, train
+from tests.server.sdk import assert_same, sample, sampler_logprobs, train, trainer_logprobs
 from tinsmith.store.keys import KeyStore
 
 
@@ -16,19 +16,22 @@ def found(user, **owner):
 
 
 def test_a_published_checkpoint_can_be_read_but_not_changed_by_others(new_user):
-    owner, other = new_user(), new_user()
+    owner = new_user()
+    other = new_user()
     trainer = owner.trainer()
     train(trainer, 2)
     path, private = (trainer.save_state(name).result().path for name in ("shared", "private"))
     owner.rest.publish_checkpoint_from_tinker_path(path).result()
 
     assert_same(
-        probe_sampler(other.service.create_sampling_client(model_path=path).result()),
-        probe(trainer),
+        sampler_logprobs(other.service.create_sampling_client(model_path=path).result()),
+        trainer_logprobs(trainer),
     )
     assert_same(
-        probe(other.service.create_training_client_from_state_with_optimizer(path).result()),
-        probe(trainer),
+        trainer_logprobs(
+            other.service.create_training_client_from_state_with_optimizer(path).result()
+        ),
+        trainer_logprobs(trainer),
     )
     copy = other.rest.copy_weights(path, destination_project_id="mine").result()
     route = f"/api/v1/training_runs/{trainer.model_id}/checkpoints/weights/shared"
@@ -74,8 +77,10 @@ def test_a_key_belongs_to_its_user_and_its_links_end_with_it(server, new_user):
 
 
 def test_a_weights_access_token_lends_one_checkpoint_and_is_never_stored(server, new_user):
-    lender, borrower = new_user(), new_user()
-    theirs, mine = lender.trainer(), borrower.trainer()
+    lender = new_user()
+    borrower = new_user()
+    theirs = lender.trainer()
+    mine = borrower.trainer()
     train(theirs)
     body = {
         "path": theirs.save_state("lent").result().path,
@@ -90,7 +95,7 @@ def test_a_weights_access_token_lends_one_checkpoint_and_is_never_stored(server,
     assert load(weights_access_token=borrower.key).status_code == 404
     assert load(weights_access_token=lender.key, model_id=theirs.model_id).status_code == 404
     load(weights_access_token=lender.key).raise_for_status()
-    assert_same(probe(mine), probe(theirs))
+    assert_same(trainer_logprobs(mine), trainer_logprobs(theirs))
     assert [
         file
         for file in server.data.rglob("*")
@@ -99,7 +104,8 @@ def test_a_weights_access_token_lends_one_checkpoint_and_is_never_stored(server,
 
 
 def test_one_idempotency_key_gives_two_users_different_things(new_user):
-    users, headers = [new_user(), new_user()], {"X-Idempotency-Key": "same"}
+    users = [new_user(), new_user()]
+    headers = {"X-Idempotency-Key": "same"}
     path = users[0].trainer().save_state("shared").result().path
     users[0].rest.publish_checkpoint_from_tinker_path(path).result()
     for route, body in [("create_session", {}), ("copy_weights", {"source_path": path})]:
@@ -112,7 +118,8 @@ def test_one_idempotency_key_gives_two_users_different_things(new_user):
 
 
 def test_a_prompt_is_found_in_the_cache_only_by_the_user_who_sent_it(server, new_user):
-    first, second = new_user(), new_user()
+    first = new_user()
+    second = new_user()
     prompt = list(range(10, 50))
 
     def through_tinker(user):
@@ -145,7 +152,7 @@ def test_metrics_count_the_work_and_name_no_user_or_id(server, new_user):
 
     trainer, (_, before) = user.trainer(), read()
     train(trainer, 2)
-    probe(trainer)
+    trainer_logprobs(trainer)
     sample(
         trainer.save_weights_and_get_sampling_client().result(), count=3, max_tokens=5, stop=[]
     ).result()

@@ -65,7 +65,7 @@ class Journal:
             await self._write(session_id, self._folder.session(session_id).touch)
 
     def accept(self, command: Command) -> Awaitable[EncodedReply]:
-        """Gives a command to its model's journal, which is made if the command creates the model."""
+        """Gives a command to its model's journal, which is new if the command creates it."""
         model_id = command.model_id
         if model_id in self._damaged_models:
             return resolved(self._damaged_models[model_id])

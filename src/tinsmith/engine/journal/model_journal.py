@@ -41,7 +41,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _LogEntry:
     """A command at its place in the log."""
 
     index: int
@@ -109,7 +109,7 @@ class ModelJournal:
         self.last_index += 1
         append = functools.partial(self._log.add_command, self.last_index, command)
         self._last_append = spawn(self._write(append))
-        return self._process(_Entry(self.last_index, command, appending=self._last_append))
+        return self._process(_LogEntry(self.last_index, command, appending=self._last_append))
 
     def replay(self, contents: ModelLogContents) -> ModelReplay:
         """Starts to rebuild the model from its snapshot and the commands since."""
@@ -126,7 +126,7 @@ class ModelJournal:
         unanswered: list[tuple[RequestKey, Awaitable[EncodedReply]]] = []
         for index, command in contents.commands.items():
             recorded_reply = _take_recorded_reply(contents, index)
-            reply = self._process(_Entry(index, command, recorded_reply=recorded_reply))
+            reply = self._process(_LogEntry(index, command, recorded_reply=recorded_reply))
             if recorded_reply is None:
                 unanswered.append((command.key, reply))
             else:
@@ -197,7 +197,7 @@ class ModelJournal:
         self._snapshot_timer.reset()
         return is_saved
 
-    def _process(self, entry: _Entry) -> asyncio.Future[EncodedReply]:
+    def _process(self, entry: _LogEntry) -> asyncio.Future[EncodedReply]:
         """Puts a command in line to be submitted, and returns its reply."""
         self.last_effect = entry.command.effect
         submission = spawn(self._submit(entry, previous=self._last_submission))
@@ -210,7 +210,7 @@ class ModelJournal:
         return spawn(reply())
 
     async def _submit(
-        self, entry: _Entry, previous: asyncio.Future[Any] | None
+        self, entry: _LogEntry, previous: asyncio.Future[Any] | None
     ) -> Awaitable[EncodedReply]:
         """Gives a command to the engine, and returns its reply once the next command may follow.
 
@@ -241,7 +241,7 @@ class ModelJournal:
             await advancing
         return completion
 
-    async def _start_or_skip(self, entry: _Entry) -> _Execution:
+    async def _start_or_skip(self, entry: _LogEntry) -> _Execution:
         """Starts a command once it is on disk, unless it must not run or need not."""
         command = entry.command
         recorded = entry.recorded_reply
@@ -264,7 +264,7 @@ class ModelJournal:
             return _Execution(resolved(error_reply(str(error), "user")))
         return _Execution(self._context.start_command(command), release)
 
-    async def _complete(self, entry: _Entry, execution: _Execution) -> EncodedReply:
+    async def _complete(self, entry: _LogEntry, execution: _Execution) -> EncodedReply:
         """Waits for a command's reply, logs it, and returns what the client is to get."""
         reply = await execution.reply
         if not is_error_reply(reply):
@@ -277,7 +277,7 @@ class ModelJournal:
             await self._log_reply(entry, reply)
         return reply
 
-    def _note_step_or_save(self, entry: _Entry) -> None:
+    def _note_step_or_save(self, entry: _LogEntry) -> None:
         if entry.command.kind == "optim_step":
             self._last_step_index = max(self._last_step_index, entry.index)
         elif entry.command.kind in ("save_weights", "load_weights"):
@@ -285,7 +285,7 @@ class ModelJournal:
         elif entry.command.effect == "save":
             self._last_weights_save_index = max(self._last_weights_save_index, entry.index)
 
-    async def _log_reply(self, entry: _Entry, reply: EncodedReply) -> None:
+    async def _log_reply(self, entry: _LogEntry, reply: EncodedReply) -> None:
         key = entry.command.key
         # A replay would give a success again, so that need not be flushed. A failure might not
         # come again, and a save must not be made twice.
@@ -299,7 +299,7 @@ class ModelJournal:
 
     def _enqueue_advance(
         self,
-        entry: _Entry,
+        entry: _LogEntry,
         execution: _Execution,
         completion: asyncio.Future[EncodedReply],
         *,
@@ -327,7 +327,7 @@ class ModelJournal:
             return asyncio.ensure_future(advance(None))
         return asyncio.ensure_future(engine.enqueue(self._model_id, advance))
 
-    def _advance_position(self, entry: _Entry) -> None:
+    def _advance_position(self, entry: _LogEntry) -> None:
         key = entry.command.key
         last_number = self._position.last_number
         # The command that creates the model is numbered in another scope: its session's.
@@ -338,7 +338,7 @@ class ModelJournal:
         )
         self._snapshot_timer.start()
 
-    async def _confirm_load(self, entry: _Entry, reply: EncodedReply) -> EncodedReply:
+    async def _confirm_load(self, entry: _LogEntry, reply: EncodedReply) -> EncodedReply:
         """Returns a load's reply once a snapshot has its result, or an error if that failed.
 
         A load cannot be left to a replay, because its checkpoint may change or go before then.

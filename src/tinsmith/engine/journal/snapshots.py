@@ -29,7 +29,7 @@ _RETRY_SECONDS = 1.0
 
 
 class SnapshotTimer:
-    """Says when a model is due for a snapshot: one interval after its first command since the last."""
+    """Says when a snapshot is due: one interval after the first command that none holds."""
 
     def __init__(self, min_interval: float, on_due: Callable[[], None]) -> None:
         self.is_due = False

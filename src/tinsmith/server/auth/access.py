@@ -49,7 +49,7 @@ class Access:
         return None if self.keys.required else Caller(LOCAL_USER)
 
     def issue(self, purpose: Purpose, caller: Caller, seconds: int, **claims: Any) -> str:
-        """Returns a signed token, which lasts for `seconds` or until the caller's key is revoked."""
+        """Returns a signed token that lasts for `seconds`, unless the caller's key is revoked."""
         return self.signer.sign(purpose, {**claims, "key": caller.key_digest}, seconds)
 
     def verify(self, purpose: Purpose, token: str) -> Grant | None:

@@ -27,7 +27,7 @@ class Signer:
         """Returns a JWT of the claims, which expires after `seconds`."""
         now = int(time.time())
         payload = {**claims, "iat": now, "exp": now + seconds}
-        return jwt.encode(payload, self._key_for(purpose), _ALGORITHM)
+        return jwt.encode(payload, self._jwt_key(purpose), _ALGORITHM)
 
     def verify(self, purpose: Purpose, token: str) -> dict[str, Any] | None:
         """Returns a token's claims, or None if it is forged, expired or for another purpose."""
@@ -37,7 +37,7 @@ class Signer:
             # The time of issue is not checked, so that setting the clock back locks nobody out.
             return jwt.decode(
                 token,
-                self._key_for(purpose),
+                self._jwt_key(purpose),
                 algorithms=[_ALGORITHM],
                 options={"require": ["exp"], "verify_iat": False},
             )
@@ -48,8 +48,12 @@ class Signer:
         """Returns an id that nobody can guess. Only the same user and key get it again."""
         if not idempotency_key:
             return str(uuid.uuid4())
-        digest = hmac.digest(self._key_for("id"), f"{user}:{idempotency_key}".encode(), "sha256")
+        message = f"{user}:{idempotency_key}".encode()
+        digest = hmac.digest(self._secret_for("id"), message, "sha256")
         return str(uuid.UUID(bytes=digest[:16], version=4))
 
-    def _key_for(self, purpose: str) -> bytes:
+    def _jwt_key(self, purpose: Purpose) -> jwt.Key:
+        return jwt.Key.from_secret(self._secret_for(purpose), _ALGORITHM)
+
+    def _secret_for(self, purpose: str) -> bytes:
         return hmac.digest(self._secret, purpose.encode(), "sha256")

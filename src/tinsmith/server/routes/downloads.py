@@ -20,14 +20,14 @@ ARCHIVE_NAME = "checkpoint.tar"
 
 
 @dataclass(frozen=True)
-class _Part:
+class _DownloadPart:
     """A stretch of a download."""
 
     content: bytes | str  # The bytes themselves, or the name of one of the checkpoint's files.
     size: int
 
     @classmethod
-    def of_bytes(cls, content: bytes) -> "_Part":
+    def of_bytes(cls, content: bytes) -> "_DownloadPart":
         return cls(content, len(content))
 
 
@@ -59,7 +59,7 @@ class DownloadResponse(Response):
                 parts = _archive_parts(sizes, checkpoint.created_at)
                 media_type = "application/x-tar"
             elif self._name in sizes:
-                parts = [_Part(self._name, sizes[self._name])]
+                parts = [_DownloadPart(self._name, sizes[self._name])]
                 media_type = "application/octet-stream"
             else:
                 raise NotFoundError(f"checkpoint {checkpoint.path} has no file {self._name!r}")
@@ -69,7 +69,7 @@ class DownloadResponse(Response):
     def _range_response(
         self,
         checkpoint: CheckpointRecord,
-        parts: list[_Part],
+        parts: list[_DownloadPart],
         media_type: str,
         request_headers: Headers,
     ) -> Response:
@@ -90,7 +90,7 @@ class DownloadResponse(Response):
         return StreamingResponse(chunks, 206 if byte_range else 200, headers, media_type)
 
     async def _read_range(
-        self, checkpoint: CheckpointRecord, parts: list[_Part], start: int, end: int
+        self, checkpoint: CheckpointRecord, parts: list[_DownloadPart], start: int, end: int
     ) -> AsyncIterator[bytes]:
         """Yields the bytes from `start` to `end` of the parts laid end to end."""
         part_offset = 0
@@ -123,19 +123,19 @@ def _parse_range(header: str, size: int) -> tuple[int, int] | None:
     return None
 
 
-def _archive_parts(sizes: Mapping[str, int], created_at: float) -> list[_Part]:
+def _archive_parts(sizes: Mapping[str, int], created_at: float) -> list[_DownloadPart]:
     """Lays out a tar that is never whole in memory or on disk, but whose length is known."""
 
-    def header(name: str, size: int) -> _Part:
+    def header(name: str, size: int) -> _DownloadPart:
         member = tarfile.TarInfo(name)
         member.size = size
         member.mtime = int(created_at)
-        return _Part.of_bytes(member.tobuf())
+        return _DownloadPart.of_bytes(member.tobuf())
 
     parts = []
     for name, size in sizes.items():
         padding = bytes(-size % tarfile.BLOCKSIZE)
-        parts += [header(name, size), _Part(name, size), _Part.of_bytes(padding)]
+        parts += [header(name, size), _DownloadPart(name, size), _DownloadPart.of_bytes(padding)]
     parts.append(header("checkpoint_complete", 0))  # Tinker's own archives end with this marker.
-    parts.append(_Part.of_bytes(bytes(2 * tarfile.BLOCKSIZE)))
+    parts.append(_DownloadPart.of_bytes(bytes(2 * tarfile.BLOCKSIZE)))
     return parts

@@ -42,6 +42,7 @@ def sampling_routes(state: ServerState) -> APIRouter:
     async def asample(
         body: schemas.Asample, caller: CurrentCaller, reservation: CurrentReservation
     ) -> Any:
+        """Starts a sample, unless this is a retry, and returns the id to poll for."""
         if body.sampling_session_id:
             key = RequestKey(body.sampling_session_id, body.seq_id)
         else:

@@ -60,6 +60,7 @@ def training_routes(state: ServerState) -> APIRouter:
     async def forward_backward(
         request: Request, caller: CurrentCaller, reservation: CurrentReservation
     ) -> Any:
+        """Accepts a batch in protobuf. The SDK's `forward` comes here too, as `forward_only`."""
         content = await request.body()
         batch = parse_forward_backward(content)
         await check_owned(state.store, caller.user, "model", batch.model_id)

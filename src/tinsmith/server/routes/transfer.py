@@ -51,6 +51,7 @@ def transfer_routes(state: ServerState) -> APIRouter:
     async def start_upload(
         body: schemas.StartUpload, request: Request, caller: CurrentCaller
     ) -> Any:
+        """Starts an upload, and returns a link for each of the adapter's files."""
         # A seed would only choose initial weights, which the uploaded files replace.
         declared = ModelSpec(**body.lora_config.model_dump(exclude={"seed"}))
         access.limits.check("rank", "rank", declared.rank)

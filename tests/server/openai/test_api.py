@@ -1,6 +1,4 @@
-"""The official client against a real server, with adapters that have learned their replies by
-heart.
-"""
+"""The official client against a real server, with adapters that have memorized their replies."""
 
 import base64
 import io
@@ -15,7 +13,7 @@ import transformers
 
 from tests import reference, serving, tiny
 from tests.chat.vocabularies import HERMES, XML, byte_level, sentence_piece
-from tests.server.sdk import PROBE, assert_same, datum, sample
+from tests.server.sdk import EXAMPLE_TOKENS, assert_same, datum, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls `completions`
 
@@ -73,10 +71,10 @@ def client(server):
         yield client
 
 
-def teach(server, model, lessons):
-    """The path of an adapter that answers each prompt with its reply, and then ends its turn."""
+def overfit(server, model, examples):
+    """Returns the path of an adapter that answers each prompt with its reply, and then ends its turn."""
     data = []
-    for prompt, text in lessons:
+    for prompt, text in examples:
         reply = TOKENIZER.encode(f"{text}<|over|>")
         data.append(datum(prompt + reply, weights=[0.0] * (len(prompt) - 1) + [1.0] * len(reply)))
     with server.connect() as service:
@@ -85,27 +83,25 @@ def teach(server, model, lessons):
             for _ in range(10):
                 scores = trainer.forward_backward(data, "cross_entropy")
                 trainer.optim_step(tinker.AdamParams(learning_rate=5e-3, grad_clip_norm=1))
-            outputs = zip(scores.result().loss_fn_outputs, lessons, strict=True)
-            if (
-                min(
-                    out["logprobs"].to_numpy()[len(prompt) - 1 :].min()
-                    for out, (prompt, _) in outputs
-                )
-                > -0.1
-            ):
-                return trainer.save_weights_for_sampler("taught").result().path
+            outputs = zip(scores.result().loss_fn_outputs, examples, strict=True)
+            worst_logprobs = [
+                output["logprobs"].to_numpy()[len(prompt) - 1 :].min()
+                for output, (prompt, _) in outputs
+            ]
+            if min(worst_logprobs) > -0.1:
+                return trainer.save_weights_for_sampler("adapter").result().path
     pytest.fail("the adapter did not learn its replies")
 
 
 @pytest.fixture(scope="module")
-def taught(server, models):
+def adapter(server, models):
     call = {"function": {"name": "f", "arguments": {"n": 1}}}
     history = [
         *ask("B"),
         {"role": "assistant", "content": "So.", "tool_calls": [call]},
         {"role": "tool", "content": "7"},
     ]
-    lessons = [
+    examples = [
         (prompt_of(ask("A")), PROSE),
         (prompt_of(ask("B"), tools=TOOLS), "So.\n" + "\n".join(JSON_CALLS)),
         (prompt_of(history, tools=TOOLS), "Seven"),
@@ -119,7 +115,7 @@ def taught(server, models):
             ' {"n": 3}}',
         ),
     ]
-    return teach(server, models["json"], lessons)
+    return overfit(server, models["json"], examples)
 
 
 def summary(choice):
@@ -157,7 +153,7 @@ def chat(client, model, messages, **options):
 
 
 def complete(client, model, prompt, **options):
-    """Likewise."""
+    """Asks twice, and checks that the stream's chunks add up to the whole reply."""
     options = {"model": model, "prompt": prompt, "temperature": 0} | options
     whole = client.completions.create(**options)
     chunks = [chunk.choices[0] for chunk in client.completions.create(**options, stream=True)]
@@ -174,23 +170,24 @@ def complete(client, model, prompt, **options):
     return whole
 
 
-def test_an_adapter_is_applied_on_all_three_routes(server, client, taught):
-    prompt, learned = prompt_of(ask("A")), TOKENIZER.encode(f"{PROSE}<|over|>")
+def test_an_adapter_is_applied_on_all_three_routes(server, client, adapter):
+    prompt = prompt_of(ask("A"))
+    learned = TOKENIZER.encode(f"{PROSE}<|over|>")
     options = {"max_tokens": len(learned), "extra_body": {"return_token_ids": True}}
     with server.connect() as service:
-        sampler = service.create_sampling_client(model_path=taught).result()
+        sampler = service.create_sampling_client(model_path=adapter).result()
         (sequence,) = (
             sample(sampler, prompt, max_tokens=len(learned), temperature=0).result().sequences
         )
-    (chatted,) = chat(client, taught, ask("A"), **options).choices
-    (completed,) = complete(client, taught, prompt, **options).choices
+    (chatted,) = chat(client, adapter, ask("A"), **options).choices
+    (completed,) = complete(client, adapter, prompt, **options).choices
     assert sequence.tokens == chatted.token_ids == completed.token_ids == learned
     assert chatted.prompt_token_ids == prompt
     assert chat(client, server.model, ask("A"), **options).choices[0].token_ids != learned
 
 
 @pytest.mark.parametrize(
-    ("options", "content", "finish", "drawn"),
+    ("options", "content", "finish", "sampled"),
     [
         ({}, PROSE, "stop", f"{PROSE}<|over|>"),
         ({"stop": ".."}, "Ok 日本", "stop", "Ok 日本..."),
@@ -210,10 +207,10 @@ def test_an_adapter_is_applied_on_all_three_routes(server, client, taught):
         ),
     ],
 )
-def test_every_way_in_which_a_turn_ends(client, taught, options, content, finish, drawn):
-    reply = chat(client, taught, ask("A"), **options)
+def test_every_way_in_which_a_turn_ends(client, adapter, options, content, finish, sampled):
+    reply = chat(client, adapter, ask("A"), **options)
     assert summary(reply.choices[0]) == (content, None, [], finish)
-    counts = len(prompt_of(ask("A"))), len(TOKENIZER.encode(drawn))
+    counts = len(prompt_of(ask("A"))), len(TOKENIZER.encode(sampled))
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == counts
 
 
@@ -226,15 +223,8 @@ def test_a_seed_gives_distinct_choices_and_the_same_ones_streamed(server, client
         "logprobs": True,
         "stop": ["an", "z"],
     }
-    assert (
-        len(
-            {
-                choice.message.content
-                for choice in chat(client, server.model, ask("Hi"), **options).choices
-            }
-        )
-        == 4
-    )
+    choices = chat(client, server.model, ask("Hi"), **options).choices
+    assert len({choice.message.content for choice in choices}) == 4
 
 
 @pytest.mark.parametrize("options", [{"top_p": 0}, {"extra_body": {"top_k": 1}}, {"top_p": 1e-6}])
@@ -252,7 +242,8 @@ def test_chat_logprobs_are_the_models_own(server, client):
     (choice,) = chat(
         client, server.model, ask("Hi"), temperature=0.5, seed=1, max_tokens=6, **options
     ).choices
-    prompt, entries = prompt_of(ask("Hi")), choice.logprobs.content
+    prompt = prompt_of(ask("Hi"))
+    entries = choice.logprobs.content
     expected = reference.distribution(tiny.model(), prompt + choice.token_ids).detach()[
         len(prompt) - 1 : -1
     ]
@@ -262,17 +253,19 @@ def test_chat_logprobs_are_the_models_own(server, client):
     )
 
 
-def test_the_bytes_of_the_tokens_spell_the_reply(client, taught):
-    entries = chat(client, taught, ask("A"), logprobs=True).choices[0].logprobs.content
+def test_the_bytes_of_the_tokens_spell_the_reply(client, adapter):
+    entries = chat(client, adapter, ask("A"), logprobs=True).choices[0].logprobs.content
     assert b"".join(bytes(entry.bytes) for entry in entries).decode() == f"{PROSE}<|over|>"
     assert [entry.token for entry in entries[:4]] == ["O", "k", " ", "bytes:\\xe6"]
 
 
 @pytest.mark.parametrize("max_tokens", [0, 2])
 def test_echo_scores_the_prompt(server, client, max_tokens):
-    text, options = "an é!", {"echo": True, "logprobs": 2, "extra_body": {"return_token_ids": True}}
+    text = "an é!"
+    options = {"echo": True, "logprobs": 2, "extra_body": {"return_token_ids": True}}
     (choice,) = complete(client, server.model, text, max_tokens=max_tokens, **options).choices
-    tokens, scores = TOKENIZER.encode(text) + choice.token_ids, choice.logprobs
+    tokens = TOKENIZER.encode(text) + choice.token_ids
+    scores = choice.logprobs
     expected = reference.distribution(tiny.model(), tokens).detach()[:-1]
     assert (choice.text, len(choice.token_ids)) == (TOKENIZER.decode(tokens), max_tokens)
     assert scores.token_logprobs[0] is scores.top_logprobs[0] is None
@@ -302,49 +295,52 @@ def test_a_batch_of_prompts_gives_each_its_own_choices_in_order(server, client):
     }
     alone = [
         choice.text
-        for each in ("Hi", PROBE)
+        for each in ("Hi", EXAMPLE_TOKENS)
         for choice in complete(client, server.model, each, **options).choices
     ]
-    batch = complete(client, server.model, [TOKENIZER.encode("Hi"), PROBE], **options)
+    batch = complete(client, server.model, [TOKENIZER.encode("Hi"), EXAMPLE_TOKENS], **options)
     assert [(choice.index, choice.text) for choice in batch.choices] == list(enumerate(alone))
-    assert (batch.usage.prompt_tokens, batch.usage.completion_tokens) == (2 + len(PROBE), 4 * 16)
+    assert (batch.usage.prompt_tokens, batch.usage.completion_tokens) == (
+        2 + len(EXAMPLE_TOKENS),
+        4 * 16,
+    )
 
 
-def test_calls_are_parsed_and_their_results_answered(client, taught):
-    (choice,) = chat(client, taught, ask("B"), tools=TOOLS).choices
+def test_calls_are_parsed_and_their_results_answered(client, adapter):
+    (choice,) = chat(client, adapter, ask("B"), tools=TOOLS).choices
     assert summary(choice) == ("So.", None, [("f", {"n": 1}), ("f", {"n": 2})], "tool_calls")
     assert len({call.id for call in choice.message.tool_calls}) == 2
 
-    (choice,) = chat(client, taught, ask("B"), tools=TOOLS, parallel_tool_calls=False).choices
+    (choice,) = chat(client, adapter, ask("B"), tools=TOOLS, parallel_tool_calls=False).choices
     (call,) = choice.message.tool_calls
     result = {"role": "tool", "tool_call_id": call.id, "content": [{"type": "text", "text": "7"}]}
     for sent_back in (choice.message, choice.message.model_dump()):
-        reply = chat(client, taught, [*ask("B"), sent_back, result], tools=TOOLS)
+        reply = chat(client, adapter, [*ask("B"), sent_back, result], tools=TOOLS)
         assert summary(reply.choices[0]) == ("Seven", None, [], "stop")
 
 
 def test_xml_calls_are_typed_by_the_schema(server, models, client):
-    path = teach(server, models["xml"], [(prompt_of(ask("B"), XML, tools=TOOLS), XML_CALL)])
+    path = overfit(server, models["xml"], [(prompt_of(ask("B"), XML, tools=TOOLS), XML_CALL)])
     (choice,) = chat(client, path, ask("B"), tools=TOOLS).choices
     assert summary(choice) == (None, None, [("f", {"n": 1, "s": "2"})], "tool_calls")
     assert choice.message.content is None
 
 
-def test_a_malformed_call_and_one_cut_short_come_back_as_content(client, taught):
-    assert summary(chat(client, taught, ask("C"), tools=TOOLS).choices[0]) == (
+def test_a_malformed_call_and_one_cut_short_come_back_as_content(client, adapter):
+    assert summary(chat(client, adapter, ask("C"), tools=TOOLS).choices[0]) == (
         BROKEN,
         None,
         [],
         "stop",
     )
-    cut = chat(client, taught, ask("B"), tools=TOOLS, max_tokens=9)
+    cut = chat(client, adapter, ask("B"), tools=TOOLS, max_tokens=9)
     assert summary(cut.choices[0]) == ('So.\n<tool_call>\n{"n', None, [], "length")
 
 
-def test_tool_choice(client, taught):
+def test_tool_choice(client, adapter):
     def choose(question, choice):
         return summary(
-            chat(client, taught, ask(question), tools=TOOLS, tool_choice=choice).choices[0]
+            chat(client, adapter, ask(question), tools=TOOLS, tool_choice=choice).choices[0]
         )
 
     assert choose("F", "auto") == ("Text", None, [], "stop")
@@ -357,9 +353,9 @@ def test_tool_choice(client, taught):
     assert choose("A", "none") == (PROSE, None, [], "stop")
 
 
-def test_reasoning_is_set_apart_whether_the_model_or_the_template_opens_it(client, taught):
-    assert summary(chat(client, taught, ask("D")).choices[0]) == ("Yes", "Hm", [], "stop")
-    reply = chat(client, taught, ask("E"), extra_body={"chat_template_kwargs": {"ponder": True}})
+def test_reasoning_is_set_apart_whether_the_model_or_the_template_opens_it(client, adapter):
+    assert summary(chat(client, adapter, ask("D")).choices[0]) == ("Yes", "Hm", [], "stop")
+    reply = chat(client, adapter, ask("E"), extra_body={"chat_template_kwargs": {"ponder": True}})
     assert summary(reply.choices[0]) == ("No", "Well", [], "stop")
 
 
@@ -386,7 +382,7 @@ def test_reasoning_effort_reaches_a_template_that_can_use_it(models, client):
         prompt("xml", "high")
 
 
-def test_options_that_ask_for_nothing_are_accepted(client, taught):
+def test_options_that_ask_for_nothing_are_accepted(client, adapter):
     neutral = {
         "presence_penalty": 0,
         "frequency_penalty": 0.0,
@@ -401,16 +397,16 @@ def test_options_that_ask_for_nothing_are_accepted(client, taught):
         "n": None,
         "response_format": {"type": "text"},
     }
-    assert chat(client, taught, ask("A"), **neutral, **empty).choices[0].message.content == PROSE
+    assert chat(client, adapter, ask("A"), **neutral, **empty).choices[0].message.content == PROSE
 
 
-def test_models(models, client, taught):
+def test_models(models, client, adapter):
     assert [model.id for model in client.models.list()] == list(models.values())
-    assert [client.models.retrieve(name).id for name in (models["xml"], taught)] == [
+    assert [client.models.retrieve(name).id for name in (models["xml"], adapter)] == [
         models["xml"],
-        taught,
+        adapter,
     ]
-    for name in ("org/other", f"{taught}2"):
+    for name in ("org/other", f"{adapter}2"):
         with pytest.raises(openai.NotFoundError, match=name) as raised:
             client.chat.completions.create(model=name, messages=ask("A"))
         assert raised.value.code == "model_not_found"

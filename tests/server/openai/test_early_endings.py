@@ -1,4 +1,4 @@
-"""Replies that end early, from a sampler that draws one token and then does as the test says."""
+"""Replies that end early, from a sampler that gives one token and then does as the test says."""
 
 import asyncio
 from types import SimpleNamespace
@@ -41,7 +41,8 @@ class StalledState:
     async def sample(self, sampler, request, on_token=None):
         if on_token:
             on_token(SampledToken(0, self.tokenizer.encode("x")[0], -1.0, None, None))
-        self.outcomes.put_nowait(outcome := asyncio.Future())
+        outcome = asyncio.Future()
+        self.outcomes.put_nowait(outcome)
         return await outcome
 
 
@@ -55,10 +56,8 @@ def run(model_folder, tmp_path):
         )
         with bind(serve.address_of("localhost", keyed=False), 0) as socket:
             socket.listen()
-            url, served = (
-                f"http://127.0.0.1:{socket.getsockname()[1]}/v1",
-                asyncio.create_task(server.serve([socket])),
-            )
+            url = f"http://127.0.0.1:{socket.getsockname()[1]}/v1"
+            served = asyncio.create_task(server.serve([socket]))
             async with (
                 openai.AsyncOpenAI(base_url=url, api_key="tml-test") as client,
                 asyncio.timeout(60),
