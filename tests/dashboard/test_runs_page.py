@@ -108,10 +108,8 @@ def test_a_real_runs_curves_warnings_and_tokens(page, url, root, model_folder, c
     )
     expect(page.locator(".attempt")).to_have_count(4)
     for line, attempt in zip(lines, page.locator(".attempt").all(), strict=True):
-        advantage, (turn,) = (
-            line["reward"] - np.mean([each["reward"] for each in lines]),
-            line["turns"],
-        )
+        advantage = line["reward"] - np.mean([each["reward"] for each in lines])
+        (turn,) = line["turns"]
         assert "".join(turn["pieces"]).startswith(line["messages"][-1]["content"])
         kinds = set(
             attempt.locator(".token").evaluate_all("all => all.map(each => each.classList[1])")

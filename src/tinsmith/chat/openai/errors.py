@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tinsmith.core.errors import HttpError, NotFoundError, UserError
+from tinsmith.core.errors import HttpError, NotFoundError, UserError, invalid_fields
 
 # Our own faults get this status, because OpenAI's client would retry after a 5xx.
 _FAILED_DEPENDENCY = 424
@@ -77,24 +77,12 @@ def to_openai_error(exception: BaseException) -> OpenAIError | None:
     if isinstance(exception, UserError):
         return OpenAIError(400, str(exception))
     if isinstance(exception, ValidationError):
-        return _invalid_request_error(exception)
+        field = invalid_fields(exception, unknown_key_message="this option is not offered")[0]
+        return OpenAIError(400, str(field), param=field.path or None)
     if isinstance(exception, asyncio.CancelledError):
         # Only a server that is stopping cancels a request.
         return OpenAIError(_FAILED_DEPENDENCY, "the server stopped before this request was done")
     return None
-
-
-def _invalid_request_error(exception: ValidationError) -> OpenAIError:
-    """Describes the first problem of an invalid request, with its field as OpenAI's `param`."""
-    problem = exception.errors(include_input=False)[0]
-    param = ".".join(map(str, problem["loc"]))
-    if problem["type"] == "extra_forbidden":
-        message = "this option is not offered"
-    else:
-        message = problem["msg"].removeprefix("Value error, ")
-    if not param:
-        return OpenAIError(400, message)
-    return OpenAIError(400, f"{param}: {message}", param=param)
 
 
 def context_exceeded(

@@ -28,7 +28,7 @@ export function overlaid(runs, { names, heldOut }, smoothing) {
     const found = names.map((name) => metrics.series(name)).find(Boolean);
     const evaluated = metrics.series(heldOut);
     const own = { colour, run: metrics.id, log: "metrics" };
-    const dots = evaluated ? [{ ...evaluated, ...own, log: "eval", kind: "dots", label: "evaluated out" }] : [];
+    const dots = evaluated ? [{ ...evaluated, ...own, log: "eval", kind: "dots", label: "held out" }] : [];
     if (!found) return dots;
     if (!smoothing || names[0].startsWith("eval/")) return [{ ...found, ...own, kind: "line", label }, ...dots];
     const line = { x: found.x, y: smoothed(found.y, smoothing), values: found.y, ...own, kind: "line", label };
