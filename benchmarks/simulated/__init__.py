@@ -1,5 +1,4 @@
-"""A simulated CUDA device, on which a CPU build of PyTorch runs the GPU path and counts what it
-does.
+"""A simulated CUDA device, on which a CPU build of PyTorch runs and counts the GPU path.
 
 It needs Linux, g++ and Triton. Import this package before torch, which looks for CUDA's hooks only
 once.
@@ -18,7 +17,7 @@ IS_CPU_BUILD = not any(
 
 
 def _load_hooks() -> None:
-    """Builds `hooks.cpp` beside the installed torch, once for each version of the two."""
+    """Loads `hooks.cpp`, which is built beside torch whenever either of them has changed."""
     torch_folder = Path(importlib.util.find_spec("torch").origin).parent
     source = Path(__file__).with_name("hooks.cpp")
     library = (
@@ -26,7 +25,8 @@ def _load_hooks() -> None:
     )
     if not library.exists() or library.stat().st_mtime < source.stat().st_mtime:
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            built, libraries = Path(folder, library.name), torch_folder / "lib"
+            built = Path(folder, library.name)
+            libraries = torch_folder / "lib"
             flags = [
                 "-std=c++20",
                 "-shared",

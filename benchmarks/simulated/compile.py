@@ -1,6 +1,4 @@
-"""Compiles the kernels as real models launch them, for each kind of card, and reads what they take.
-It needs no GPU.
-"""
+"""Compiles the kernels as real models launch them, and reads their resource use, with no GPU."""
 
 import re
 import subprocess
@@ -16,16 +14,18 @@ from benchmarks.simulated.engine import CARD_80_GB, simulated_engine
 from benchmarks.simulated.runtime import kernel_name
 from benchmarks.workloads import Example
 
-# With the most shared memory that a program can have there.
+# Each compute capability, with the most shared memory that a program can have on it.
 ARCHITECTURES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
-# Between them they have dense MLPs and experts, heads of 128 and of 64, windows and sinks.
+# Between them, these models have dense MLPs and experts, heads of 128 and of 64, windows and sinks.
 MODELS = {
     "random-qwen3-8b": {"num_hidden_layers": 1},
     "random-gpt-oss-20b": {"num_hidden_layers": 2},
 }
 
 
-class Compiled(NamedTuple):
+class KernelBuild(NamedTuple):
+    """The resources of one kernel, compiled for one architecture."""
+
     name: str
     architecture: int
     registers: int
@@ -33,14 +33,15 @@ class Compiled(NamedTuple):
     shared_bytes: int
 
     @property
-    def is_sound(self) -> bool:
+    def fits(self) -> bool:
+        """Whether the kernel spills no registers and fits in shared memory."""
         return not self.spilled_bytes and self.shared_bytes <= ARCHITECTURES[self.architecture]
 
 
 def compile_kernels(
     name: str, config: dict[str, Any], architectures: list[int]
-) -> Iterator[Compiled]:
-    """Yields each distinct build that training, a prompt and decoding need."""
+) -> Iterator[KernelBuild]:
+    """Yields each distinct build that a model needs for training, prefill and decoding."""
     launches: list[tuple[Any, Any, list[Any], dict[str, Any]]] = []
     with simulated_engine(
         name, CARD_80_GB, on_launch=lambda *launch: launches.append(launch), **config
@@ -63,13 +64,13 @@ def compile_kernels(
         }
         for build, kernel in builds.items():
             registers, spilled_bytes = _registers_and_stack(build.asm["cubin"])
-            yield Compiled(
+            yield KernelBuild(
                 kernel_name(kernel), architecture, registers, spilled_bytes, build.metadata.shared
             )
 
 
 def _registers_and_stack(cubin: bytes) -> tuple[int, int]:
-    """Our kernels have no stack but for registers that spill."""
+    """Returns a binary's registers, and its stack bytes, which in our kernels are all spills."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()

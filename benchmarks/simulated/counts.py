@@ -14,20 +14,15 @@ from benchmarks.workloads import Example, LongGrpo
 from tinsmith.core.sampling import SamplerStats
 from tinsmith.packing.prefix_tree import sort_by_prefix
 
-_PRODUCTS = (
-    "mm",
-    "addmm",
-    "addmm_",
-    "bmm",
-    "grouped_matmul.",
-    "tree_attention.",
-    "paged_attention.",
-)
+_MATMUL_OPERATIONS = ("mm", "addmm", "addmm_", "bmm")
+_MATMUL_KERNEL_PREFIXES = ("grouped_matmul.", "tree_attention.", "paged_attention.")
 _TIMED_STEPS = 40
 
 
 class DecodingStep(NamedTuple):
-    launches: int  # of kernels, nearly all inside the graph
+    """The counts of one decoding step."""
+
+    launches: int  # Nearly all of these kernels are inside the graph.
     graph_replays: int
     waits: int
     copied_cache_bytes: int
@@ -37,10 +32,9 @@ class DecodingStep(NamedTuple):
 def decoding_step(
     engine: SimulatedEngine, sequences: int, length: int, adapters: int = 1
 ) -> DecodingStep:
-    """Counts a step of groups of 8, each of which has a prompt of 100 tokens and has reached
-    `length`.
-    """
-    sampler, rng = engine.sampler, np.random.default_rng(0)
+    """Counts a step at `length` tokens, for groups of 8 sequences with a prompt of 100 each."""
+    sampler = engine.sampler
+    rng = np.random.default_rng(0)
     versions = [engine.weights() for _ in range(adapters)]
     groups = range(sequences // 8)
     for group in groups:
@@ -55,19 +49,20 @@ def decoding_step(
     while sampler.stats.prompt_tokens - before < 100 * sequences:
         sampler.step()
     _skip_ahead(engine, length - 100)
-    for _ in range(3):  # the first of which records the graph
+    for _ in range(3):  # The first of these steps captures the graph.
         sampler.step()
     engine.device.watch(
         [tensor for tensors in sampler.paged.cache.layers.values() for tensor in tensors]
     )
-    sampler.paged.graphs.clear()  # so that it is recorded again, with the cache watched
+    sampler.paged.graphs.clear()  # The graph is captured again, with the cache watched.
     for _ in range(2):
         sampler.step()
     seconds = []
     for _ in range(_TIMED_STEPS):
-        counts, started = engine.device.reset(), time.perf_counter()
+        counts = engine.device.reset()
+        started = time.perf_counter()
         sampler.step()
-        seconds.append(time.perf_counter() - started - counts.own_seconds)
+        seconds.append(time.perf_counter() - started - counts.simulation_seconds)
     for group in groups:
         sampler.cancel(group)
     median = statistics.median(seconds)
@@ -77,7 +72,7 @@ def decoding_step(
 
 
 def _skip_ahead(engine: SimulatedEngine, steps: int) -> None:
-    """Takes the scheduler through steps that nothing computes."""
+    """Advances the scheduler by some steps, without running the model."""
     with engine.sampler._exclusive():
         engine.sampler._drain()
         for _ in range(steps):
@@ -88,37 +83,40 @@ def _skip_ahead(engine: SimulatedEngine, steps: int) -> None:
 
 
 def rollout(engine: SimulatedEngine, work: LongGrpo) -> SamplerStats:
-    """Samples every reply.
-
-    The sampler is told only `max_tokens`, and each reply ends at its own length.
-    """
-    sampler, weights = engine.sampler, engine.weights()
+    """Samples every reply to its own length, of which the sampler knows only `max_tokens`."""
+    sampler = engine.sampler
+    weights = engine.weights()
     before = SamplerStats(**vars(sampler.stats))
     replies = work.replies()
     for request_id, (prompt, _) in enumerate(replies):
         engine.add(request_id, weights, prompt, 1, work.max_tokens)
-    due = defaultdict(list, {0: list(range(len(replies)))})  # the replies to look at, by step
+    due = defaultdict(list, {0: list(range(len(replies)))})  # The replies to check at each step.
     step = 0
     while sampler._requests:
         sampler.step()
         for request_id in due.pop(step, []):
             if request_id in sampler._requests:
-                left = replies[request_id][1] - len(
-                    sampler._requests[request_id].sequences[0].generated
-                )
-                due[step + left].append(request_id) if left > 0 else sampler.cancel(request_id)
+                _, length = replies[request_id]
+                [sequence] = sampler._requests[request_id].sequences
+                tokens_left = length - len(sequence.generated)
+                if tokens_left > 0:
+                    due[step + tokens_left].append(request_id)
+                else:
+                    sampler.cancel(request_id)
         step += 1
     return sampler.stats.since(before)
 
 
 def distinct_tokens(examples: Sequence[Example]) -> int:
+    """Returns the number of input tokens, counting each shared prefix once."""
     _, lengths, shared = sort_by_prefix([np.array(example.tokens[:-1]) for example in examples])
     return sum(lengths) - sum(shared)
 
 
 def other_traffic(counts: Counts) -> int:
     """Returns the bytes that are read and written outside matrix products and attention."""
-    is_product = [
-        name for name in counts.traffic if name in _PRODUCTS or name.startswith(_PRODUCTS[4:])
-    ]
-    return counts.traffic.total() - sum(counts.traffic[name] for name in is_product)
+    return sum(
+        traffic
+        for name, traffic in counts.traffic.items()
+        if name not in _MATMUL_OPERATIONS and not name.startswith(_MATMUL_KERNEL_PREFIXES)
+    )

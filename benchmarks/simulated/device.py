@@ -1,8 +1,8 @@
-"""Tensors that say they are on cuda:0, and the device that counts what is done to them.
+"""Tensors that claim to be on `cuda:0`, and the simulated device that counts their operations.
 
-Inside is either a CPU tensor, so that results are real, or a meta tensor, so that sizes can be.
-Like a GPU, it refuses to mix devices, runs out of memory, and lets a graph record neither a wait
-nor an upload. It says nothing of time.
+Each wraps either a CPU tensor, so that results are real, or a meta tensor, so that sizes can be.
+Like a GPU, the device refuses to mix devices, runs out of memory, and lets a graph capture neither
+a wait nor an upload. It says nothing about time.
 """
 
 import math
@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 CUDA = torch.device("cuda", 0)
 
+# These sets of ATen operations say how each is counted.
 _NO_KERNEL = {
     "empty",
     "empty_like",
@@ -32,19 +33,22 @@ _NO_KERNEL = {
 _WAITING = {"nonzero", "bincount", "masked_select", "_unique2", "equal", "_local_scalar_dense"}
 _GATHERING = {"index_select", "embedding", "index", "gather"}
 _SCATTERING = {"index_copy_", "index_add_", "index_put_"}
+# These accept indices that are on the host, at the price of a wait.
 _HOST_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 @dataclass
 class Counts:
-    launches: Counter[str] = field(default_factory=Counter)  # by kernel, those inside graphs too
-    traffic: Counter[str] = field(default_factory=Counter)  # bytes read and written, by kernel
+    """What the device has done since its last `reset`."""
+
+    launches: Counter[str] = field(default_factory=Counter)  # By kernel, also inside graphs.
+    traffic: Counter[str] = field(default_factory=Counter)  # Bytes read and written, by kernel.
     graph_replays: int = 0
-    waits: int = 0  # of the host for the device
+    waits: int = 0  # How often the host waited for the device.
     uploaded_bytes: int = 0
-    watched_bytes: int = 0  # copied out of the watched tensors by PyTorch's own operations
-    own_seconds: float = 0.0  # that the simulation itself took
+    watched_bytes: int = 0  # What PyTorch's own operations copied out of the watched tensors.
+    simulation_seconds: float = 0.0  # The time that the simulation itself took.
 
     def add(self, other: "Counts") -> None:
         self.launches += other.launches
@@ -54,16 +58,15 @@ class Counts:
 
 @dataclass
 class Recording:
-    """A graph.
-
-    With real values, `steps` repeats its work on the very tensors that it was recorded with.
-    """
+    """A captured graph. With real values, `steps` repeat its work on the captured tensors."""
 
     counts: Counts = field(default_factory=Counts)
     steps: list[Callable[[], object]] = field(default_factory=list)
 
 
 class DeviceTensor(Tensor):
+    """A tensor that reports `cuda:0` as its device, and keeps its data in `inner`."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl
     inner: Tensor
 
@@ -88,9 +91,9 @@ class DeviceTensor(Tensor):
         return super().__getitem__(_with_tensors(index))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        super().__setitem__(
-            _with_tensors(index), value if isinstance(value, Tensor) else torch.tensor(value)
-        )
+        if not isinstance(value, Tensor):
+            value = torch.tensor(value)
+        super().__setitem__(_with_tensors(index), value)
 
     @property
     def data(self) -> Tensor:
@@ -109,6 +112,8 @@ class DeviceTensor(Tensor):
 
 
 class SimulatedDevice(TorchDispatchMode):
+    """Intercepts every operation on a `DeviceTensor`, to check it, count it and run it."""
+
     current: ClassVar["SimulatedDevice"]
 
     def __init__(self, total_bytes: float, *, has_values: bool) -> None:
@@ -123,15 +128,17 @@ class SimulatedDevice(TorchDispatchMode):
         self._shapes: dict[Any, Any] = {}
 
     def reset(self) -> Counts:
-        """Starts counting anew, and returns the counts that will fill."""
+        """Starts counting from zero, and returns the counts that will be filled."""
         self.counts = Counts()
         self.peak_bytes = self.live_bytes
         return self.counts
 
     def watch(self, tensors: list[DeviceTensor]) -> None:
+        """Counts in `watched_bytes` what is copied out of these tensors from now on."""
         self.watched = {_storage_id(tensor.inner) for tensor in tensors}
 
     def allocate(self, inner: Tensor) -> None:
+        """Charges a new storage to the device's memory until it is freed."""
         storage = inner.untyped_storage()
         if storage._cdata not in self._storages:
             if self.live_bytes + storage.nbytes() > self.total_bytes:
@@ -146,6 +153,7 @@ class SimulatedDevice(TorchDispatchMode):
         self.counts.waits += 1
 
     def launch(self, name: str, traffic: int, repeat: Callable[[], object]) -> None:
+        """Counts a kernel. During a capture, `repeat` is kept to run it again at each replay."""
         counts = self.recording.counts if self.recording else self.counts
         counts.launches[name] += 1
         counts.traffic[name] += traffic
@@ -159,48 +167,45 @@ class SimulatedDevice(TorchDispatchMode):
         with _disable_current_modes(), torch.inference_mode():
             for step in recording.steps:
                 step()
-        self.counts.own_seconds += time.perf_counter() - started
+        self.counts.simulation_seconds += time.perf_counter() - started
 
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        target = kwargs.get("device") or next(
-            (each for each in args if isinstance(each, torch.device)), None
-        )
-        if not (target and target.type == "cuda") and not any(
-            isinstance(each, DeviceTensor) for each in tensors
-        ):
+        tensors = _tensors_in((args, kwargs))
+        device_args = (arg for arg in args if isinstance(arg, torch.device))
+        target = kwargs.get("device") or next(device_args, None)
+        writes_to_device = target and target.type == "cuda"
+        reads_device = any(isinstance(tensor, DeviceTensor) for tensor in tensors)
+        if not writes_to_device and not reads_device:
             return operation(*args, **kwargs)
-        if operation.has_kernel_for_dispatch_key(
-            _COMPOSITE
-        ):  # in inference mode, autograd has not expanded it
+        # In inference mode, autograd has not expanded a composite operation into its parts.
+        if operation.has_kernel_for_dispatch_key(_COMPOSITE):
             with self:
                 return operation._op_dk(_COMPOSITE, *args, **kwargs)
         started = time.perf_counter()
         try:
             return self._run(operation, args, kwargs, tensors)
         finally:
-            self.counts.own_seconds += time.perf_counter() - started
+            self.counts.simulation_seconds += time.perf_counter() - started
 
     def _run(self, operation: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         name = operation.overloadpacket.__name__
         if name == "_to_copy" and kwargs.get("device", CUDA).type != args[0].device.type:
-            return self._transfer(
-                args[0], kwargs.get("dtype") or args[0].dtype, kwargs.get("non_blocking", False)
-            )
+            dtype = kwargs.get("dtype") or args[0].dtype
+            return self._transfer(args[0], dtype, kwargs.get("non_blocking", False))
         if name == "copy_" and args[0].device.type != args[1].device.type and args[1].ndim:
-            moved = self._transfer(args[1], args[0].dtype, args[2:] == (True,))
+            moved = self._transfer(args[1], args[0].dtype, non_blocking=args[2:] == (True,))
             inner(args[0]).copy_(inner(moved))
             return args[0]
-        on_host = [each for each in tensors if not isinstance(each, DeviceTensor) and each.ndim]
+        on_host = [x for x in tensors if not isinstance(x, DeviceTensor) and x.ndim]
         if on_host and not (name in _HOST_INDICES and isinstance(args[0], DeviceTensor)):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {operation}")
         if on_host or name in _WAITING or operation is torch.ops.aten.repeat_interleave.Tensor:
             self.wait()
         if name in ("equal", "_local_scalar_dense"):
-            return operation(*(_on_host(each.inner) for each in args))
+            return operation(*(_on_host(arg.inner) for arg in args))
 
         inner_args, inner_kwargs = tree_map(inner, (args, kwargs))
         if "device" in kwargs:
@@ -208,22 +213,23 @@ class SimulatedDevice(TorchDispatchMode):
         result = self._compute(operation, inner_args, inner_kwargs)
         if not (operation.is_view or name in _NO_KERNEL):
             self._count(operation, inner_args, inner_kwargs, list(map(inner, tensors)), result)
-        given = {id(each.inner): each for each in tensors if isinstance(each, DeviceTensor)}
+        input_wrappers = {id(x.inner): x for x in tensors if isinstance(x, DeviceTensor)}
 
-        def wrapped(output: Any) -> Any:
+        def wrap(output: Any) -> Any:
             if not isinstance(output, Tensor):
                 return output
-            if operation._schema.is_mutable and id(output) in given:
-                return given[id(output)]
-            with torch.inference_mode(
-                args[0].is_inference() if operation.is_view else torch.is_inference_mode_enabled()
-            ):
+            if operation._schema.is_mutable and id(output) in input_wrappers:
+                return input_wrappers[id(output)]
+            is_inference = torch.is_inference_mode_enabled()
+            if operation.is_view:
+                is_inference = args[0].is_inference()
+            with torch.inference_mode(is_inference):
                 return DeviceTensor(output)
 
-        return tree_map(wrapped, result)
+        return tree_map(wrap, result)
 
     def _compute(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Also does what only CUDA offers."""
+        """Runs an operation on the inner tensors, emulating those that only CUDA offers."""
         if operation in (torch.ops.aten.mm.dtype, torch.ops.aten.bmm.dtype):
             assert args[0].dtype == args[1].dtype, "the factors must have one dtype"
             return args[0].to(args[2]) @ args[1].to(args[2])
@@ -238,14 +244,15 @@ class SimulatedDevice(TorchDispatchMode):
         if operation._schema.is_mutable:
             return args[0] if operation._schema.returns else None
         return tree_map(
-            lambda each: each.empty() if isinstance(each, _Layout) else each, self._shapes[key]
+            lambda leaf: leaf.empty() if isinstance(leaf, _Layout) else leaf, self._shapes[key]
         )
 
     def _count(
         self, operation: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], result: Any
     ) -> None:
+        """Counts an operation as one kernel, with an estimate of its memory traffic."""
         name = operation.overloadpacket.__name__
-        outputs = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
+        outputs = _tensors_in(result)
         written = sum(map(touched_bytes, outputs))
         if name in _SCATTERING:
             traffic = 2 * touched_bytes(inputs[-1])
@@ -256,17 +263,13 @@ class SimulatedDevice(TorchDispatchMode):
         else:
             traffic = written + sum(map(touched_bytes, inputs))
         sources = inputs[1:] if operation._schema.is_mutable else inputs
-        if any(_storage_id(each) in self.watched for each in sources):
+        if any(_storage_id(source) in self.watched for source in sources):
             (self.recording or self).counts.watched_bytes += written
 
         def repeat() -> None:
-            again = [
-                each
-                for each in tree_leaves(self._compute(operation, args, kwargs))
-                if isinstance(each, Tensor)
-            ]
-            for output, fresh in zip(outputs, again, strict=True):
-                output.copy_(fresh)
+            new_outputs = _tensors_in(self._compute(operation, args, kwargs))
+            for output, new_output in zip(outputs, new_outputs, strict=True):
+                output.copy_(new_output)
 
         self.launch(name, traffic, repeat)
 
@@ -299,13 +302,18 @@ class _Layout:
 
 
 def inner(value: Any) -> Any:
+    """Returns the tensor inside a `DeviceTensor`, and any other value unchanged."""
     return value.inner if isinstance(value, DeviceTensor) else value
 
 
 def touched_bytes(tensor: Tensor) -> int:
-    """An axis that is only broadcast counts once."""
+    """Returns the bytes that reading a tensor touches. A broadcast axis counts once."""
     sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
     return math.prod(sizes) * tensor.itemsize
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _layout(value: Any) -> Any:
@@ -317,7 +325,7 @@ def _layout(value: Any) -> Any:
 
 
 def _on_host(tensor: Tensor) -> Tensor:
-    """A meta tensor reads as zeros. They are never written, so they take no memory."""
+    """Returns a copy on the host. A meta tensor reads as zeros, which take no memory."""
     if tensor.is_meta:
         return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
     return tensor.clone()
@@ -328,7 +336,7 @@ def _storage_id(tensor: Tensor) -> int:
 
 
 def _with_tensors(index: Any) -> Any:
-    """PyTorch would make a list into a tensor on the device, by a way that cannot be intercepted."""
+    """Turns the lists in an index into tensors, which PyTorch would do out of our sight."""
     if isinstance(index, tuple):
         return tuple(map(_with_tensors, index))
     return torch.tensor(index) if isinstance(index, list) else index

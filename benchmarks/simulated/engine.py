@@ -25,10 +25,12 @@ from tinsmith.core.training import AdamParams, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import ModelSpec, Weights
 from tinsmith.formats.parameter_layout import ParameterLayout
 
-CARD_80_GB, CARD_24_GB = 84.4e9, 24.7e9  # the bytes that they have free
+CARD_80_GB, CARD_24_GB = 84.4e9, 24.7e9  # The free bytes of such a card.
 
 
 class SimulatedEngine(NamedTuple):
+    """A model on the simulated device, with its backend and its sampler."""
+
     device: SimulatedDevice
     model: TorchModel
     backend: TorchBackend
@@ -47,18 +49,19 @@ class SimulatedEngine(NamedTuple):
         samples: int,
         max_tokens: int,
     ) -> None:
+        """Adds a request to the sampler, whose samples all run to `max_tokens`."""
         params = SamplingParams(max_tokens, stop_at_eos=False)
         self.sampler.add(request_id, weights, SampleRequest(np.array(prompt), params, samples))
 
     def train(self, examples: Sequence[Example]) -> tuple[ForwardBackwardResult, Counts]:
-        """Runs a pass and a step, and counts the pass."""
+        """Runs `forward_backward` and an optimizer step. The counts cover only the first."""
         counts = self.device.reset()
-        running = self.backend.forward_backward(
+        micro_batches = self.backend.forward_backward(
             "", list(map(datum, examples)), LossSpec("cross_entropy"), backward=True
         )
         try:
             while True:
-                next(running)
+                next(micro_batches)
         except StopIteration as stop:
             self.device.counts = Counts()
             self.backend.step("", AdamParams())
@@ -74,11 +77,11 @@ def simulated_engine(
     dtype: torch.dtype = torch.bfloat16,
     **config: Any,
 ) -> Iterator[SimulatedEngine]:
-    """All settings are the defaults, with one adapter in training. `config` changes the model's."""
+    """Yields an engine with default settings and one adapter. `config` overrides the model's."""
     model_config = Setup(name, "cuda").config(**config)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(model_config, dtype=dtype)
-    # There are no values to check, and drawing an adapter's would only take time.
+    # There are no values to check, and initialising an adapter's would only take time.
     with (
         mock.patch.object(kernels.KernelChecks, "_check", return_value=None),
         mock.patch("tinsmith.backends.torch.self_check.model._check_close"),

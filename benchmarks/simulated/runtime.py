@@ -1,4 +1,4 @@
-"""Puts a simulated device in the place of `torch.cuda`, and of the launching of Triton's kernels."""
+"""Replaces `torch.cuda`, and the launching of Triton kernels, with a simulated device."""
 
 import contextlib
 import functools
@@ -22,22 +22,23 @@ from benchmarks.simulated.device import (
     inner,
     touched_bytes,
 )
+from benchmarks.simulated.interpreter import fast_launch
 from tinsmith.backends.torch import memory_pool
 
 _H100 = types.SimpleNamespace(major=9, minor=0, memory_clock_rate=2_619_000, memory_bus_width=5120)
 
-LaunchListener = Callable[
-    [Any, Any, list[Any], dict[str, Any]], None
-]  # the kernel, its grid and its arguments
+# It is called with a kernel, its grid, and its positional and keyword arguments.
+LaunchListener = Callable[[Any, Any, list[Any], dict[str, Any]], None]
 
 
 @contextlib.contextmanager
 def simulating(
     total_bytes: float = 80e9, *, has_values: bool, on_launch: LaunchListener | None = None
 ) -> Iterator[SimulatedDevice]:
-    """With values, kernels run under Triton's interpreter.
+    """Simulates a GPU with `total_bytes` of memory inside the block, also in threads it starts.
 
-    Threads that start inside see the device too.
+    With `has_values`, tensors hold real values and kernels run under Triton's interpreter. If
+    `on_launch` is given, it is called instead of running a kernel.
     """
     device = SimulatedDevice.current = SimulatedDevice(total_bytes, has_values=has_values)
     run_thread = threading.Thread.run
@@ -47,7 +48,7 @@ def simulating(
             run_thread(thread)
 
     torch._C._ensureCUDADeviceGuardSet()
-    # cached at first use. With our stand-ins in it, `torch.device("meta")` would miss some.
+    # This list is cached at its first use, and `torch.device("meta")` needs the real functions.
     _device_constructors()
     patches = [
         *((torch.cuda, name, value) for name, value in _cuda_functions(device).items()),
@@ -57,15 +58,12 @@ def simulating(
             lambda kernel, grid: functools.partial(_launch, on_launch, kernel, grid),
         ),
         (threading.Thread, "run", run_thread_with_device),
-        (nn.Module, "to", _moved),
-        (
-            memory_pool,
-            "_shared_pool",
-            functools.cache(memory_pool.MemoryPool),
-        ),  # none of an earlier device's
+        (nn.Module, "to", _module_to),
+        # A new cache forgets the memory pool of any earlier simulated device.
+        (memory_pool, "_shared_pool", functools.cache(memory_pool.MemoryPool)),
         (Tensor, "pin_memory", Tensor.clone),
-        *((torch, name, _uploading(getattr(torch, name))) for name in ("tensor", "as_tensor")),
-        *((torch, name, _unpinned(getattr(torch, name))) for name in ("zeros", "empty")),
+        *((torch, name, _with_upload(getattr(torch, name))) for name in ("tensor", "as_tensor")),
+        *((torch, name, _without_pinning(getattr(torch, name))) for name in ("zeros", "empty")),
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, value in patches:
@@ -75,6 +73,8 @@ def simulating(
 
 
 def _cuda_functions(device: SimulatedDevice) -> dict[str, Any]:
+    """Returns a replacement for each attribute of `torch.cuda` that the backend uses."""
+
     class Graph:
         recording: Recording
 
@@ -130,44 +130,55 @@ def kernel_name(kernel: Any) -> str:
 def _launch(
     on_launch: LaunchListener | None, kernel: Any, grid: Any, *args: Any, **kwargs: Any
 ) -> None:
+    """Counts a kernel's launch, and runs it on the inner tensors if they have values."""
     device = SimulatedDevice.current
-    tensors = [each for each in args if isinstance(each, Tensor)]
-    if not all(isinstance(each, DeviceTensor) for each in tensors):
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    if not all(isinstance(tensor, DeviceTensor) for tensor in tensors):
         raise ValueError(f"a pointer argument of {kernel.fn.__name__} is not on the device")
     inner_args = list(map(inner, args))
-    run = functools.partial(kernel.run, *inner_args, grid=grid, warmup=False, **kwargs)
-    if on_launch or device.inner.type == "cpu":
-        with _disable_current_modes():
-            on_launch(kernel, grid, inner_args, kwargs) if on_launch else run()
+
+    def run() -> None:
+        with fast_launch():
+            kernel.run(*inner_args, grid=grid, warmup=False, **kwargs)
+
+    with _disable_current_modes():
+        if on_launch:
+            on_launch(kernel, grid, inner_args, kwargs)
+        elif device.inner.type == "cpu":
+            run()
     device.launch(kernel_name(kernel), sum(map(touched_bytes, tensors)), run)
 
 
-def _moved(module: nn.Module, *args: Any, _move: Any = nn.Module.to, **kwargs: Any) -> nn.Module:
-    """`Module.to`, which cannot change a parameter's class. Tied parameters stay tied."""
+def _module_to(
+    module: nn.Module, *args: Any, _original_to: Any = nn.Module.to, **kwargs: Any
+) -> nn.Module:
+    """Replaces `Module.to`, which cannot change a parameter's class. Tied weights stay tied."""
     target, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
     if target is None or target.type != "cuda":
-        return _move(module, *args, **kwargs)
+        return _original_to(module, *args, **kwargs)
     moved: dict[Tensor, Tensor] = {}
-    for holder in (held for each in module.modules() for held in (each._parameters, each._buffers)):
-        for name, tensor in holder.items():
-            if tensor is not None and tensor not in moved:
-                placed = tensor.detach().to(CUDA, dtype if tensor.is_floating_point() else None)
-                moved[tensor] = (
-                    nn.Parameter(placed, tensor.requires_grad)
-                    if isinstance(tensor, nn.Parameter)
-                    else placed
-                )
-            holder[name] = moved.get(tensor)
+    for submodule in module.modules():
+        for tensors in (submodule._parameters, submodule._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None and tensor not in moved:
+                    copy = tensor.detach().to(CUDA, dtype if tensor.is_floating_point() else None)
+                    if isinstance(tensor, nn.Parameter):
+                        copy = nn.Parameter(copy, tensor.requires_grad)
+                    moved[tensor] = copy
+                tensors[name] = moved.get(tensor)
     return module
 
 
-def _uploading(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def made(*args: Any, device: Any = None, **kwargs: Any) -> Tensor:
-        tensor = make(*args, **kwargs)
+def _with_upload(constructor: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wraps a tensor constructor to build on the host and then copy, which the device sees."""
+
+    def construct_and_upload(*args: Any, device: Any = None, **kwargs: Any) -> Tensor:
+        tensor = constructor(*args, **kwargs)
         return tensor if device is None else tensor.to(device)
 
-    return made
+    return construct_and_upload
 
 
-def _unpinned(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
+def _without_pinning(constructor: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wraps a tensor constructor to ignore `pin_memory`, which needs a real driver."""
+    return lambda *args, pin_memory=False, **kwargs: constructor(*args, **kwargs)

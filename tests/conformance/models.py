@@ -1,6 +1,4 @@
-"""Tenants for a model in a folder, and the plain `transformers` and PEFT model that each stands
-for.
-"""
+"""Random trained weights for a model, and the `transformers` or PEFT model that has them."""
 
 import numpy as np
 import torch
@@ -14,21 +12,25 @@ from tinsmith.core.weights import VALUE_HEAD, ModelSpec, Weights
 
 
 class Models:
+    """The references for the base model in `folder`. `single` is the PyTorch backend on it."""
+
     def __init__(self, folder):
         self.folder = str(folder)
         self.single = TorchBackend(load_model(self.folder, "cpu", "float32"), TorchSettings())
 
     def weights(self, seed=0, rank=4, **spec):
-        """With noise on every tensor, so that they change the model and each gets a gradient."""
+        """Returns weights with noise in every tensor, so that array matters and has a gradient."""
         self.single.create("", ModelSpec(rank, seed, **spec))
-        fresh, rng = self.single.export("", optimizer=False).weights, np.random.default_rng(seed)
+        fresh = self.single.export("", optimizer=False).weights
+        rng = np.random.default_rng(seed)
         noisy = {
-            name: (each + rng.normal(0, 0.01, each.shape)).astype("f")
-            for name, each in fresh.tensors.items()
+            name: (array + rng.normal(0, 0.01, array.shape)).astype("f")
+            for name, array in fresh.tensors.items()
         }
         return Weights(fresh.spec, noisy)
 
     def plain(self, weights=None):
+        """Returns a new `transformers` model, or a PEFT model for LoRA weights."""
         model = transformers.AutoModelForCausalLM.from_pretrained(self.folder, dtype="float32")
         if weights and weights.spec.is_lora:
             return reference.with_adapter(model, weights)

@@ -1,8 +1,7 @@
-"""What every sampler does. Subclass it with an `engine` fixture that lasts for the class, on a tiny
-model's folder.
+"""What every sampler must do.
 
-The folder needs `tiny.tokenizer()`. What is named in `refuses` must be refused with a message that
-matches its value.
+Subclass `SamplerSuite` with a class-scoped `engine` fixture, on the folder of a tiny model with
+`tiny.tokenizer()`. For each feature that the sampler lacks, `refuses` has a pattern for its error.
 """
 
 import asyncio
@@ -57,30 +56,33 @@ class SamplerSuite:
         return lambda *pairs: run(together(pairs))
 
     def offering(self, feature):
+        """Returns a context that expects the error for `feature`, if this sampler lacks it."""
         refusal = self.refuses.get(feature)
         return pytest.raises(UserError, match=refusal) if refusal else contextlib.nullcontext()
 
-    def assert_own_logprobs(self, plain, asked, result):
-        for each in result.samples:
-            expected = reference.continuation_logprobs(plain, asked.prompt, each.tokens)
-            np.testing.assert_allclose(each.logprobs, expected, rtol=0, atol=self.tolerance)
+    def assert_own_logprobs(self, plain, requested, result):
+        for output in result.samples:
+            expected = reference.continuation_logprobs(plain, requested.prompt, output.tokens)
+            np.testing.assert_allclose(output.logprobs, expected, rtol=0, atol=self.tolerance)
 
-    def test_logprobs_are_the_models_own_for_tenants_that_sample_together(self, sample, models):
+    def test_logprobs_are_the_models_own_for_adapters_that_sample_together(self, sample, models):
         versions = [
             None,
             models.weights(1),
             models.weights(2, rank=7, train_mlp=False, train_unembed=False),
         ]
         prompts = tiny.forest(np.random.default_rng(0), 6)
-        asked = [
-            (versions[i % 3], request(each, 2, temperature=0.6, top_p=0.9))
-            for i, each in enumerate(prompts)
+        requested = [
+            (versions[i % 3], request(prompt, 2, temperature=0.6, top_p=0.9))
+            for i, prompt in enumerate(prompts)
         ]
-        for (weights, each), result in zip(asked, sample(*asked), strict=True):
-            self.assert_own_logprobs(models.plain(weights), each, result)
-            for drawn in result.samples:
-                assert drawn.stop_reason == "length"
-                assert drawn.versions.tolist() == [weights.version if weights else BASE_VERSION] * 8
+        for (weights, sample_request), result in zip(requested, sample(*requested), strict=True):
+            self.assert_own_logprobs(models.plain(weights), sample_request, result)
+            for output in result.samples:
+                assert output.stop_reason == "length"
+                assert (
+                    output.versions.tolist() == [weights.version if weights else BASE_VERSION] * 8
+                )
 
     def test_no_cache_carries_over_between_adapters_full_weights_and_the_base_model(
         self, sample, models
@@ -88,7 +90,7 @@ class SamplerSuite:
         lora, newer, full, newer_full = (
             models.weights(seed, rank) for seed, rank in enumerate([4, 4, 0, 0])
         )
-        asked = request(np.arange(200) % 250 + 1)
+        requested = request(np.arange(200) % 250 + 1)
         for together in (
             [None],
             [lora],
@@ -99,9 +101,9 @@ class SamplerSuite:
             [full, None, newer_full, newer],
         ):
             for weights, result in zip(
-                together, sample(*((each, asked) for each in together)), strict=True
+                together, sample(*((weights, requested) for weights in together)), strict=True
             ):
-                self.assert_own_logprobs(models.plain(weights), asked, result)
+                self.assert_own_logprobs(models.plain(weights), requested, result)
 
     def test_a_critics_weights_sample_as_its_language_model(self, sample, models):
         weights = models.weights(value_head=True)
@@ -117,16 +119,19 @@ class SamplerSuite:
         (result,) = sample((None, request(count=2, **greedy)))
         assert tokens_of(result) == 2 * expected[:, len(PROMPT) :].tolist()
 
-    def test_draws_follow_the_temperature_and_the_cut(self, sample, models):
+    def test_samples_follow_the_temperature_and_top_k(self, sample, models):
         with torch.no_grad():
             best = reference.distribution(models.plain(), PROMPT[:4])[-1].topk(3)
         (result,) = sample((None, request(PROMPT[:4], 200, 1, temperature=0.2, top_k=3)))
         counts = np.array(
             [np.ravel(tokens_of(result)).tolist().count(token) for token in best.indices.tolist()]
         )
-        shares = (best.values / 0.2).softmax(0).numpy()
+        probabilities = (best.values / 0.2).softmax(0).numpy()
         assert counts.sum() == 200
-        assert (np.abs(counts - 200 * shares) <= 4 * np.sqrt(200 * shares * (1 - shares))).all()
+        assert (
+            np.abs(counts - 200 * probabilities)
+            <= 4 * np.sqrt(200 * probabilities * (1 - probabilities))
+        ).all()
 
     @pytest.mark.parametrize("seed", [0, -3, 2**63 - 1])
     def test_a_seed_gives_each_sample_its_own_stream_whatever_runs_beside_it(self, sample, seed):
@@ -135,30 +140,31 @@ class SamplerSuite:
             (None, request(count=4, seed=seed - 1)), (None, request(count=4, seed=seed))
         )
         assert tokens_of(again) == tokens_of(alone)
-        assert len({tuple(each) for each in tokens_of(alone) + tokens_of(other)}) == 8
+        assert len({tuple(tokens) for tokens in tokens_of(alone) + tokens_of(other)}) == 8
 
     def test_the_token_that_stops_a_sample_is_kept(self, sample):
-        shape, stops = {"count": 12, "max_tokens": 60, "temperature": 2}, tuple(range(5, 8))
+        shape = {"count": 12, "max_tokens": 60, "temperature": 2}
+        stops = tuple(range(5, 8))
         free, stopped, at_eos = sample(
             (None, request(**shape)),
             (None, request(**shape, stop_tokens=stops)),
             (None, request(**shape, stop_at_eos=True)),
         )
         for result, ends in ((stopped, stops), (at_eos, [tiny.EOS])):
-            for each, whole in zip(result.samples, tokens_of(free), strict=True):
+            for output, whole in zip(result.samples, tokens_of(free), strict=True):
                 end = next((index + 1 for index, token in enumerate(whole) if token in ends), None)
-                assert (each.tokens.tolist(), each.stop_reason) == (
+                assert (output.tokens.tolist(), output.stop_reason) == (
                     whole[:end],
                     "stop" if end else "length",
                 )
-                assert len(each.logprobs) == len(each.tokens)
-            assert {each.stop_reason for each in result.samples} == {"stop", "length"}
+                assert len(output.logprobs) == len(output.tokens)
+            assert {output.stop_reason for output in result.samples} == {"stop", "length"}
 
     def test_a_stop_string_may_span_tokens(self, sample, engine):
         (whole,) = tokens_of(*sample((None, request(max_tokens=60, temperature=2))))
         texts = [engine.tokenizer.token_bytes(token) for token in whole]
         end = next(
-            i for i in range(2, 60) if all(each and each.isascii() for each in texts[i - 2 : i])
+            i for i in range(2, 60) if all(text and text.isascii() for text in texts[i - 2 : i])
         )
         stop = b"".join(texts[end - 2 : end]).decode()
         (result,) = sample((None, request(max_tokens=60, temperature=2, stop_strings=(stop,))))
@@ -171,7 +177,8 @@ class SamplerSuite:
 
     @pytest.mark.parametrize("last_n", [None, 7])
     def test_a_cached_prompt_is_scored_with_the_likeliest_tokens(self, sample, models, last_n):
-        weights, prompt = models.weights(), tiny.tokens(np.random.default_rng(0), 150)
+        weights = models.weights()
+        prompt = tiny.tokens(np.random.default_rng(0), 150)
         sample((weights, request(prompt, max_tokens=1)))
         (result,) = sample(
             (
@@ -181,7 +188,9 @@ class SamplerSuite:
         )
         with torch.no_grad():
             exact = reference.distribution(models.plain(weights), prompt)
-        start, best, scores = 150 - (last_n or 149), exact.topk(4), result.prompt
+        start = 150 - (last_n or 149)
+        best = exact.topk(4)
+        scores = result.prompt
         assert np.isnan(scores.logprobs[:start]).all()
         assert np.isnan(scores.top.logprobs[:start]).all()
         close = {"rtol": 0, "atol": self.tolerance}
@@ -196,7 +205,7 @@ class SamplerSuite:
         np.testing.assert_allclose(result.samples[1].top.logprobs, best.values[-1:], **close)
 
     @pytest.mark.parametrize("feature", ["targets", "draws"])
-    def test_chosen_and_drawn_tokens_are_scored_at_each_position(self, sample, models, feature):
+    def test_chosen_and_sampled_tokens_are_scored_at_each_position(self, sample, models, feature):
         targets = np.random.default_rng(0).integers(-1, 4, (len(PROMPT) - 1, 2))
         scoring = (
             PromptScoring(targets=targets)
@@ -209,44 +218,45 @@ class SamplerSuite:
             scores = sample(
                 (None, SampleRequest(PROMPT, SamplingParams(1, seed=0), scoring=scoring))
             )[0].prompt
-            ids, found = (
+            ids, actual = (
                 (scores.alternatives.tokens, scores.alternatives.logprobs)
                 if scores.alternatives
                 else (targets, scores.targets)
             )
             expected = np.where(ids < 0, 0, np.take_along_axis(exact, ids, 1))
-            np.testing.assert_allclose(found, expected, rtol=0, atol=self.tolerance)
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=self.tolerance)
 
-    def test_a_watcher_sees_every_token_before_the_result(self, sample):
+    def test_a_callback_sees_every_token_before_the_result(self, sample):
         seen = []
         (result,) = sample((None, request(count=2), seen.append))
-        for index, each in enumerate(result.samples):
+        for index, output in enumerate(result.samples):
             watched = [
-                (drawn.token, drawn.stop_reason) for drawn in seen if drawn.sample_index == index
+                (event.token, event.stop_reason) for event in seen if event.sample_index == index
             ]
-            assert watched == list(zip(each.tokens, [None] * 7 + ["length"], strict=True))
+            assert watched == list(zip(output.tokens, [None] * 7 + ["length"], strict=True))
             np.testing.assert_allclose(
-                [drawn.logprob for drawn in seen if drawn.sample_index == index], each.logprobs
+                [event.logprob for event in seen if event.sample_index == index], output.logprobs
             )
 
     def test_an_in_flight_sample_takes_up_new_weights_and_says_which_made_each_token(
         self, sample, models
     ):
-        old, new = models.weights(1), models.weights(2)
+        old = models.weights(1)
+        new = models.weights(2)
         policy = InFlightWeights(old)
         (result,) = sample(
-            (policy, request(max_tokens=400), lambda drawn: setattr(policy, "latest", new))
+            (policy, request(max_tokens=400), lambda event: setattr(policy, "latest", new))
         )
-        (each,) = result.samples
-        switch = each.versions.tolist().count(old.version)
+        (output,) = result.samples
+        switch = output.versions.tolist().count(old.version)
         assert 0 < switch < 400
-        assert each.versions.tolist() == [old.version] * switch + [new.version] * (400 - switch)
+        assert output.versions.tolist() == [old.version] * switch + [new.version] * (400 - switch)
         before, after = (
-            reference.continuation_logprobs(models.plain(w), PROMPT, each.tokens)
+            reference.continuation_logprobs(models.plain(w), PROMPT, output.tokens)
             for w in (old, new)
         )
         np.testing.assert_allclose(
-            each.logprobs, [*before[:switch], *after[switch:]], rtol=0, atol=self.tolerance
+            output.logprobs, [*before[:switch], *after[switch:]], rtol=0, atol=self.tolerance
         )
 
     def test_diverged_weights_and_a_cancelled_sample_leave_the_others_alone(
@@ -258,7 +268,7 @@ class SamplerSuite:
 
         async def together():
             cancelled = engine.sample(
-                None, request(max_tokens=400), lambda drawn: cancelled.cancel()
+                None, request(max_tokens=400), lambda event: cancelled.cancel()
             )
             others = (
                 engine.sample(broken, request(count=2, top_p=0.5)),
@@ -274,5 +284,7 @@ class SamplerSuite:
 
     def test_users_never_share_a_cached_prefix(self, sample):
         prompt = tiny.tokens(np.random.default_rng(1), 300)
-        asked = (SampleRequest(prompt, SamplingParams(1), user=user) for user in ("one", "another"))
-        assert [sample((None, each))[0].cached_tokens for each in asked] == [0, 0]
+        requested = (
+            SampleRequest(prompt, SamplingParams(1), user=user) for user in ("one", "another")
+        )
+        assert [sample((None, one))[0].cached_tokens for one in requested] == [0, 0]

@@ -42,7 +42,8 @@ def scalar_branch(ops, p, inputs, config):
 )
 @pytest.mark.filterwarnings("ignore:Output seems independent of input")
 def test_a_loss_and_its_gradients_are_those_of_pytorch(spec):
-    rng, loss = np.random.default_rng(0), resolve_loss(spec)
+    rng = np.random.default_rng(0)
+    loss = resolve_loss(spec)
     names = ["logprobs", "advantages", "weights", "reference_logprobs", "values", "returns"]
     inputs = dict(zip(names, rng.normal(0, 0.7, (6, 200)).astype("f"), strict=True))
     outputs = dict(

@@ -119,8 +119,10 @@ def test_flex_attention_is_refused_where_it_cannot_run():
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_flex_attention_trains_as_blocks_do(family, dtype, tolerance):
-    model, rng = wrap_model(tiny.model(family).to("cuda", dtype), family), np.random.default_rng(0)
-    weights, data = random_weights(model), tiny.supervised(rng, tiny.forest(rng, 16, longest=200))
+    model = wrap_model(tiny.model(family).to("cuda", dtype), family)
+    rng = np.random.default_rng(0)
+    weights = random_weights(model)
+    data = tiny.supervised(rng, tiny.forest(rng, 16, longest=200))
     blocks, expected = pass_and_gradient(model, weights, data, flex_attention=False)
     for recompute in (False, True):
         settings = {
@@ -178,18 +180,14 @@ def never_waiting(device):
     ],
 )
 def test_a_pass_waits_for_the_device_only_at_its_end(device, flex, rank):
-    model, rng = (
-        wrap_model(tiny.model().to(device, torch.bfloat16), "llama"),
-        np.random.default_rng(0),
-    )
+    model = wrap_model(tiny.model().to(device, torch.bfloat16), "llama")
+    rng = np.random.default_rng(0)
     trainer = torch_helpers.backend(
         model, micro_batch_tokens=100, flex_attention=flex, run_ahead=True
     )
     trainer.create("a", ModelSpec(rank))
-    data, loss = (
-        tiny.supervised(rng, tiny.forest(rng, 10, longest=80)),
-        LossSpec("ppo", {"entropy_loss_coef": 0.1}),
-    )
+    data = tiny.supervised(rng, tiny.forest(rng, 10, longest=80))
+    loss = LossSpec("ppo", {"entropy_loss_coef": 0.1})
     for datum in data:
         datum.inputs.update(
             advantages=datum.inputs["weights"], logprobs=np.full(len(datum.tokens), -6, np.float32)
@@ -207,8 +205,10 @@ def test_a_pass_waits_for_the_device_only_at_its_end(device, flex, rank):
 
 
 def test_running_ahead_changes_no_result(device):
-    model, rng = torch_helpers.base(device=device), np.random.default_rng(0)
-    weights, data = random_weights(model), tiny.supervised(rng, tiny.forest(rng, 10, longest=80))
+    model = torch_helpers.base(device=device)
+    rng = np.random.default_rng(0)
+    weights = random_weights(model)
+    data = tiny.supervised(rng, tiny.forest(rng, 10, longest=80))
     for datum in data:
         datum.inputs["weights"][:50] = 0
     usual, expected = pass_and_gradient(

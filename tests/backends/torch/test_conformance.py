@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 from tests.conformance.backend import BackendSuite
+from tests.conformance.reference_backend import ReferenceBackend
 from tests.conformance.sampler import SamplerSuite
 from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.backends.torch.factory import open_backend
@@ -27,7 +28,7 @@ def backend(options):
 
 @pytest.fixture(scope="module")
 def engine(options, backend):
-    """Its sampler is loaded late, as it is beside workers."""
+    """An engine whose sampler is loaded lazily, as it is beside a group of workers."""
     tokenizer = load_tokenizer(options.base_model)
     sampler = LazySampler(options, TorchSettings(kv_cache_tokens=4096), backend.info, tokenizer)
     with contextlib.closing(Engine(backend, sampler, tokenizer=tokenizer)) as engine:
@@ -35,7 +36,11 @@ def engine(options, backend):
 
 
 class TestBackend(BackendSuite):
-    pass
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def baseline(models):
+        """The default baseline would be this very backend."""
+        return ReferenceBackend(models.plain)
 
 
 class TestSampler(SamplerSuite):

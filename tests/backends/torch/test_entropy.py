@@ -51,7 +51,8 @@ def _narrow_tiles(device, monkeypatch):
     ("family", "strength"), [("llama", 0), ("llama", 1), ("granite", 1), ("gemma2", 1)]
 )
 def test_with_lora(family, strength, device):
-    model, data = torch_helpers.base(family, device), batch(strength)
+    model = torch_helpers.base(family, device)
+    data = batch(strength)
     weights = torch_helpers.random_weights(model)
     result, gradient = torch_helpers.pass_and_gradient(
         model, weights, data, loss=BONUS, micro_batch_tokens=50
@@ -65,7 +66,9 @@ def test_with_lora(family, strength, device):
 
 
 def test_with_every_weight_trained(device):
-    model, data, plain = torch_helpers.base("llama", device), batch(1), tiny.model().to(device)
+    model = torch_helpers.base("llama", device)
+    data = batch(1)
+    plain = tiny.model().to(device)
     trainer = torch_helpers.backend(model)
     trainer.create("", ModelSpec(rank=0))
     result, gradient = torch_helpers.pass_and_gradient(

@@ -43,8 +43,10 @@ def gradients(parameters):
     "family", ["llama", "gpt2", "gpt_oss", "deepseek_v3", "qwen3_5", "gemma2", "granite", "phi"]
 )
 def test_every_parameter_gets_the_plain_gradient(family, device):
-    model, rng = torch_helpers.base(family, device), np.random.default_rng(0)
-    weights, data = random_weights(model, rank=0), tiny.supervised(rng, tiny.forest(rng, 6))
+    model = torch_helpers.base(family, device)
+    rng = np.random.default_rng(0)
+    weights = random_weights(model, rank=0)
+    data = tiny.supervised(rng, tiny.forest(rng, 6))
     _, gradient = pass_and_gradient(
         model, weights, data, micro_batch_tokens=50, gradient_checkpointing=True
     )
@@ -55,15 +57,11 @@ def test_every_parameter_gets_the_plain_gradient(family, device):
 
 
 def test_steps_equal_adamw_and_leave_the_base_model_as_it_was(device):
-    model, rng, plain = (
-        torch_helpers.base("llama", device),
-        np.random.default_rng(1),
-        tiny.model().to(device),
-    )
-    trainer, optimizer = (
-        torch_helpers.backend(model),
-        torch.optim.AdamW(plain.parameters(), 1e-3, (0.9, 0.95), 1e-3, 0.1),
-    )
+    model = torch_helpers.base("llama", device)
+    rng = np.random.default_rng(1)
+    plain = tiny.model().to(device)
+    trainer = torch_helpers.backend(model)
+    optimizer = torch.optim.AdamW(plain.parameters(), 1e-3, (0.9, 0.95), 1e-3, 0.1)
     trainer.create("a", ModelSpec(rank=0))
     for _ in range(3):
         data = tiny.supervised(rng, tiny.forest(rng, 5))
@@ -73,10 +71,8 @@ def test_steps_equal_adamw_and_leave_the_base_model_as_it_was(device):
         reference.cross_entropy(plain, data).backward()
         optimizer.step()
 
-    trained, untouched = (
-        trainer.export("a", optimizer=False).weights.tensors,
-        dict(tiny.model().named_parameters()),
-    )
+    trained = trainer.export("a", optimizer=False).weights.tensors
+    untouched = dict(tiny.model().named_parameters())
     for name, parameter in plain.named_parameters():
         np.testing.assert_allclose(
             trained[name], parameter.detach().cpu(), rtol=0, atol=1e-5, err_msg=name
@@ -86,15 +82,14 @@ def test_steps_equal_adamw_and_leave_the_base_model_as_it_was(device):
 
 @pytest.mark.parametrize("family", ["llama-wide", "qwen3_moe", "qwen3_5"])
 def test_all_kinds_of_tenant_sample_together_in_the_midst_of_a_full_pass(family, device):
-    model, rng = torch_helpers.base(family, device), np.random.default_rng(2)
+    model = torch_helpers.base(family, device)
+    rng = np.random.default_rng(2)
     trained, *others = versions = [
         random_weights(model, seed, rank) for seed, rank in enumerate([0, 0, 4])
     ]
-    running, outcomes, data = (
-        torch_helpers.sampler(model),
-        {},
-        tiny.supervised(rng, tiny.forest(rng, 6)),
-    )
+    running = torch_helpers.sampler(model)
+    outcomes = {}
+    data = tiny.supervised(rng, tiny.forest(rng, 6))
     for request_id, weights in enumerate([*versions, None]):
         running.add(request_id, weights, REQUEST)
 
@@ -132,8 +127,10 @@ def test_full_fine_tuning_of_a_bfloat16_model_keeps_updates_too_small_for_it(dev
 def test_a_critic_has_the_values_and_gradients_of_a_linear_layer_on_the_last_hidden_state(
     rank, device
 ):
-    model, rng = torch_helpers.base("llama", device), np.random.default_rng(4)
-    weights, data = random_weights(model, rank=rank, value_head=True, train_unembed=not rank), []
+    model = torch_helpers.base("llama", device)
+    rng = np.random.default_rng(4)
+    weights = random_weights(model, rank=rank, value_head=True, train_unembed=not rank)
+    data = []
     for tokens in tiny.forest(rng, 5):
         old, returns = rng.normal(size=(2, len(tokens))).astype(np.float32)
         data.append(Datum(tokens, {"target_tokens": tokens, "values": old, "returns": returns}))
@@ -159,12 +156,11 @@ def test_a_critic_has_the_values_and_gradients_of_a_linear_layer_on_the_last_hid
 
 def test_an_adapter_made_elsewhere_may_have_only_some_layers_and_idle_ones_besides():
     model = torch_helpers.base()
-    whole, only = random_weights(model), ("model.layers.1.self_attn.v_proj",)
+    whole = random_weights(model)
+    only = ("model.layers.1.self_attn.v_proj",)
     tensors = {name: array for name, array in whole.tensors.items() if name.startswith(only)}
-    partial, data = (
-        Weights(ModelSpec(4, modules=only), tensors),
-        tiny.supervised(np.random.default_rng(5), [np.arange(9)]),
-    )
+    partial = Weights(ModelSpec(4, modules=only), tensors)
+    data = tiny.supervised(np.random.default_rng(5), [np.arange(9)])
     expected = reference.cross_entropy(reference.with_adapter(tiny.model(), partial), data).item()
 
     tower = {

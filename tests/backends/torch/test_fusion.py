@@ -27,10 +27,8 @@ def assert_exact(plain, asked, results):
 
 
 def assert_exact_merged_or_not(plain, running, weights):
-    merged, mixed = (
-        [(weights, request(max_tokens=33))],
-        [(each, request(PROMPT[:9], 2, 3)) for each in (None, weights)],
-    )
+    merged = [(weights, request(max_tokens=33))]
+    mixed = [(each, request(PROMPT[:9], 2, 3)) for each in (None, weights)]
     assert_exact(plain, merged + mixed, sample_all(running, *merged) + sample_all(running, *mixed))
 
 
@@ -44,7 +42,8 @@ def test_fused_modules_give_the_models_own_results_merged_or_not(family, device,
         return made.to(device)
 
     model = wrap_model(plain(), family)
-    running, weights = torch_helpers.sampler(model, fused_decoding=True), random_weights(model)
+    running = torch_helpers.sampler(model, fused_decoding=True)
+    weights = random_weights(model)
     for fused in model.fused:
         monkeypatch.setattr(fused, "original_forward", None)
     assert_exact_merged_or_not(plain, running, weights)
@@ -103,14 +102,16 @@ def test_hooks_on_a_models_modules_still_run(device):
             module.register_forward_hook(lambda _, __, y: -y)
         return made
 
-    model, asked = wrap_model(plain(), ""), [(None, request(max_tokens=3))]
+    model = wrap_model(plain(), "")
+    asked = [(None, request(max_tokens=3))]
     assert model.fused
     assert_exact(plain, asked, sample_all(torch_helpers.sampler(model), *asked))
 
 
 def test_a_packed_copy_in_bfloat16_keeps_an_update_that_merging_would_round_away():
     model = wrap_model(tiny.model("llama-wide").bfloat16(), "")
-    layer, weights = model.linear_groups(fused=True)[0], random_weights(model)
+    layer = model.linear_groups(fused=True)[0]
+    weights = random_weights(model)
     if not layer.can_pack:
         pytest.skip("this CPU has no instructions for bfloat16")
     for name, array in weights.tensors.items():
@@ -136,7 +137,8 @@ def test_the_models_own_layers_give_its_results_merged_or_not():
         return tiny.model(hidden_size=256, intermediate_size=256)
 
     model = wrap_model(plain(), "")
-    running, weights = torch_helpers.sampler(model, fused_decoding=False), random_weights(model)
+    running = torch_helpers.sampler(model, fused_decoding=False)
+    weights = random_weights(model)
     for fused in model.fused:
         fused.forward = None
     assert_exact_merged_or_not(plain, running, weights)
@@ -165,7 +167,8 @@ def test_fused_decoding_is_refused_where_it_cannot_be_obeyed():
 
 @pytest.mark.parametrize("free", [2**30, 0], ids=["in slots", "no memory for slots"])
 def test_adapters_of_any_rank_and_layers_come_and_go(free, device, monkeypatch):
-    model, outcomes = torch_helpers.base("llama", device), {}
+    model = torch_helpers.base("llama", device)
+    outcomes = {}
     monkeypatch.setattr(adapter_routing, "free_memory", lambda _: free)
     shapes = [
         {"rank": 8},
@@ -216,7 +219,9 @@ def test_a_step_takes_little_more_work_for_a_tenant_in_each_row():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_planning_ahead_changes_no_sample_whatever_stops_arrives_or_is_cancelled(seed, device):
-    model, rng, found = torch_helpers.base("llama", device), np.random.default_rng(seed), []
+    model = torch_helpers.base("llama", device)
+    rng = np.random.default_rng(seed)
+    found = []
     versions = [None, random_weights(model)]
     asked = [
         (
@@ -226,11 +231,9 @@ def test_planning_ahead_changes_no_sample_whatever_stops_arrives_or_is_cancelled
         for index, prompt in enumerate(tiny.forest(rng, 6))
     ]
     for run_ahead in (False, True):
-        running, outcomes, planned_ahead = (
-            torch_helpers.sampler(model, run_ahead=run_ahead, kv_cache_tokens=150),
-            {},
-            0,
-        )
+        running = torch_helpers.sampler(model, run_ahead=run_ahead, kv_cache_tokens=150)
+        outcomes = {}
+        planned_ahead = 0
         running.add(-1, None, request(PROMPT[:2], max_tokens=99))
         for request_id, pair in enumerate(asked):
             running.add(request_id, *pair)

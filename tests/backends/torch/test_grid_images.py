@@ -35,13 +35,12 @@ def own_logprobs(plain, processor, tokens, images):
 
 @pytest.mark.parametrize("family", tiny.GRID_FAMILIES)
 def test_training_and_sampling_give_the_models_own_results(family, tmp_path, device):
-    processor, rng = tiny.save_grid_vision_model(family, tmp_path), np.random.default_rng(0)
+    processor = tiny.save_grid_vision_model(family, tmp_path)
+    rng = np.random.default_rng(0)
     model = load_model(str(tmp_path), device, "float32")
-    weights, wide, tall = (
-        torch_helpers.random_weights(model),
-        tiny.picture(0, (96, 32)),
-        tiny.picture(1, (48, 64)),
-    )
+    weights = torch_helpers.random_weights(model)
+    wide = tiny.picture(0, (96, 32))
+    tall = tiny.picture(1, (48, 64))
     plain = reference.with_adapter(
         transformers.AutoModelForImageTextToText.from_pretrained(tmp_path).to(device), weights
     )
@@ -74,7 +73,8 @@ def test_training_and_sampling_give_the_models_own_results(family, tmp_path, dev
         torch_helpers.sampler(model, prefill_tokens=7), *((weights, each) for each in requests)
     )
     for request, result in zip(requests, results, strict=True):
-        tokens, logprobs = result.samples[1].tokens, result.samples[1].logprobs
+        tokens = result.samples[1].tokens
+        logprobs = result.samples[1].logprobs
         expected = own_logprobs(plain, processor, [*request.prompt, *tokens[:-1]], request.images)[
             -len(tokens) :
         ]

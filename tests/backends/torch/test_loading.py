@@ -160,7 +160,8 @@ def test_a_model_that_is_wrong_when_packed_is_caught_in_either_dtype(
 
 def test_experts_in_mxfp4_are_unpacked_and_other_quantised_models_are_refused(tmp_path):
     tiny.model("gpt_oss").save_pretrained(tmp_path)
-    tensors, rng = load_file(tmp_path / "model.safetensors"), torch.Generator().manual_seed(0)
+    tensors = load_file(tmp_path / "model.safetensors")
+    rng = torch.Generator().manual_seed(0)
     levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
     unpacked = {}
     for name in [name for name in tensors if name.endswith("_proj") and ".experts." in name]:

@@ -79,7 +79,9 @@ def test_the_cache_grows_as_it_is_needed_and_idle_prefixes_go_first_when_a_pass_
 def test_a_pass_that_needs_nearly_everything_preempts_samples_which_then_carry_on(
     run_ahead, monkeypatch
 ):
-    card, asked, outcomes = Card(monkeypatch, 3000, run_ahead=run_ahead), prompts(6, 400), {}
+    card = Card(monkeypatch, 3000, run_ahead=run_ahead)
+    asked = prompts(6, 400)
+    outcomes = {}
     for request_id, each in enumerate(asked):
         card.sampler.add(request_id, None, each)
     for _ in range(8):
@@ -112,7 +114,8 @@ def test_a_sample_waits_for_memory_that_is_lent_and_is_refused_if_there_is_none_
 
 
 def test_two_models_on_one_device_have_equal_shares(monkeypatch):
-    card, teacher = Card(monkeypatch, 3000), wrap_model(tiny.model(), "")
+    card = Card(monkeypatch, 3000)
+    teacher = wrap_model(tiny.model(), "")
     sample_all(card.sampler, *((None, each) for each in prompts(9, 300)))
     teacher.memory_pool = card.model.memory_pool
     other = torch_helpers.sampler(teacher, kv_cache_tokens=2000)
@@ -120,13 +123,12 @@ def test_two_models_on_one_device_have_equal_shares(monkeypatch):
 
 
 def test_one_model_trains_while_another_thread_samples_from_another_on_the_same_pool(monkeypatch):
-    card, teacher = Card(monkeypatch, 3000), wrap_model(tiny.model(), "")
+    card = Card(monkeypatch, 3000)
+    teacher = wrap_model(tiny.model(), "")
     teacher.memory_pool = card.model.memory_pool
-    other, asked, sampled = (
-        torch_helpers.sampler(teacher, kv_cache_tokens=2000),
-        request(max_tokens=2),
-        [],
-    )
+    other = torch_helpers.sampler(teacher, kv_cache_tokens=2000)
+    asked = request(max_tokens=2)
+    sampled = []
     versions = [torch_helpers.random_weights(torch_helpers.base(), seed) for seed in range(2)]
 
     def sample():
@@ -150,7 +152,8 @@ def test_one_model_trains_while_another_thread_samples_from_another_on_the_same_
 def test_a_sample_that_waited_for_a_loan_is_not_refused_when_the_loan_ends_beside_another(
     monkeypatch,
 ):
-    card, outcomes = Card(monkeypatch, 1000), {}
+    card = Card(monkeypatch, 1000)
+    outcomes = {}
     card.model.memory_pool.claim(card, 0.8 * card.size, is_loan=True)
     for request_id, each in enumerate([*prompts(1, 10), *prompts(1, 400)]):
         card.sampler.add(request_id, None, each)
@@ -164,7 +167,10 @@ def test_a_sample_that_waited_for_a_loan_is_not_refused_when_the_loan_ends_besid
 
 
 def test_samples_are_computed_again_if_memory_runs_out_while_the_cache_moves_them(monkeypatch):
-    card, asked, outcomes, failed = Card(monkeypatch, 3000), prompts(3, 100), {}, []
+    card = Card(monkeypatch, 3000)
+    asked = prompts(3, 100)
+    outcomes = {}
+    failed = []
     sample_all(card.sampler, *((None, request(np.full(300, token), 1, 2)) for token in range(5)))
     for request_id, each in enumerate(asked):
         card.sampler.add(request_id, None, each)
@@ -187,7 +193,8 @@ def test_samples_are_computed_again_if_memory_runs_out_while_the_cache_moves_the
 
 
 def test_the_cache_makes_space_again_for_weights_whose_copy_has_left_the_device(monkeypatch):
-    card, weights = Card(monkeypatch, 3000), torch_helpers.random_weights(torch_helpers.base(), 0)
+    card = Card(monkeypatch, 3000)
+    weights = torch_helpers.random_weights(torch_helpers.base(), 0)
     monkeypatch.setattr(DeviceAdapters, "size", lambda *_: card.size // 2)
     card.sampler.add(0, None, request(max_tokens=50))
     for request_id in (1, 2):
@@ -202,7 +209,9 @@ def test_the_cache_makes_space_again_for_weights_whose_copy_has_left_the_device(
 
 
 def test_a_pass_lets_its_sampler_run_while_it_waits_for_another_models_micro_batch(monkeypatch):
-    card, rng, paused = Card(monkeypatch, 3000), np.random.default_rng(0), threading.Event()
+    card = Card(monkeypatch, 3000)
+    rng = np.random.default_rng(0)
+    paused = threading.Event()
     data = tiny.supervised(rng, tiny.tokens(rng, (1, 10)))
     passing = card.trainer.forward_backward(
         "", data, CROSS_ENTROPY, backward=True, pause=paused.set

@@ -109,12 +109,12 @@ def test_experts_of_any_size_and_load_get_their_own_products_and_gradients(
         )
 
     choices = torch.tensor(rng.choice([1, 2, 4], (rows, 2), p=[0.8, 0.15, 0.05]), device=device)
-    x, weight, bias = (
-        sparse(rows, inputs).requires_grad_(),
-        sparse(6, outputs, inputs),
-        sparse(6, outputs),
-    )
-    a, b, dy = sparse(6, 3, inputs), sparse(6, outputs, 3), sparse(rows, 2, outputs)
+    x = sparse(rows, inputs).requires_grad_()
+    weight = sparse(6, outputs, inputs)
+    bias = sparse(6, outputs)
+    a = sparse(6, 3, inputs)
+    b = sparse(6, outputs, 3)
+    dy = sparse(rows, 2, outputs)
     lora = LoRAFactors(a, b, 2.0, torch.zeros_like(a).float(), torch.zeros_like(b).float())
     groups = Groups(choices.flatten(), 6, use_kernel=device == "cuda")
     y = grouped_linear(
@@ -135,7 +135,8 @@ def test_many_targets_for_each_position_across_tiles_of_the_vocabulary(
 ):
     monkeypatch.setattr(TorchModel, "logit_budget", lambda _, tokens: tokens * kept_columns * 4)
     monkeypatch.setitem(head._TILE_LOGITS, device, 1)
-    rng, data = np.random.default_rng(2), []
+    rng = np.random.default_rng(2)
+    data = []
     for count, sequence in zip([3, 1, 40], tiny.forest(rng, 3), strict=True):
         shape = (len(sequence), count)
         inputs = {
@@ -154,10 +155,8 @@ def test_many_targets_for_each_position_across_tiles_of_the_vocabulary(
     ],
 )
 def test_three_steps_from_a_fresh_adapter(params, device):
-    trainer, rng = (
-        torch_helpers.backend(torch_helpers.base("llama", device)),
-        np.random.default_rng(3),
-    )
+    trainer = torch_helpers.backend(torch_helpers.base("llama", device))
+    rng = np.random.default_rng(3)
     trainer.create("a", ModelSpec(rank=8))
     plain = reference.with_adapter(
         tiny.model().to(device), trainer.export("a", optimizer=False).weights
@@ -187,14 +186,14 @@ def test_three_steps_from_a_fresh_adapter(params, device):
 
 def test_bfloat16_stays_near_float32(device):
     """bfloat16 has 8 bits of precision, so this looks for gross errors only."""
-    model, rng = (
-        wrap_model(tiny.model().to(device, torch.bfloat16), "llama"),
-        np.random.default_rng(4),
-    )
-    weights, data = random_weights(model), tiny.supervised(rng, tiny.forest(rng, 8))
+    model = wrap_model(tiny.model().to(device, torch.bfloat16), "llama")
+    rng = np.random.default_rng(4)
+    weights = random_weights(model)
+    data = tiny.supervised(rng, tiny.forest(rng, 8))
     plain = reference.with_adapter(tiny.model().to(device), weights)
 
-    gradient, expected = pass_and_gradient(model, weights, data)[1], peft_gradient(plain, data)[1]
+    gradient = pass_and_gradient(model, weights, data)[1]
+    expected = peft_gradient(plain, data)[1]
     assert all(
         np.linalg.norm(gradient[name] - each) < 0.1 * np.linalg.norm(each)
         for name, each in expected.items()

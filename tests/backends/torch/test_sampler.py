@@ -41,7 +41,8 @@ def tokens_of(result):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_logprobs_are_the_models_own_for_tenants_in_one_batch(family, device):
-    model, rng = torch_helpers.base(family, device), np.random.default_rng(0)
+    model = torch_helpers.base(family, device)
+    rng = np.random.default_rng(0)
     versions = [None, random_weights(model, 1), random_weights(model, 2, rank=7, train_mlp=False)]
     asked = [
         (versions[index % 3], request(prompt, 3, 20, temperature=0.6, top_p=0.9))
@@ -59,15 +60,14 @@ def test_logprobs_are_the_models_own_for_tenants_in_one_batch(family, device):
 
 def test_results_are_the_same_whichever_weights_the_decoding_copy_holds():
     model = torch_helpers.base("llama-wide")
-    running, versions = (
-        torch_helpers.sampler(model),
-        [None, random_weights(model, 1), random_weights(model, 2)],
-    )
+    running = torch_helpers.sampler(model)
+    versions = [None, random_weights(model, 1), random_weights(model, 2)]
     plain = [
         reference.with_adapter(tiny.model("llama-wide"), w) if w else tiny.model("llama-wide")
         for w in versions
     ]
-    scoring, held = PromptScoring(logprobs=True), []
+    scoring = PromptScoring(logprobs=True)
+    held = []
     for tenants, max_tokens in [
         ([1], 40),
         ([2], 40),
@@ -111,7 +111,8 @@ def test_zero_temperature_is_greedy_generation(model, device):
 )
 def test_samples_do_not_depend_on_neighbours_chunks_reuse_or_preemption(family, seed, device):
     model = torch_helpers.base(family, device)
-    rng, versions = np.random.default_rng(seed), [None, random_weights(model)]
+    rng = np.random.default_rng(seed)
+    versions = [None, random_weights(model)]
     asked = [
         (
             versions[rng.integers(2)],
@@ -134,7 +135,8 @@ def test_samples_do_not_depend_on_neighbours_chunks_reuse_or_preemption(family, 
 
 def batch_sizes(model, monkeypatch):
     """Fills up with the rows of each step on the general path."""
-    sizes, run = [], model.forward_cached
+    sizes = []
+    run = model.forward_cached
     monkeypatch.setattr(
         model,
         "forward_cached",
@@ -162,11 +164,11 @@ def assert_own_logprobs(plain, asked, results):
 def test_requests_that_come_and_go_decode_together_on_the_general_path(
     family, shape, device, monkeypatch
 ):
-    model, rng = (
-        wrap_model(tiny.model(family, **shape).to(device), family),
-        np.random.default_rng(0),
-    )
-    running, sizes, outcomes = torch_helpers.sampler(model), batch_sizes(model, monkeypatch), {}
+    model = wrap_model(tiny.model(family, **shape).to(device), family)
+    rng = np.random.default_rng(0)
+    running = torch_helpers.sampler(model)
+    sizes = batch_sizes(model, monkeypatch)
+    outcomes = {}
     shapes = [(1, 1, 30), (40, 2, 8), (3, 1, 25), (20, 1, 12), (2, 2, 20)]
     asked = [
         request(tiny.tokens(rng, length), count, max_tokens) for length, count, max_tokens in shapes
@@ -191,7 +193,8 @@ def test_a_model_that_attends_to_padding_is_sampled_a_prompt_at_a_time(
         lambda _, args, kw: (args, kw | {"attention_mask": None}), with_kwargs=True
     )
     model = wrap_model(plain, "")
-    sizes, asked = batch_sizes(model, monkeypatch), [request(PROMPT, 2), request(PROMPT[:5], 3)]
+    sizes = batch_sizes(model, monkeypatch)
+    asked = [request(PROMPT, 2), request(PROMPT[:5], 3)]
     results = sample_all(torch_helpers.sampler(model), *((None, each) for each in asked))
     assert max(sizes) == 3
     assert "in a padded batch differ" in caplog.text
@@ -241,8 +244,10 @@ def test_prompt_scores_are_whole_though_the_prompt_is_cached_and_chunked(
     either_path, device, last_n
 ):
     model = either_path
-    rng, weights = np.random.default_rng(0), random_weights(model)
-    prompt, targets = tiny.tokens(rng, 150), rng.integers(-1, 4, (149, 2))
+    rng = np.random.default_rng(0)
+    weights = random_weights(model)
+    prompt = tiny.tokens(rng, 150)
+    targets = rng.integers(-1, 4, (149, 2))
     running = torch_helpers.sampler(model, prefill_tokens=100)
     sample_all(running, (weights, request(prompt)))
     scorings = PromptScoring(True, 3, last_n), PromptScoring(targets=targets, num_alternatives=5)
@@ -255,7 +260,8 @@ def test_prompt_scores_are_whole_though_the_prompt_is_cached_and_chunked(
         exact = reference.distribution(
             reference.with_adapter(tiny.model(model.info.name).to(device), weights), prompt
         ).cpu()
-    start, best = 150 - (last_n or 149), exact.topk(4)
+    start = 150 - (last_n or 149)
+    best = exact.topk(4)
     assert first.cached_tokens == (start - 1 if model.is_packed else 0)
     assert np.isnan(first.prompt.logprobs[:start]).all()
     assert np.isnan(first.prompt.top.logprobs[:start]).all()
@@ -306,8 +312,10 @@ def test_a_failed_step_leaves_nothing_uncomputed_in_the_cache(model, monkeypatch
 
 def run_out_of_memory(model, monkeypatch, when, error=torch.OutOfMemoryError):
     """In the last layer, when all have written to the cache. `when` takes the step's tokens."""
-    failures, last = [], model.decoder.layers[-1].mlp.down_proj
-    forward, given = last.forward, []
+    failures = []
+    last = model.decoder.layers[-1].mlp.down_proj
+    forward = last.forward
+    given = []
 
     def failing(*args, **kwargs):
         if when(given[-1]):
@@ -328,7 +336,8 @@ def run_out_of_memory(model, monkeypatch, when, error=torch.OutOfMemoryError):
 def test_steps_that_run_out_of_memory_get_smaller_and_give_the_same_results(
     either_path, monkeypatch, error, most
 ):
-    rng, versions = np.random.default_rng(0), [None, random_weights(either_path)]
+    rng = np.random.default_rng(0)
+    versions = [None, random_weights(either_path)]
     scored = SampleRequest(
         PROMPT[:25], SamplingParams(3, seed=0), scoring=PromptScoring(logprobs=True)
     )
@@ -398,7 +407,8 @@ def copying(device):
 
 def record_copies(monkeypatch, fits=lambda weights, alive: True):
     """Fills up with the version of each copy that is made, and a weak reference to it."""
-    copies, for_sampling = [], AdapterBuilder.for_sampling
+    copies = []
+    for_sampling = AdapterBuilder.for_sampling
 
     def recording(views, weights):
         if not fits(weights, sum(copy() is not None for _, copy in copies)):
@@ -416,10 +426,8 @@ def test_weights_are_copied_when_they_first_run_and_the_latest_are_kept_while_th
     a, b, c = (random_weights(copying, seed) for seed in range(3))
     size = 2 * sum(array.size for array in a.tensors.values())
     monkeypatch.setattr(adapter_cache, "_MEMORY_SHARE", 2.5 * size / copying.memory_pool.total())
-    running, copies = (
-        torch_helpers.sampler(copying, max_batch_sequences=1),
-        record_copies(monkeypatch),
-    )
+    running = torch_helpers.sampler(copying, max_batch_sequences=1)
+    copies = record_copies(monkeypatch)
     running.add(0, a, request(max_tokens=1))
     running.add(1, b, request(max_tokens=1))
     assert (list(running.step()), len(copies)) == ([0], 1)
@@ -468,8 +476,11 @@ def test_the_cache_of_a_version_goes_when_the_version_does(model):
 def test_an_in_flight_sample_takes_up_new_weights_and_says_which_made_each_token(
     either_path, device
 ):
-    old, new = random_weights(either_path, 1), random_weights(either_path, 2)
-    running, policy, seen = torch_helpers.sampler(either_path), InFlightWeights(old), []
+    old = random_weights(either_path, 1)
+    new = random_weights(either_path, 2)
+    running = torch_helpers.sampler(either_path)
+    policy = InFlightWeights(old)
+    seen = []
     running.add(0, policy, request(count=2), seen.append)
     while len(seen) < 10:
         running.step()
@@ -495,7 +506,8 @@ def test_an_in_flight_sample_takes_up_new_weights_and_says_which_made_each_token
 
 def test_a_state_space_model_that_cannot_take_a_prompt_in_parts_gets_it_whole():
     model = wrap_model(tiny.model("mamba", max_position_embeddings=None), "")
-    weights, prompt = random_weights(model, train_mlp=False), np.arange(600) % 200
+    weights = random_weights(model, train_mlp=False)
+    prompt = np.arange(600) % 200
     (result,) = sample_all(torch_helpers.sampler(model), (weights, request(prompt, 2, 3)))
     plain = reference.with_adapter(tiny.model("mamba"), weights)
     for sample in result.samples:

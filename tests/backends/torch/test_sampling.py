@@ -26,10 +26,8 @@ def draw(logits, params):
 
 
 def assert_frequencies(tokens, weights):
-    counts, expected = (
-        torch.bincount(tokens.flatten(), minlength=700)[IDS].cpu().numpy(),
-        np.array(weights) / sum(weights),
-    )
+    counts = torch.bincount(tokens.flatten(), minlength=700)[IDS].cpu().numpy()
+    expected = np.array(weights) / sum(weights)
     assert counts.sum() == DRAWS
     assert (
         np.abs(counts / DRAWS - expected) <= 4 * np.sqrt(expected * (1 - expected) / DRAWS)
@@ -67,7 +65,8 @@ def test_many_draws_follow_the_temperature(device):
 
 
 def test_noise_is_exponential_independent_and_the_same_in_numpy_and_torch(device):
-    keys, positions = np.repeat([0, 1, 2**63 - 1], 400), np.tile(np.arange(400), 3)
+    keys = np.repeat([0, 1, 2**63 - 1], 400)
+    positions = np.tile(np.arange(400), 3)
     noise = exponential_noise(keys, positions, 700)
     on_device = exponential_noise(
         torch.tensor(keys, device=device), torch.tensor(positions, device=device), 700, torch

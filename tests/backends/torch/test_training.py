@@ -43,11 +43,10 @@ def tensors(trainer, name):
 
 @pytest.mark.parametrize("seed", range(14))
 def test_results_do_not_depend_on_neighbours_order_budget_sharing_or_recomputation(model, seed):
-    rng, loss = np.random.default_rng(seed), LossSpec(LOSSES[seed % len(LOSSES)])
-    weights, data = (
-        random_weights(model, seed),
-        tiny.supervised(rng, tiny.forest(rng, 8, longest=80)),
-    )
+    rng = np.random.default_rng(seed)
+    loss = LossSpec(LOSSES[seed % len(LOSSES)])
+    weights = random_weights(model, seed)
+    data = tiny.supervised(rng, tiny.forest(rng, 8, longest=80))
     if loss.name != "cross_entropy":
         for datum in data:
             datum.inputs["advantages"] = datum.inputs.pop("weights")
@@ -75,7 +74,8 @@ def test_training_ignores_the_default_dtype_which_a_model_loading_on_another_thr
     model, rank, loss
 ):
     def train(default):
-        trainer, data = torch_helpers.backend(model), batch(0)
+        trainer = torch_helpers.backend(model)
+        data = batch(0)
         for datum in data if loss == "ppo" else ():
             datum.inputs["advantages"] = datum.inputs.pop("weights")
             datum.inputs["logprobs"] = np.full(len(datum.tokens), -6, np.float32)
@@ -115,12 +115,11 @@ def test_a_tenant_is_untouched_by_an_interleaved_one_that_diverges_and_decays(mo
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_sampler_can_run_between_layers_and_neither_notices(model, recompute):
-    weights, trainer = (
-        random_weights(model),
-        torch_helpers.backend(model, gradient_checkpointing=recompute),
-    )
+    weights = random_weights(model)
+    trainer = torch_helpers.backend(model, gradient_checkpointing=recompute)
     asked = random_weights(model, 1), SampleRequest(np.arange(9), SamplingParams(3, seed=0))
-    running, results = torch_helpers.sampler(model), []
+    running = torch_helpers.sampler(model)
+    results = []
     trainer.restore("a", ModelState(weights))
 
     def pause():
@@ -182,11 +181,13 @@ def test_a_gradient_that_is_not_finite_is_dropped(model):
 
 
 def test_the_initial_adapter_depends_on_the_seed_and_the_module_alone(model):
-    trainer, name = torch_helpers.backend(model), "model.layers.1.mlp.up_proj.lora_A.weight"
+    trainer = torch_helpers.backend(model)
+    name = "model.layers.1.mlp.up_proj.lora_A.weight"
     trainer.create("all", ModelSpec(seed=0))
     trainer.create("mlp", ModelSpec(seed=0, train_attn=False, train_unembed=False))
     trainer.create("other", ModelSpec(seed=1))
-    every, mlp = tensors(trainer, "all"), tensors(trainer, "mlp")
+    every = tensors(trainer, "all")
+    mlp = tensors(trainer, "mlp")
 
     assert set(mlp) == {key for key in every if ".mlp." in key}
     assert (every[name] == mlp[name]).all()
@@ -223,7 +224,9 @@ class LiveBytes(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.live, self.peak, self.largest = {}, 0, 0
+        self.live = {}
+        self.peak = 0
+        self.largest = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         output = operation(*args, **kwargs or {})
@@ -241,7 +244,8 @@ class LiveBytes(TorchDispatchMode):
 
 
 def memory_of_pass(model, count, length, **settings):
-    trainer, rng = torch_helpers.backend(model, **settings), np.random.default_rng(0)
+    trainer = torch_helpers.backend(model, **settings)
+    rng = np.random.default_rng(0)
     trainer.create("a", ModelSpec(rank=2))
     data = tiny.supervised(rng, [tiny.tokens(rng, length) for _ in range(count)])
     with LiveBytes() as memory:
@@ -304,16 +308,13 @@ def test_recomputing_changes_no_bit_so_a_replay_does_not_depend_on_free_memory()
 def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(
     family, device, monkeypatch
 ):
-    model, rng = torch_helpers.base(family, device), np.random.default_rng(9)
-    weights, data = (
-        random_weights(model),
-        tiny.supervised(rng, [tiny.tokens(rng, 30) for _ in range(10)]),
-    )
-    expected, logprobs, refused = (
-        pass_and_gradient(model, weights, data)[1],
-        model.head.logprobs,
-        [],
-    )
+    model = torch_helpers.base(family, device)
+    rng = np.random.default_rng(9)
+    weights = random_weights(model)
+    data = tiny.supervised(rng, [tiny.tokens(rng, 30) for _ in range(10)])
+    expected = pass_and_gradient(model, weights, data)[1]
+    logprobs = model.head.logprobs
+    refused = []
 
     def cramped(hidden, *others):
         """The backward pass fails after the head's gradient has been added."""
@@ -340,8 +341,11 @@ def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(
 
 
 def test_only_the_micro_batch_that_ran_out_of_memory_runs_again(model, monkeypatch):
-    rng, logprobs, calls = np.random.default_rng(9), model.head.logprobs, []
-    weights, data = random_weights(model), tiny.supervised(rng, tiny.tokens(rng, (4, 30)))
+    rng = np.random.default_rng(9)
+    logprobs = model.head.logprobs
+    calls = []
+    weights = random_weights(model)
+    data = tiny.supervised(rng, tiny.tokens(rng, (4, 30)))
     expected = pass_and_gradient(model, weights, data, micro_batch_tokens=30)[1]
 
     def failing_once(hidden, *others):
@@ -357,8 +361,10 @@ def test_only_the_micro_batch_that_ran_out_of_memory_runs_again(model, monkeypat
 
 
 def test_turns_that_branch_off_a_history_longer_than_a_micro_batch_share_it():
-    model, rng = wrap_model(tiny.model(max_position_embeddings=4096), ""), np.random.default_rng(0)
-    history, weights = tiny.tokens(rng, 2400), random_weights(model)
+    model = wrap_model(tiny.model(max_position_embeddings=4096), "")
+    rng = np.random.default_rng(0)
+    history = tiny.tokens(rng, 2400)
+    weights = random_weights(model)
     data = tiny.supervised(
         rng, [np.r_[history[:end], tiny.tokens(rng, 200)] for end in range(400, 2401, 400)]
     )

@@ -27,7 +27,8 @@ def sampler(model, **settings):
 
 def random_weights(model, seed=0, rank=4, **targets):
     """An adapter whose B is not zero, so that it changes the model and A gets a gradient."""
-    scratch, rng = backend(model), np.random.default_rng(seed)
+    scratch = backend(model)
+    rng = np.random.default_rng(seed)
     scratch.create("", ModelSpec(rank, seed, **targets))
     fresh = scratch.export("", optimizer=False).weights
     noise = {

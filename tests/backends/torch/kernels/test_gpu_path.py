@@ -32,7 +32,8 @@ FAMILIES = ["qwen3", "qwen3_moe", "gpt_oss", "deepseek_v3", "gemma3", "gpt2"]
 @pytest.fixture
 def replays(monkeypatch):
     """Fills up with the number of rows of each step that a graph runs."""
-    rows, replay = [], paged_runner.PagedRunner.replay
+    rows = []
+    replay = paged_runner.PagedRunner.replay
 
     def counting(runner, chunks, *others):
         outputs = replay(runner, chunks, *others)
@@ -52,8 +53,10 @@ def _graphs_are_not_checked(monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_training_matches_peft(family):
-    model, rng = torch_helpers.base(family, "cuda"), np.random.default_rng(0)
-    weights, data = random_weights(model), tiny.supervised(rng, tiny.forest(rng, 3, longest=20))
+    model = torch_helpers.base(family, "cuda")
+    rng = np.random.default_rng(0)
+    weights = random_weights(model)
+    data = tiny.supervised(rng, tiny.forest(rng, 3, longest=20))
     assert bool(model.fused) == (family != "gpt2")
     result, gradient = pass_and_gradient(model, weights, data, flex_attention=True)
     loss, expected = peft_gradient(reference.with_adapter(tiny.model(family), weights), data)
@@ -81,11 +84,10 @@ def test_graphs_sample_from_the_base_model_and_adapters_in_one_batch(family, rep
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
 def test_full_fine_tunes_train_and_each_version_has_graphs_of_its_own(family, replays):
-    model, rng = torch_helpers.base(family, "cuda"), np.random.default_rng(0)
-    running, data = (
-        torch_helpers.sampler(model),
-        tiny.supervised(rng, tiny.forest(rng, 2, longest=12)),
-    )
+    model = torch_helpers.base(family, "cuda")
+    rng = np.random.default_rng(0)
+    running = torch_helpers.sampler(model)
+    data = tiny.supervised(rng, tiny.forest(rng, 2, longest=12))
     for _ in range(2):
         plain = tiny.model(family)
         for parameter in plain.parameters():
@@ -104,15 +106,11 @@ def test_full_fine_tunes_train_and_each_version_has_graphs_of_its_own(family, re
 
 
 def test_a_pass_borrows_the_caches_memory_while_samples_carry_on(replays, monkeypatch):
-    model, rng = (
-        wrap_model(tiny.model(num_hidden_layers=1).to("cuda"), ""),
-        np.random.default_rng(0),
-    )
-    weights, running, trainer = (
-        random_weights(model),
-        torch_helpers.sampler(model),
-        torch_helpers.backend(model),
-    )
+    model = wrap_model(tiny.model(num_hidden_layers=1).to("cuda"), "")
+    rng = np.random.default_rng(0)
+    weights = random_weights(model)
+    running = torch_helpers.sampler(model)
+    trainer = torch_helpers.backend(model)
     trainer.restore("", ModelState(weights))
     # so that the next slots are not the first
     torch_helpers.sample_all(running, (weights, request(PROMPT[10:], 1, 1)))
@@ -137,10 +135,8 @@ def test_a_pass_borrows_the_caches_memory_while_samples_carry_on(replays, monkey
 
 
 def test_a_step_that_cannot_be_recorded_runs_without_a_graph(replays, caplog):
-    model, asked = (
-        wrap_model(tiny.model(num_hidden_layers=1).to("cuda"), ""),
-        request(PROMPT[:3], 1, 4),
-    )
+    model = wrap_model(tiny.model(num_hidden_layers=1).to("cuda"), "")
+    asked = request(PROMPT[:3], 1, 4)
     running = torch_helpers.sampler(model)
     model.decoder.norm.register_forward_hook(
         lambda _, __, output: output * output.sum().cpu().isfinite()
@@ -152,8 +148,10 @@ def test_a_step_that_cannot_be_recorded_runs_without_a_graph(replays, caplog):
 
 
 def test_moving_activations_to_the_host_changes_no_bit(monkeypatch):
-    model, rng = wrap_model(tiny.model().to("cuda", torch.bfloat16), ""), np.random.default_rng(0)
-    weights, data = random_weights(model), tiny.supervised(rng, tiny.forest(rng, 3, longest=20))
+    model = wrap_model(tiny.model().to("cuda", torch.bfloat16), "")
+    rng = np.random.default_rng(0)
+    weights = random_weights(model)
+    data = tiny.supervised(rng, tiny.forest(rng, 3, longest=20))
     gradients = []
     for choice in (Checkpointing(), Checkpointing(0.5), Checkpointing(1, offload=True)):
         monkeypatch.setattr(DeviceMemory, "choices", lambda *_, choice=choice: [choice])
@@ -185,15 +183,11 @@ def counting_waits():
 def test_the_host_waits_only_for_a_decoding_steps_tokens_and_for_a_passs_results(
     family, monkeypatch
 ):
-    model, rng = (
-        wrap_model(tiny.model(family, num_hidden_layers=1).to("cuda", torch.bfloat16), ""),
-        np.random.default_rng(0),
-    )
-    weights, running, trainer = (
-        random_weights(model),
-        torch_helpers.sampler(model),
-        torch_helpers.backend(model, micro_batch_tokens=9),
-    )
+    model = wrap_model(tiny.model(family, num_hidden_layers=1).to("cuda", torch.bfloat16), "")
+    rng = np.random.default_rng(0)
+    weights = random_weights(model)
+    running = torch_helpers.sampler(model)
+    trainer = torch_helpers.backend(model, micro_batch_tokens=9)
     running.add(0, weights, request(PROMPT[:3], top_p=0.9))
     running.add(1, None, request(PROMPT[:3], temperature=0))
     trainer.restore("", ModelState(weights))

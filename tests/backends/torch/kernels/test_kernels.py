@@ -21,7 +21,8 @@ from tinsmith.inference.sequence import Chunk, Sequence
 from tinsmith.packing.prefix_tree import plan_packs
 
 pytestmark = pytest.mark.gpu
-CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
+CUDA = torch.device("cuda", 0)
+CPU = torch.device("cpu")
 
 
 class Case:
@@ -38,11 +39,11 @@ class Case:
         return choices[self.rng.integers(len(choices))]
 
     def attention(self, rows):
-        kv_heads, group, key_dim = self.pick(1, 2), self.pick(1, 3, 4), self.pick(16, 24, 64, 128)
-        q, k = (
-            self.normal(rows, kv_heads * group, key_dim, std=2),
-            self.normal(rows, kv_heads, key_dim),
-        )
+        kv_heads = self.pick(1, 2)
+        group = self.pick(1, 3, 4)
+        key_dim = self.pick(16, 24, 64, 128)
+        q = self.normal(rows, kv_heads * group, key_dim, std=2)
+        k = self.normal(rows, kv_heads, key_dim)
         v = self.normal(rows, kv_heads, self.pick(key_dim, key_dim, 12))
         return [q, k, v, *self.pick([], [self.normal(kv_heads * group) + 3])], self.pick(
             None, None, 1, 20, 150
@@ -60,7 +61,8 @@ class Case:
     def assert_same_with_gradients(self, run, inputs):
         ours = [self.on_device(each).requires_grad_() for each in inputs]
         plain = [each.requires_grad_() for each in inputs]
-        actual, expected = run(True, *ours), run(False, *plain)
+        actual = run(True, *ours)
+        expected = run(False, *plain)
         self.assert_close(actual.detach(), expected.detach())
         grad = self.normal(*expected.shape)
         gradients = (
@@ -89,8 +91,10 @@ def test_paged_attention(seed):
     """Slots that no sequence holds have NaN, and rows of padding follow a decoding step's."""
     from tinsmith.backends.torch.kernels.paged_attention import tile_sizes
 
-    case, chunks = Case(seed), []
-    free, table = iter(case.rng.permutation(3000).tolist()), torch.zeros(12, 400, dtype=torch.int32)
+    case = Case(seed)
+    chunks = []
+    free = iter(case.rng.permutation(3000).tolist())
+    table = torch.zeros(12, 400, dtype=torch.int32)
     for _ in range(2):
         prompt = [next(free) for _ in range(case.pick(1, 70, 200))]
         for _ in range(case.pick(1, 2, 5)):
@@ -110,7 +114,8 @@ def test_paged_attention(seed):
     batch = plan_batch(chunks, tile_sizes(q.shape[1] // k.shape[1], case.dtype))
 
     def run(place, batch, plain, size):
-        caches, device = {None: (place(keys), place(values))}, place(q).device
+        caches = {None: (place(keys), place(values))}
+        device = place(q).device
         attention = PagedAttention(
             caches, table.to(device), DeviceBatch(*upload_all(batch, device)), plain
         )
@@ -125,12 +130,12 @@ def test_paged_attention(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_norm_rope_and_swiglu_on_views_of_a_wider_matrix(seed):
     case = Case(seed)
-    tokens, heads, size = case.pick(1, 7), case.pick(1, 5, 20), case.pick(8, 24, 128)
-    wide, weight, offset = (
-        case.normal(tokens, 2 * heads * size),
-        case.normal(size),
-        case.pick(0.0, 1.0),
-    )
+    tokens = case.pick(1, 7)
+    heads = case.pick(1, 5, 20)
+    size = case.pick(8, 24, 128)
+    wide = case.normal(tokens, 2 * heads * size)
+    weight = case.normal(size)
+    offset = case.pick(0.0, 1.0)
     cos, sin = case.normal(2, tokens, 1, size)[..., : size // 2]
 
     def run(use_kernel, wide, weight):
@@ -148,18 +153,19 @@ def test_norm_rope_and_swiglu_on_views_of_a_wider_matrix(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_grouped_products_with_lora(seed):
     case = Case(seed)
-    rows, repeats, inputs, outputs = (
-        [1, 9, 200, 600][seed // 2],
-        2,
-        case.pick(7, 64, 600),
-        case.pick(5, 130),
-    )
+    rows = [1, 9, 200, 600][seed // 2]
+    repeats = 2
+    inputs = case.pick(7, 64, 600)
+    outputs = case.pick(5, 130)
     group_ids = torch.tensor(case.rng.choice([1, 2, 4], rows * repeats, p=[0.8, 0.15, 0.05]))
     weight = case.pick(case.normal(6, outputs, inputs), case.normal(6, inputs, outputs).mT)
-    frozen, gradients = (
-        [weight, case.normal(6, outputs), case.normal(6, 3, inputs), case.normal(6, outputs, 3)],
-        [],
-    )
+    frozen = [
+        weight,
+        case.normal(6, outputs),
+        case.normal(6, 3, inputs),
+        case.normal(6, outputs, 3),
+    ]
+    gradients = []
 
     def run(use_kernel, x):
         weight, bias, a, b = map(case.on_device, frozen) if use_kernel else frozen

@@ -32,7 +32,9 @@ class Faulty:
     """Launches a kernel with one argument changed."""
 
     def __init__(self, kernel, name, change):
-        self._kernel, self._index, self._change = kernel, kernel.arg_names.index(name), change
+        self._kernel = kernel
+        self._index = kernel.arg_names.index(name)
+        self._change = change
 
     def __getitem__(self, grid):
         def launch(*args, **kwargs):
@@ -130,7 +132,8 @@ def test_with_no_triton_everything_runs_on_the_plain_implementations(monkeypatch
             importlib.sys.modules, f"tinsmith.backends.torch.kernels.{module}", None
         )
         monkeypatch.delattr(f"tinsmith.backends.torch.kernels.{module}", raising=False)
-    rng, found = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    found = []
     data = tiny.supervised(rng, tiny.forest(rng, 4))
     request = SampleRequest(np.arange(30), SamplingParams(4, seed=0), 2)
     for device in ("cuda", "cpu"):

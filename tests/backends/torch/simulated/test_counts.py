@@ -17,12 +17,14 @@ from tests.inference.simulation import Simulation
 from tests.paths import ROOT
 from tinsmith.packing.prefix_tree import plan_packs
 
-GRPO, EPISODE = with_random_tokens(GRPO_8B, 150_000), with_random_tokens(AGENT_EPISODE, 150_000)
+GRPO = with_random_tokens(GRPO_8B, 150_000)
+EPISODE = with_random_tokens(AGENT_EPISODE, 150_000)
 
 
 def test_the_device_counts_and_refuses_as_a_gpu_would():
     with simulating(1000, has_values=True) as device:
-        x, counted = torch.ones(100).to("cuda"), device.reset()
+        x = torch.ones(100).to("cuda")
+        counted = device.reset()
         device.watch([x])
         assert float(x[:50].clone().sum()) == 50
         assert (counted.launches.total(), counted.waits, counted.watched_bytes) == (2, 1, 200)
@@ -49,7 +51,8 @@ def test_a_decoding_step_is_one_replay_of_the_same_kernels_at_any_length_and_wit
 
 
 def test_the_hosts_work_for_a_step_does_not_grow_with_the_length(monkeypatch):
-    calls, uploaded = [], []
+    calls = []
+    uploaded = []
     with simulated_engine("random-qwen3-8b", CARD_80_GB, num_hidden_layers=1) as engine:
         monkeypatch.setattr(engine.sampler, "cancel", lambda _: None)
         for length in (200, 8000):
@@ -87,7 +90,8 @@ def test_grpo_8b_fills_the_card_with_cache_and_then_trains_on_few_tokens_twice()
         run.drain()
         assert run.scheduler.stats.recomputed_tokens < 0.05 * np.sum(GRPO.lengths)
 
-        examples, memory = GRPO.examples(), engine.backend._memory
+        examples = GRPO.examples()
+        memory = engine.backend._memory
         budget, stretch = memory.pack_sizes(memory.choices("auto"), 2e9)
         packs = plan_packs(
             [np.array(each.tokens[:-1]) for each in examples], budget, stretch=stretch
@@ -100,7 +104,8 @@ def test_grpo_8b_fills_the_card_with_cache_and_then_trains_on_few_tokens_twice()
 
 def test_a_full_cache_makes_way_for_many_adapters_and_a_pass_with_few_resizes(monkeypatch, caplog):
     with simulated_engine("random-qwen3-4b", CARD_24_GB, num_hidden_layers=6) as engine:
-        cache, resizes = engine.sampler.paged.cache, []
+        cache = engine.sampler.paged.cache
+        resizes = []
         with engine.sampler._exclusive():
             assert cache.slots.ensure_free(cache.slots.limit)
         monkeypatch.setattr(
@@ -137,7 +142,8 @@ def test_a_long_episode_shares_its_history_and_little_traffic_is_outside_product
 
 def test_a_4b_model_samples_and_trains_a_32k_episode_on_24_gb(caplog):
     with simulated_engine("random-qwen3-4b", CARD_24_GB) as engine:
-        weights, moved = engine.weights(), engine.device.reset()
+        weights = engine.weights()
+        moved = engine.device.reset()
         engine.add(0, weights, EPISODE.examples[-1].tokens, 1, 4)
         while not (outcomes := engine.sampler.step()):
             pass
@@ -149,10 +155,8 @@ def test_a_4b_model_samples_and_trains_a_32k_episode_on_24_gb(caplog):
 
 def test_every_kernel_compiles_for_each_kind_of_card_and_spills_nothing():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command, root = (
-        [sys.executable, "-m", "benchmarks.simulated", "kernels"],
-        ROOT,
-    )
+    command = [sys.executable, "-m", "benchmarks.simulated", "kernels"]
+    root = ROOT
     done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("| `") == 11, done.stdout

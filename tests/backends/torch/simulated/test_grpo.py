@@ -71,7 +71,8 @@ def test_through_the_sdk(model, tmp_path):
         serving.serve(model, tmp_path, "--device", "auto", command=command, forked=False) as server,
         server.connect() as service,
     ):
-        trainer, prompt = service.create_lora_training_client(model).result(), [5, 6, 7]
+        trainer = service.create_lora_training_client(model).result()
+        prompt = [5, 6, 7]
         sampler = trainer.save_weights_and_get_sampling_client().result()
         params = tinker.SamplingParams(max_tokens=4, seed=0, stop=[])
         replies = sampler.sample(tinker.ModelInput.from_ints(prompt), 2, params).result().sequences

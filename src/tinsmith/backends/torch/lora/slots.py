@@ -56,7 +56,7 @@ class LoRASlots:
         self._versions: list[int | None] = [None] * num_slots
         for targets in layers:
             first = targets[0]
-            all_a = like.new_empty(num_slots, *first.stack, len(targets) * rank, first.inputs)
+            all_a = like.new_empty(num_slots, *first.stack, len(targets) * rank, first.in_features)
             self.a[tuple(target.name for target in targets)] = all_a
             for target, a in zip(targets, all_a.split(rank, -2), strict=True):
                 self.a[(target.name,)] = a
