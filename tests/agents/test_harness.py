@@ -188,7 +188,8 @@ def test_a_program_that_fails_is_quoted():
 
 
 def test_a_program_is_killed_with_all_that_it_started(tmp_path):
-    (pids := tmp_path / "pids").touch()
+    pids = tmp_path / "pids"
+    pids.touch()
 
     async def time_out():
         while not pids.read_text():
@@ -210,7 +211,8 @@ def test_a_program_is_killed_with_all_that_it_started(tmp_path):
     sys.platform != "linux", reason="only Linux can send SIGKILL when a pipe closes"
 )
 def test_a_program_dies_with_a_killed_trainer(tmp_path):
-    (pids := tmp_path / "pids").touch()
+    pids = tmp_path / "pids"
+    pids.touch()
     command = ["sh", "-c", 'sleep 60 & sleep 0.2; echo $$ $! > "$0"; wait', str(pids)]
     with subprocess.Popen([sys.executable, "-c", TRAINER, *command]) as trainer:
         while not pids.read_text() and trainer.poll() is None:
@@ -227,9 +229,8 @@ def test_a_program_dies_with_a_killed_trainer(tmp_path):
 def test_a_programs_files_are_found_beside_the_config(tmp_path):
     (tmp_path / "prog.py").touch()
     (tmp_path / "build").mkdir()
-    (file := tmp_path / "run.toml").write_text(
-        'agent = {name = "harness", command = ["python3", "prog.py", "build"]}'
-    )
+    file = tmp_path / "run.toml"
+    file.write_text('agent = {name = "harness", command = ["python3", "prog.py", "build"]}')
     assert load_config(file, {"model": "any"}).agent["command"] == [
         "python3",
         str(tmp_path / "prog.py"),

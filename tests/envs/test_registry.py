@@ -122,7 +122,7 @@ def test_part_of_the_rows_need_not_use_every_setting():
     with environments(
         env_class="search", max_turns=3, config={"search": {"corpus_path": "unread"}}
     ) as envs:
-        asyncio.run(envs.check([row(env_class="gsm8k")], whole=False))
+        asyncio.run(envs.check([row(env_class="gsm8k")], has_every_row=False))
         assert asyncio.run(play_in(envs, row(env_class="gsm8k"), "#### 42")).rewards == [1]
 
 
@@ -196,7 +196,8 @@ play(row(), env_class="skyrl_gym/gsm8k")
 
 
 def test_the_examples_in_the_docs_run():
-    exec(pages.script("environments"), code := {})
+    code = {}
+    exec(pages.script("environments"), code)
     assert play(row(), "It is 42.", reward=code["brevity"]).rewards == [pytest.approx(0.991)]
     assert play(row(), "50", "what?", "42", env_class=code["Guess"]).rewards == [0, 0, 1]
 

@@ -9,7 +9,7 @@ import numpy as np
 from tests.chat.vocabularies import byte_level, save_and_load, sentence_piece
 from tinsmith.core.rows import Row
 from tinsmith.core.sampling import Sample
-from tinsmith.envs.base import Episode, Step
+from tinsmith.envs.base import Episode, StepResult
 from tinsmith.rollout.episode import run_text_episode
 from tinsmith.rollout.groups import RolloutRunner
 from tinsmith.rollout.settings import RolloutSettings
@@ -109,9 +109,9 @@ class ScriptedEpisode(Episode):
     async def act(self, action):
         self.actions.append(action)
         if self.turns > len(self.observations):
-            return Step(reward=1.0)
+            return StepResult(reward=1.0)
         observation = self.observations[self.turns - 1]
-        return Step(
+        return StepResult(
             [user(observation) if isinstance(observation, str) else observation], 0.25, done=False
         )
 

@@ -19,7 +19,7 @@ from tests.rollout.scripted import (
 )
 from tinsmith import GraderError
 from tinsmith.agents.time_budget import ToolTimeBudget
-from tinsmith.envs.base import Step
+from tinsmith.envs.base import StepResult
 from tinsmith.envs.registry import EnvironmentRegistry, EnvironmentSettings
 from tinsmith.rollout.attempt import Attempt, StageSemaphores
 from tinsmith.sandbox.base import SandboxError, SandboxLimits
@@ -134,7 +134,7 @@ def test_a_failure_before_the_first_reply_is_left_out():
 def test_a_failure_at_a_later_turn_loses_the_earlier_points_and_keeps_the_penalties(first, total):
     class Raises(ScriptedEpisode):
         async def act(self, action):
-            return Step([user("more")], first / (2 - self.turns), done=False)
+            return StepResult([user("more")], first / (2 - self.turns), done=False)
 
     (trajectory,) = attempt(
         ScriptedEnvironments(lambda row: Raises(row.prompt, ["more"]))
@@ -156,7 +156,7 @@ def test_a_failure_in_closing_keeps_the_grade():
 def test_filling_the_context_is_no_way_out_of_a_penalty():
     class Unpaid(ScriptedEpisode):
         async def act(self, action):
-            return Step([user("x" * 600)], done=False)
+            return StepResult([user("x" * 600)], done=False)
 
     group = attempt(ScriptedEnvironments(lambda row: Unpaid(row.prompt, ["more"])))
     (trajectory,) = score_ungraded(group, RewardRecord(lowest=-1)).trajectories

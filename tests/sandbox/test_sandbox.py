@@ -19,9 +19,7 @@ import pytest
 
 import tinsmith
 from tests.engine.journal.restarting import until
-from tests.sandbox.helpers import (
-    processes_with,
-)
+from tests.sandbox.helpers import processes_with
 from tinsmith.agents.scratch import scratch_folder
 from tinsmith.core.errors import UserError
 from tinsmith.sandbox import bubblewrap, local, supervisor_script
@@ -103,7 +101,8 @@ def test_a_command_has_its_streams_and_exit_code(kind):
 
 
 def test_it_sees_no_files_variables_or_listeners_of_the_user(as_each_user, public, monkeypatch):
-    (secret := public / "secret").write_text("tin")
+    secret = public / "secret"
+    secret.write_text("tin")
     monkeypatch.setenv("TEST_SECRET", "copper")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         script = f"""
@@ -149,7 +148,8 @@ def test_a_folder_lasts_between_commands(as_each_user, public):
 
 
 def test_a_command_cannot_lock_the_next_one_out_of_the_folder(as_each_user, public):
-    (folder := public / "work").mkdir()
+    folder = public / "work"
+    folder.mkdir()
     if os.geteuid() == 0:
         os.chown(folder, NOBODY, NOBODY)
     for lock in ("chmod 000 .", "chmod -R 644 ."):
@@ -170,8 +170,10 @@ def test_deeply_nested_folders_do_not_break_the_next_command():
 
 
 def test_a_private_folder_can_be_changed_but_not_what_it_links_to(tmp_path):
-    (folder := tmp_path / "work").mkdir(0o700)
-    (outside := tmp_path / "outside").write_text("kept")
+    folder = tmp_path / "work"
+    folder.mkdir(0o700)
+    outside = tmp_path / "outside"
+    outside.write_text("kept")
     (folder / "link").symlink_to(outside)
     (folder / "file").write_text("old")
     assert shell("echo new > file; cat link", folder=folder).stdout == ""

@@ -15,7 +15,7 @@ from tests.rollout.scripted import (
 )
 from tinsmith.core.errors import UserError
 from tinsmith.core.grader_errors import GraderError
-from tinsmith.envs.base import Episode, Step
+from tinsmith.envs.base import Episode, StepResult
 from tinsmith.envs.registry import EnvironmentRegistry, EnvironmentSettings
 from tinsmith.rollout.trajectory import Failure, Group, Trajectory, Turn
 from tinsmith.store.run_folder.state import RewardRecord
@@ -40,7 +40,7 @@ class Pays(Episode):
     async def act(self, action):
         if self.rewards[self.turns - 1] == DOWN:
             raise GraderError("the judge is down")
-        return Step(reward=self.rewards[self.turns - 1], done=False)
+        return StepResult(reward=self.rewards[self.turns - 1], done=False)
 
 
 def evaluated(*rows, **options):
@@ -186,7 +186,7 @@ def test_an_environments_metric_has_0_for_an_attempt_that_it_did_not_grade():
     class Reports(Pays):
         async def act(self, action):
             self.metrics["correct"] = int(action) == 4
-            return Step(reward=self.metrics["correct"])
+            return StepResult(reward=self.metrics["correct"])
 
     source = ScriptedSampler(tokenizer_with(CHATML), "4<|over|>", "four<|over|>")
     runner = make_text_runner(ScriptedEnvironments(Reports), n_samples_per_prompt=2)

@@ -89,9 +89,9 @@ class HarnessAgent(Agent):
         policy.wrong_reward = episode.wrong_reward or 0.0
         with close_on_failure(episode):
             harness_row = copy.deepcopy(dataclasses.replace(row, prompt=episode.prompt))
-            async with self._proxy.episode(policy) as link:
-                policy.trajectory_so_far = lambda: _trajectory(episode, policy, link)
-                result = await self._run_harness(harness_row, policy, link)
+            async with self._proxy.episode(policy) as endpoint:
+                policy.trajectory_so_far = lambda: _trajectory(episode, policy, endpoint)
+                result = await self._run_harness(harness_row, policy, endpoint)
             await policy.attempt.enter_grading()
             outcome, metrics = _parse_result(result)
             policy.add_reward(await self._reward(outcome, row, episode))
@@ -114,13 +114,13 @@ class HarnessAgent(Agent):
                 "no observation. Set environment.max_turns = 1",
             )
 
-    async def _run_harness(self, row: Row, policy: Recorder, link: EpisodeEndpoint) -> object:
+    async def _run_harness(self, row: Row, policy: Recorder, endpoint: EpisodeEndpoint) -> object:
         """Returns what the harness returns, or None if it raises once the context is full."""
         try:
-            return await plugins.call(self._harness, row, link.base_url)
+            return await plugins.call(self._harness, row, endpoint.base_url)
         except Exception as error:
             # An attempt that fills the context is truncated. Its harness has not failed.
-            if not (link.out_of_context and policy.turns):
+            if not (endpoint.out_of_context and policy.turns):
                 raise
             self._log_once(error)
             return None
@@ -146,13 +146,13 @@ class HarnessAgent(Agent):
             )
 
 
-def _trajectory(episode: Episode, policy: Recorder, link: EpisodeEndpoint) -> Trajectory:
+def _trajectory(episode: Episode, policy: Recorder, endpoint: EpisodeEndpoint) -> Trajectory:
     """Returns the attempt as it stands.
 
     Its reward is on a built-in's scale only if the environment has been given an answer.
     """
     trajectory = episode_trajectory(
-        episode, policy, link.messages, out_of_context=link.out_of_context
+        episode, policy, endpoint.messages, out_of_context=endpoint.out_of_context
     )
     return dataclasses.replace(
         trajectory, built_in=trajectory.built_in and episode.turns > 0, can_pass=True

@@ -27,12 +27,12 @@ async def open_agent(
     environment: EnvironmentSettings,
     rows: Sequence[Row],
     *,
-    whole: bool = True,
+    has_every_row: bool = True,
     needs_reward: bool = True,
 ) -> AsyncIterator[Agent]:
     """Yields the agent that the `[agent]` table names, once it has checked the rows.
 
-    With no table, that is a plain `Agent`. `whole` and `needs_reward` are as for
+    With no table, that is a plain `Agent`. `has_every_row` and `needs_reward` are as for
     `EnvironmentRegistry`. Raises one `UserError` with every problem that the checks find.
     """
     config = dict(table)
@@ -49,18 +49,18 @@ async def open_agent(
         stack.push_async_callback(agent.close)
         stack.push_async_callback(agent.end_episodes)
 
-        problems = ErrorCollector()
-        with problems.collect():
+        errors = ErrorCollector()
+        with errors.collect():
             if agent.uses_environment:
-                await environments.check(rows, whole=whole)
+                await environments.check(rows, has_every_row=has_every_row)
             elif environment != EnvironmentSettings():
                 raise UserError(
                     f"environment has no effect, since the {name} agent does its own grading"
                 )
-        with problems.collect():
+        with errors.collect():
             await agent.check(rows)
         if name is not None and any(has_templated_prompt(row.prompt) for row in rows):
             message = f"the {name} agent writes its own prompts, so no source can be templated"
-            problems.add(UserError(message))
-        problems.raise_if_any()
+            errors.add(UserError(message))
+        errors.raise_if_any()
         yield agent

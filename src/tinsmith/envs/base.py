@@ -16,7 +16,7 @@ from tinsmith.core.settings import Settings
 
 
 @dataclass(frozen=True)
-class Step:
+class StepResult:
     """An environment's response to one reply. `observations` holds only the new messages."""
 
     observations: Messages = ()
@@ -38,26 +38,26 @@ class Episode:
         self.turns = 0  # includes the turn in progress
         self.metrics: dict[str, Any] = {}
 
-    async def act(self, action: str) -> Step:
+    async def act(self, action: str) -> StepResult:
         """Responds to `action`, which is the text of the model's reply."""
         raise NotImplementedError
 
-    async def step(self, action: str) -> Step:
+    async def step(self, action: str) -> StepResult:
         """Takes one turn through `act`. The step of the last turn is always done.
 
         Raises `BadResultError` if the result of `act` is malformed.
         """
         self.turns += 1
         step = await self.act(action)
-        if not isinstance(step, Step):
-            raise BadResultError(f"act should return a Step, not {step!r:.80}")
+        if not isinstance(step, StepResult):
+            raise BadResultError(f"act should return a StepResult, not {step!r:.80}")
         reward = _as_finite(step.reward)
         if reward is None:
             raise BadResultError(f"the reward should be a finite number, not {step.reward!r:.80}")
         if _as_finite(step.done) not in (0, 1):
             raise BadResultError(f"done should be true or false, not {step.done!r:.80}")
         done = bool(step.done) or self.turns >= self.max_turns
-        return Step(_checked_messages(step.observations, "the observations"), reward, done)
+        return StepResult(_checked_messages(step.observations, "the observations"), reward, done)
 
     async def close(self) -> dict[str, float]:
         """Ends the episode, and returns its metrics."""
@@ -80,8 +80,8 @@ class SingleTurnEpisode(Episode):
         super().__init__(prompt)
         self._grade = grade
 
-    async def act(self, action: str) -> Step:
-        return Step(reward=await self._grade(action))
+    async def act(self, action: str) -> StepResult:
+        return StepResult(reward=await self._grade(action))
 
 
 class Environment:

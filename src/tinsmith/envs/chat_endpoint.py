@@ -26,6 +26,7 @@ _ALLOWED_HEADERS = {
     "content-type",
     "host",
     "user-agent",
+    "x-stainless-raw-response",  # The package reads this back, to return the response unparsed.
 }
 
 

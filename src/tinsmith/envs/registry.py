@@ -95,28 +95,28 @@ class EnvironmentRegistry:
         for module in settings.imports:
             _import_user_module(module)
 
-    async def check(self, rows: Sequence[Row], *, whole: bool = True) -> None:
+    async def check(self, rows: Sequence[Row], *, has_every_row: bool = True) -> None:
         """Has each environment check its rows, and raises one `UserError` with every problem.
 
-        Call this once. If the rows are the `whole` run's, a setting that none uses is a problem.
+        Call this once. With `has_every_row`, a setting that no row uses is also a problem.
         """
         rows_by_id: dict[str, list[Row]] = {}
         for row in rows:
             rows_by_id.setdefault(self._id_for(row), []).append(row)
-        problems = ErrorCollector()
-        problems.map(rows_by_id.values(), self._create_for_rows)
-        if whole and rows and not problems:
-            with problems.collect():
+        errors = ErrorCollector()
+        errors.map(rows_by_id.values(), self._create_for_rows)
+        if has_every_row and rows and not errors:
+            with errors.collect():
                 self._check_unused_settings(list(rows_by_id))
         for env_id, env_rows in rows_by_id.items():
             environment = self._environments.get(env_id)
             if environment is None:
                 continue
             if environment.multi_turn:
-                problems.map(env_rows, self._max_turns)
-            with problems.collect():
+                errors.map(env_rows, self._max_turns)
+            with errors.collect():
                 await environment.check(env_rows)
-        problems.raise_if_any()
+        errors.raise_if_any()
 
     def columns(self, row: Row) -> tuple[str, ...] | None:
         """Returns the columns that are read beside the prompt and the answer.

@@ -32,6 +32,7 @@ def execute(code: str, filename: str, namespace: dict[str, object]) -> None:
 
 
 def main() -> None:
+    """Runs each piece of code that arrives, until the input ends."""
     requests = os.fdopen(os.dup(0))
     pid = os.getpid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

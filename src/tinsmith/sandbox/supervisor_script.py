@@ -346,6 +346,7 @@ def set_up_signals() -> int:
 
 
 def main() -> None:
+    """Reads the job, starts its command, and reports on each input."""
     job = Job()
     vars(job).update(marshal.loads(read_frame()))
     job.tmpfs_mounts = sys.argv[1:]

@@ -219,7 +219,7 @@ class _Preflight:
                 config.agent,
                 config.environment,
                 all_rows,
-                whole=not (self.errors or skipped_training_rows),
+                has_every_row=not (self.errors or skipped_training_rows),
                 needs_reward=config.needs_reward,
             )
             agent = await self.stack.enter_async_context(agent_context)

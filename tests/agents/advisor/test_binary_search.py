@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from tests.rollout.scripted import row
-from tests.sandbox.helpers import bwrap  # noqa: F401
 from tinsmith.agents.advisor.binary_search import BinarySearch
 from tinsmith.sandbox.base import Ran, SandboxError
 from tinsmith.sandbox.factory import ConfiguredSandbox, SandboxSettings

@@ -16,7 +16,6 @@ from tests.agents.advisor.test_binary_search import BINARY, LINEAR
 from tests.envs.helpers import json_server
 from tests.manual import pages
 from tests.paths import ROOT
-from tests.sandbox.helpers import bwrap  # noqa: F401
 from tests.trainer.test_runs import gain, lines
 from tinsmith import UserError
 
@@ -185,7 +184,8 @@ def test_a_tinsmith_server_is_the_same_solver_as_the_base_model(config, tmp_path
 
 @pytest.mark.usefixtures("bwrap")
 def test_the_manuals_task_runs(config):
-    exec(pages.script("advisor"), scope := {"__name__": "manual"})
+    scope = {"__name__": "manual"}
+    exec(pages.script("advisor"), scope)
     config["agent"] = {"name": "advisor", "task": scope["Shortest"], "rounds": 1}
     config["data"]["train"] = [{"question": "Print 1024.", "answer": "1024"}]
     config["rollout"]["n_samples_per_prompt"] = 2

@@ -68,14 +68,14 @@ def test_an_agent_that_runs_out_of_time_or_context_is_graded(bench, tmp_path):
 def test_a_trial_within_its_tasks_limits_is_graded_after_a_slow_set_up(
     bench, tmp_path, monkeypatch, steps
 ):
-    generate = Attempt.generate
+    generate = Attempt.enter_generation
 
     async def leave_little_time(attempt):
-        monkeypatch.setattr(Attempt, "generate", generate)
+        monkeypatch.setattr(Attempt, "enter_generation", generate)
         await generate(attempt)
         attempt.extend(0.1 - attempt.seconds_left())
 
-    monkeypatch.setattr(Attempt, "generate", leave_little_time)
+    monkeypatch.setattr(Attempt, "enter_generation", leave_little_time)
     task = write_task(tmp_path, "sleep 0.2; echo 1 > /logs/verifier/reward.txt", steps=steps)
     trajectory = bench.trajectory(task, [types()], turns(1))
     assert (trajectory.reward, trajectory.failure) == (1, None)

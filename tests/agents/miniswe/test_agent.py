@@ -24,10 +24,7 @@ from tests.rollout.scripted import (
     segment_texts,
     tokenizer_with,
 )
-from tests.sandbox.helpers import (
-    bwrap,  # noqa: F401
-    processes_with,
-)
+from tests.sandbox.helpers import processes_with
 from tinsmith.agents.miniswe import agent
 from tinsmith.agents.miniswe.package import import_package, read_config
 from tinsmith.agents.registry import open_agent
@@ -56,7 +53,8 @@ def repo_row(tmp_path_factory):
 
 @pytest.fixture
 def scratch(tmp_path, monkeypatch):
-    (folder := tmp_path / "scratch").mkdir()
+    folder = tmp_path / "scratch"
+    folder.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     return folder
 
@@ -149,9 +147,8 @@ def test_text_mode_passes_its_config_through_and_each_attempt_has_its_own_copy(
     repo_row, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("SECRET", "leaked")
-    (file := tmp_path / "mine.yaml").write_text(
-        "agent: {step_limit: 9, mode: confirm}\nenvironment: {env: {A: set}}"
-    )
+    file = tmp_path / "mine.yaml"
+    file.write_text("agent: {step_limit: 9, mode: confirm}\nenvironment: {env: {A: set}}")
     table = {"config_path": str(file), **text_mode(step_limit=2)}
     command = "echo x >> marks; cat marks; echo $A$SECRET >&2; exit 3"
     group = played(repo_row, table, sampler_saying(run(command)), n_samples_per_prompt=2)
@@ -222,8 +219,9 @@ def test_a_fault_of_the_sampler_is_raised_and_not_tried_again(repo_row):
             self.calls.append(prompt)
             raise RuntimeError("no more memory")
 
+    source = Broken(None)
     with pytest.raises(RuntimeError, match="no more memory"):
-        played(repo_row, text_mode(), source := Broken(None))
+        played(repo_row, text_mode(), source)
     assert len(source.calls) == 1
 
 
@@ -257,7 +255,8 @@ def test_a_cancelled_attempt_leaves_no_process_thread_or_folder(repo_row, scratc
 def test_a_row_that_was_not_tried_at_the_start_fails_with_its_cause(tmp_path, monkeypatch):
     monkeypatch.setattr(agent, "_NUM_ROWS_CHECKED", 0)
     solved = task(tmp_path, {"tests/test_it.py": "def test_it(): pass"})
-    (failure,) = played(solved, text_mode(), source := sampler_saying("")).failures
+    source = sampler_saying("")
+    (failure,) = played(solved, text_mode(), source).failures
     assert ("none of its tests fails" in failure.cause, source.calls) == (True, [])
 
 

@@ -10,7 +10,6 @@ import pytest
 
 from tests.agents.miniswe.repositories import FILES, contents, task, write
 from tests.rollout.scripted import row
-from tests.sandbox.helpers import bwrap  # noqa: F401
 from tinsmith.agents.miniswe.grading import RepositoryGrader
 from tinsmith.agents.miniswe.repository import Repository
 from tinsmith.agents.scratch import scratch_folder
@@ -163,7 +162,8 @@ def test_the_graded_copy_has_the_models_sources_and_the_users_everything_else(tm
     )
     work = write(tmp_path / "work", dict.fromkeys((*changed, "sitecustomize.py"), "changed"))
     os.mkfifo(work / "pipe")
-    (graded := tmp_path / "graded").mkdir()
+    graded = tmp_path / "graded"
+    graded.mkdir()
     added = Repository.from_row(
         row(repo=str(original), tests="checks/one.py::test"), None
     ).copy_for_grading(work, graded)
@@ -183,7 +183,8 @@ def test_the_graded_copy_has_the_models_sources_and_the_users_everything_else(tm
 
 
 def test_a_locked_or_endlessly_deep_folder_is_copied_in_part_and_removed(tmp_path, monkeypatch):
-    (scratch := tmp_path / "scratch").mkdir()
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
 
     async def main():

@@ -245,7 +245,8 @@ def test_a_tool_changes_neither_the_row_of_another_episode_nor_its_state():
 
 
 def test_search_reads_a_corpus(tmp_path):
-    (corpus := tmp_path / "corpus.csv").write_text("text\nTin melts at 232.\nLead melts at 327.\n")
+    corpus = tmp_path / "corpus.csv"
+    corpus.write_text("text\nTin melts at 232.\nLead melts at 327.\n")
     agent = {"tools": ["search"], "search": {"corpus_path": str(corpus), "topk": 1}}
     episode = played(agent, call("search", query="lead melts") + call("search", query="gold"), "42")
     assert observed(episode) == ["Doc 1: Lead melts at 327.", "Nothing was found."]
@@ -297,7 +298,8 @@ def test_a_template_that_shows_no_tools_is_refused():
 
 
 def test_the_manuals_tool_runs():
-    exec(pages.script("agents"), scope := {})
+    scope = {}
+    exec(pages.script("agents"), scope)
     task = row("Q", answer="42", prices={"tin": 21})
     assert observed(
         played({"tools": [scope["price"]]}, call("price", item="tin", count=2), "42", task=task)
@@ -318,9 +320,8 @@ def test_the_examples_warm_up_shows_its_tool_but_none_of_its_answers():
 
 def test_the_trainer_agrees_with_the_sampler_over_calls_and_summaries(model_folder, tmp_path):
     """The tiny model first learns one call by heart. What it says after that is random."""
-    (template := tmp_path / "template.jinja").write_text(
-        CHATML.replace("<|over|>", "<|end|>").replace("<|turn|>", "#")
-    )
+    template = tmp_path / "template.jinja"
+    template.write_text(CHATML.replace("<|over|>", "<|end|>").replace("<|turn|>", "#"))
     common = {
         "model": str(model_folder),
         "device": "cpu",

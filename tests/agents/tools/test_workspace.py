@@ -10,9 +10,7 @@ import pytest
 
 from tests.agents.tools.helpers import call, observed, played
 from tests.engine.journal.restarting import until
-from tests.sandbox.helpers import (
-    processes_with,
-)
+from tests.sandbox.helpers import processes_with
 from tinsmith.agents.tools import workspace
 from tinsmith.agents.tools.tool import Tool, ToolContext
 from tinsmith.core.errors import UserError
@@ -24,7 +22,8 @@ both = pytest.mark.parametrize("sandbox", ["bubblewrap", "unsafe"])
 
 @pytest.fixture(autouse=True)
 def leaves_no_folder(tmp_path, monkeypatch):
-    (scratch := tmp_path / "scratch").mkdir()
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     yield
     assert not os.listdir(scratch)
@@ -142,7 +141,8 @@ def test_a_file_named_like_a_standard_module_stops_no_tool():
 
 @both
 def test_the_editor_does_not_leave_the_folder(sandbox, tmp_path):
-    (outside := tmp_path / "outside").write_text("kept")
+    outside = tmp_path / "outside"
+    outside.write_text("kept")
     *refused, pipe = results(
         shell(f"ln -s {outside} file; ln -s {tmp_path} folder; mkfifo pipe"),
         editor("view", "file"),

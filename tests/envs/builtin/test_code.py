@@ -8,7 +8,6 @@ import pytest
 
 from tests import needs
 from tests.envs.helpers import environments, play, play_all, play_in, row, scores
-from tests.sandbox.helpers import bwrap  # noqa: F401
 from tinsmith.core.errors import UserError
 from tinsmith.sandbox.base import Ran, SandboxError
 

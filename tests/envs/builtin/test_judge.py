@@ -4,12 +4,12 @@ import logging
 import traceback
 
 import pytest
-from tinsmith.rollout.faults import is_external_fault
 
 from tests.envs.helpers import chat_response, json_server, play, row
 from tinsmith.core.errors import UserError
 from tinsmith.core.grader_errors import GraderError
 from tinsmith.envs import endpoint
+from tinsmith.rollout.external_faults import is_external_fault
 
 KEY = "sk-test-0123456789"
 

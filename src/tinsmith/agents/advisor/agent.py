@@ -128,13 +128,13 @@ class AdvisorAgent(Agent):
         self._baseline_locks: defaultdict[Row, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        problems = ErrorCollector()
-        problems.map(rows, self._check_row)
-        with problems.collect():
+        errors = ErrorCollector()
+        errors.map(rows, self._check_row)
+        with errors.collect():
             await self._sandbox.check()
-        with problems.collect():
+        with errors.collect():
             await self._solver.check()
-        problems.raise_if_any()
+        errors.raise_if_any()
 
     def columns(self, row: Row) -> tuple[str, ...] | None:
         return ("program", "n") if type(self._task) is BinarySearch else None

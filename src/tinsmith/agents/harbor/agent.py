@@ -56,11 +56,13 @@ class HarborAgent(Agent):
 
         with policy.attempt.paused():
             await self.process.start()
-        async with self._proxy.episode(policy) as link:
+        async with self._proxy.episode(policy) as endpoint:
             policy.trajectory_so_far = lambda: Trajectory(
-                policy.turns, link.messages, out_of_context=link.out_of_context
+                policy.turns, endpoint.messages, out_of_context=endpoint.out_of_context
             )
-            config = self._settings.trial_config(row.extras[TASK_COLUMN], link.base_url, link.model)
+            config = self._settings.trial_config(
+                row.extras[TASK_COLUMN], endpoint.base_url, endpoint.model
+            )
             limits = {
                 "max_input_tokens": policy.max_context,
                 "max_output_tokens": policy.params.max_tokens,
@@ -78,7 +80,7 @@ class HarborAgent(Agent):
         policy.add_reward(float(rewards[key]))
         metrics = {name: float(value) for name, value in rewards.items() if name != key}
         metrics["agent_timed_out"] = float(outcome["timed_out"])
-        return Trajectory(policy.turns, link.messages, metrics, link.out_of_context)
+        return Trajectory(policy.turns, endpoint.messages, metrics, endpoint.out_of_context)
 
     async def close(self) -> None:
         try:

@@ -78,14 +78,14 @@ class MiniSweAgent(Agent):
         """Checks the config, every row and the sandbox, and runs the first rows' tests."""
         from tinsmith.agents.miniswe.session import check_config
 
-        problems = ErrorCollector()
-        with problems.collect():
+        errors = ErrorCollector()
+        with errors.collect():
             check_config(self._config)
-        problems.map(rows, _task_text)
-        repositories = problems.map(
+        errors.map(rows, _task_text)
+        repositories = errors.map(
             rows, lambda row: Repository.from_row(row, self._settings.repos_path)
         )
-        problems.raise_if_any()
+        errors.raise_if_any()
         await self._sandbox.check()
         for row, repository in zip(rows[:_NUM_ROWS_CHECKED], repositories, strict=False):
             await self._grader.required_tests(row, repository)
@@ -118,11 +118,11 @@ class MiniSweAgent(Agent):
         required = await self._grader.required_tests(row, repository)
         async with scratch_folder() as work_folder:
             await run_uninterrupted(repository.copy, work_folder)
-            async with self._proxy.episode(policy) as link:
+            async with self._proxy.episode(policy) as endpoint:
                 policy.trajectory_so_far = lambda: Trajectory(
-                    policy.turns, link.messages, out_of_context=link.out_of_context
+                    policy.turns, endpoint.messages, out_of_context=endpoint.out_of_context
                 )
-                session = MiniSweSession(self._config, link.base_url, link.model)
+                session = MiniSweSession(self._config, endpoint.base_url, endpoint.model)
                 time_budget = ToolTimeBudget(policy.attempt, self._settings.max_tool_seconds)
                 exit_status = await session.run(task, self._sandbox, work_folder, time_budget)
             await policy.attempt.enter_grading()
@@ -137,7 +137,7 @@ class MiniSweAgent(Agent):
             "commands": session.num_commands,
             "reverted_files": num_reverted,
         }
-        return Trajectory(policy.turns, link.messages, metrics, exit_status == OUT_OF_CONTEXT)
+        return Trajectory(policy.turns, endpoint.messages, metrics, exit_status == OUT_OF_CONTEXT)
 
 
 def _task_text(row: Row) -> str:

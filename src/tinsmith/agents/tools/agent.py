@@ -88,19 +88,19 @@ class ToolAgent(Agent):
 
     async def check(self, rows: Sequence[Row]) -> None:
         """Refuses rows with tools of their own, and tries the retriever and the sandbox."""
-        problems = ErrorCollector()
+        errors = ErrorCollector()
         cause = f"its `tools` have no effect, since the model gets {_TOOLS_KEY}. Remove the column"
         for row in rows:
             if row.tools:
-                problems.add(row_error(row, cause))
+                errors.add(row_error(row, cause))
         if self._retriever:
-            with problems.collect():
+            with errors.collect():
                 await self._retriever.check()
         if self._sandbox:
-            with problems.collect():
+            with errors.collect():
                 await self._sandbox.check()
                 await self._check_sandboxed_tools(self._sandbox)
-        problems.raise_if_any()
+        errors.raise_if_any()
 
     def columns(self, row: Row) -> tuple[str, ...] | None:
         has_user_tool = any(":" in plugins.name_of(tool) for tool in self._settings.tools)
@@ -125,7 +125,11 @@ class ToolAgent(Agent):
 
     def _load_tool(self, plugin: plugins.Plugin) -> Tool:
         if isinstance(plugin, str) and ":" not in plugin:
-            built_ins = {**_SANDBOXED_TOOLS, "search": self.search, "finish": finish}
+            built_ins: dict[str, Callable[..., Any]] = {
+                **_SANDBOXED_TOOLS,
+                "search": self.search,
+                "finish": finish,
+            }
             with error_prefix(_TOOLS_KEY):
                 reject_unknown("tool", [plugin], built_ins, 'Name your own as "module:name"')
             return Tool(built_ins[plugin], _TOOLS_KEY)

@@ -48,12 +48,12 @@ class AnswerEnvironment(Environment):
         self._gsm8k = Gsm8kEnvironment(config, table)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        problems = ErrorCollector()
-        with problems.collect():
+        errors = ErrorCollector()
+        with errors.collect():
             check_answers(rows)
-        with problems.collect():
+        with errors.collect():
             await self._gsm8k.check([row for row in rows if _has_gsm8k_solution(row)])
-        problems.raise_if_any()
+        errors.raise_if_any()
 
     def columns(self, row: Row) -> tuple[str, ...]:
         return ()

@@ -14,7 +14,7 @@ from tinsmith.envs.base import (
     Environment,
     Episode,
     InstructionSettings,
-    Step,
+    StepResult,
     add_instruction,
     ground_truth,
     row_error,
@@ -76,20 +76,20 @@ class _Gsm8kEpisode(Episode):
         self._format = requested_format(prompt)
         self._wrong_number_reward = format_reward / max_turns
 
-    async def act(self, action: str) -> Step:
+    async def act(self, action: str) -> StepResult:
         """Ends the episode at the right number, and otherwise asks for another try."""
         number = _extract_number(action, self._format)
         self.metrics.update(answered=number is not None, correct=number == self._expected)
         if number == self._expected:
-            return Step(reward=1.0)
+            return StepResult(reward=1.0)
         reward = 0.0 if number is None else self._wrong_number_reward
         if self.turns == self.max_turns:
-            return Step(reward=reward)
+            return StepResult(reward=reward)
         verdict = "I found no answer in that." if number is None else "That is not right."
         has_own_format = self._format.is_stated and not self._format.hashes
         reminder = "Give your answer in the form that was asked for." if has_own_format else _FORMAT
         feedback = {"role": "user", "content": f"{verdict} Try again. {reminder}"}
-        return Step([feedback], reward, done=False)
+        return StepResult([feedback], reward, done=False)
 
 
 def _expected_number(row: Row) -> Decimal:

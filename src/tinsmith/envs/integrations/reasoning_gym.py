@@ -18,7 +18,7 @@ from tinsmith.envs.base import (
     Environment,
     Episode,
     InstructionSettings,
-    Step,
+    StepResult,
     add_instruction,
     message_text,
     row_error,
@@ -89,7 +89,7 @@ class _ReasoningGymEpisode(Episode):
         super().__init__(add_instruction(row.prompt, instruction, default, "<answer>"))
         self._tags = requested_format(add_instruction(without_question, instruction, "")).tags
 
-    async def act(self, action: str) -> Step:
+    async def act(self, action: str) -> StepResult:
         problem = self._problem
         answer = self._extract_answer(action)
         if answer != problem.entry["answer"] and not _is_safe_to_score(problem.task_name, answer):
@@ -97,10 +97,12 @@ class _ReasoningGymEpisode(Episode):
         self.metrics["scorer_raised"] = False
         try:
             entry = copy.deepcopy(problem.entry)
-            return Step(reward=await plugins.call(problem.task.dataset.score_answer, answer, entry))
+            return StepResult(
+                reward=await plugins.call(problem.task.dataset.score_answer, answer, entry)
+            )
         except Exception:  # Some scorers raise for an answer in the wrong form.
             self.metrics["scorer_raised"] = True
-            return Step(reward=0.0)
+            return StepResult(reward=0.0)
 
     def _extract_answer(self, reply: str) -> str:
         from reasoning_gym.utils import extract_answer  # type: ignore[import-untyped]

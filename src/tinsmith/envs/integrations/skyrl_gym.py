@@ -20,7 +20,7 @@ from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
 from tinsmith.core.grader_errors import BadResultError
 from tinsmith.core.rows import Messages, Row
-from tinsmith.envs.base import Environment, Episode, Step, row_error
+from tinsmith.envs.base import Environment, Episode, StepResult, row_error
 from tinsmith.system import plugins
 
 logger = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ class GymEnvironment(Environment):
 
         Only the constructor knows which columns it needs.
         """
-        problems = ErrorCollector()
+        errors = ErrorCollector()
         first_rows = {_filled_columns(row.extras): row for row in reversed(rows)}
         for row in first_rows.values():
             try:
@@ -117,11 +117,11 @@ class GymEnvironment(Environment):
                     row, f"environment {self._name} cannot be made for this row: {cause}{remedy}"
                 )
                 problem.__cause__ = error
-                problems.add(problem)
+                errors.add(problem)
             except Exception as error:
                 # The fault may pass. If it does not, the rollouts will count it.
                 self._warn_once(f"a trial of its constructor gave {error!r}")
-        problems.raise_if_any()
+        errors.raise_if_any()
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         """Constructs the user's environment for the row, and calls its `init`."""
@@ -171,7 +171,7 @@ class _GymEpisode(Episode):
         self._env = env
         self._warn = warn
 
-    async def act(self, action: str) -> Step:
+    async def act(self, action: str) -> StepResult:
         result = await plugins.call(self._env.step, action)
         if not (isinstance(result, Mapping) and _STEP_KEYS.issubset(result)):
             raise BadResultError(
@@ -183,7 +183,9 @@ class _GymEpisode(Episode):
                 "The model sees and trains on the tokens that it sampled"
             )
         observations = result["observations"]
-        return Step(() if observations is None else observations, result["reward"], result["done"])
+        return StepResult(
+            () if observations is None else observations, result["reward"], result["done"]
+        )
 
     async def close(self) -> dict[str, float]:
         try:

@@ -13,7 +13,7 @@ from tinsmith.envs.base import (
     Environment,
     Episode,
     InstructionSettings,
-    Step,
+    StepResult,
     add_instruction,
     prompt_text,
 )
@@ -45,14 +45,14 @@ class CodeEnvironment(Environment):
         self._sandbox = ConfiguredSandbox(self._settings, table)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        problems = ErrorCollector()
-        with problems.collect():
+        errors = ErrorCollector()
+        with errors.collect():
             await self._sandbox.check()
         for row in rows:
-            with problems.collect():
+            with errors.collect():
                 # One row's tests can be many megabytes, so a thread reads them.
                 await plugins.call(read_cases, row)
-        problems.raise_if_any()
+        errors.raise_if_any()
 
     def columns(self, row: Row) -> tuple[str, ...]:
         return columns_read(row)
@@ -69,16 +69,16 @@ class _CodeEpisode(Episode):
         self._timeout = settings.timeout
         self._sandbox = sandbox
 
-    async def act(self, action: str) -> Step:
+    async def act(self, action: str) -> StepResult:
         cases = await plugins.call(read_cases, self._row)
         program = await plugins.call(extract_program, action, self._program_spec(cases[0]))
         self.metrics.update(has_code=program is not None, crashed=False, over_limit=False)
         if program is None:
-            return Step()
+            return StepResult()
         for case in cases:
             if not await self._passes(program, case):
-                return Step()
-        return Step(reward=1.0)
+                return StepResult()
+        return StepResult(reward=1.0)
 
     def _program_spec(self, case: StdioCase | FunctionCase) -> ProgramSpec:
         requested = requested_format(self.prompt)

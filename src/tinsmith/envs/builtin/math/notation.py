@@ -107,7 +107,8 @@ _MARKED_NUMERAL = re.compile("\0([^\0]*\0[^\0]*)\0")
 _TOKEN = re.compile(
     r"\\\\|\\(?:text|mbox|mathrm|begin|end)\{[^{}]*\}|\\(?![Gg]amma)[a-zA-Z]+|log"
     r"|(?P<letter>\\[Gg]amma|[a-zA-Z])"
-    r"(?P<primes>'*)(?:_(?:\{(?P<long>(?:[^{}]|\{[^{}]*\})*)\}|(?P<short>\d+|[a-zA-Z]|\\[a-zA-Z]+)))?"
+    r"(?P<primes>'*)"
+    r"(?:_(?:\{(?P<long>(?:[^{}]|\{[^{}]*\})*)\}|(?P<short>\d+|[a-zA-Z]|\\[a-zA-Z]+)))?"
 )
 # The places where the parser would take the last letters for a unit.
 _BEFORE_LAST_LETTERS = (

@@ -7,7 +7,13 @@ from typing import Any
 
 from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.rows import Messages, Row
-from tinsmith.envs.base import Environment, Episode, InstructionSettings, Step, add_instruction
+from tinsmith.envs.base import (
+    Environment,
+    Episode,
+    InstructionSettings,
+    StepResult,
+    add_instruction,
+)
 from tinsmith.envs.builtin.answer import ASCII_PUNCTUATION, accepted_answers, check_answers
 from tinsmith.envs.builtin.search.retriever import Retriever, RetrieverSettings
 from tinsmith.envs.parsing.answer_format import AnswerFormat, requested_format
@@ -40,12 +46,12 @@ class SearchEnvironment(Environment):
         self._retriever = Retriever(self._settings, table)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        problems = ErrorCollector()
-        with problems.collect():
+        errors = ErrorCollector()
+        with errors.collect():
             check_answers(rows)
-        with problems.collect():
+        with errors.collect():
             await self._retriever.check()
-        problems.raise_if_any()
+        errors.raise_if_any()
 
     def columns(self, row: Row) -> tuple[str, ...]:
         return ()
@@ -67,21 +73,21 @@ class _SearchEpisode(Episode):
         self._format = requested_format(prompt)
         self.metrics.update(searches=0, answered=False)
 
-    async def act(self, action: str) -> Step:
+    async def act(self, action: str) -> StepResult:
         """Grades an answer, or runs a search, or else repeats the instruction."""
         answer = self._extract_answer(action)
         if answer is not None:
             self.metrics["answered"] = True
-            return Step(reward=float(_normalize(answer) in self._truths))
+            return StepResult(reward=float(_normalize(answer) in self._truths))
         if self.turns == self.max_turns:
-            return Step()
+            return StepResult()
         query = last_tag_content(action, "search")
         if query:
             self.metrics["searches"] += 1
             content = f"<information>\n{await self._retriever.search(query)}\n</information>"
         else:
             content = _default_instruction(self._format)
-        return Step([{"role": "user", "content": content}], done=False)
+        return StepResult([{"role": "user", "content": content}], done=False)
 
     def _extract_answer(self, action: str) -> str | None:
         text = strip_reasoning(action)

@@ -20,7 +20,7 @@ from tinsmith.envs.base import (
     Environment,
     Episode,
     InstructionSettings,
-    Step,
+    StepResult,
     add_instruction,
     ground_truth,
     message_text,
@@ -101,15 +101,15 @@ class Text2SqlEnvironment(Environment):
 
     async def check(self, rows: Sequence[Row]) -> None:
         """Checks the rows, the first database, and every one whose schema a prompt may show."""
-        problems = ErrorCollector()
-        problems.map(rows, _gold_query)
-        located = problems.map(rows, lambda row: (self._database(row), self._is_skyrl_row(row)))
+        errors = ErrorCollector()
+        errors.map(rows, _gold_query)
+        located = errors.map(rows, lambda row: (self._database(row), self._is_skyrl_row(row)))
         first = [database for database, _ in located[:1]]
         shown = [database for database, is_skyrl_row in located if not is_skyrl_row]
         for database in dict.fromkeys([*first, *shown]):
-            with problems.collect():
+            with errors.collect():
                 await self._check_database(database)
-        problems.raise_if_any()
+        errors.raise_if_any()
 
     def columns(self, row: Row) -> tuple[str, ...]:
         return ("db_id", "data") if self._is_folder else ()
@@ -216,7 +216,7 @@ class _Text2SqlEpisode(Episode):
         self._actions: list[str] = []  # SkyRL's format is judged over the whole episode.
         self.metrics.update(queries=0, well_formed=False, correct=False)
 
-    async def act(self, action: str) -> Step:
+    async def act(self, action: str) -> StepResult:
         """Grades a solution, or shows a query's result, or else repeats the instruction."""
         if self._uses_skyrl_format:
             self._actions.append(_with_think_tags(action))
@@ -226,11 +226,11 @@ class _Text2SqlEpisode(Episode):
             solution = self._extract_solution(action)
             has_ended = solution is not None
         if has_ended or self.turns == self.max_turns:
-            return Step(reward=await self._grade(solution))
+            return StepResult(reward=await self._grade(solution))
         text = await self._explore(action)
         reminder = f"<reminder>Turns left: {self.max_turns - self.turns}</reminder>"
         content = f"<observation>{text}\n{reminder}</observation>"
-        return Step([{"role": "user", "content": content}], done=False)
+        return StepResult([{"role": "user", "content": content}], done=False)
 
     def _extract_solution(self, action: str) -> str | None:
         text = strip_reasoning(action)

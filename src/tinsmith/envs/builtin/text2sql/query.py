@@ -126,7 +126,8 @@ def _preview(cursor: sqlite3.Cursor) -> str:
     """Returns the first rows as a table under the columns' names."""
     text = " | ".join(column[0] for column in cursor.description)
     for row in itertools.islice(cursor, _PREVIEW_ROWS):
-        text += "\n" + " | ".join("NULL" if value is None else str(value) for value in row)
+        cells = ["NULL" if value is None else str(value) for value in row]
+        text += "\n" + " | ".join(cells)
         if len(text) > _PREVIEW_CHARACTERS:
             break
     is_cut = len(text) > _PREVIEW_CHARACTERS or cursor.fetchone() is not None
