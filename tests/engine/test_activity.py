@@ -40,7 +40,8 @@ def test_a_long_curve_keeps_its_whole_span_in_means():
     columns = curve.columns()
     assert columns["step"] == [*range(4, steps, 4), steps]
     assert columns["loss"] == [step - 1.5 for step in range(4, steps, 4)] + [steps - 0.5]
-    assert (set(columns["grad_norm"]), np.isnan(columns["tokens_per_second"]).all()) == ({1}, True)
+    assert set(columns["grad_norm"]) == {1}
+    assert np.isnan(columns["tokens_per_second"]).all()
 
 
 def test_a_user_with_many_models_loses_only_their_own_idlest():
@@ -48,10 +49,8 @@ def test_a_user_with_many_models_loses_only_their_own_idlest():
     step(activity, "other", "theirs")
     for model in [*range(MAX_MODELS_PER_USER), 0, MAX_MODELS_PER_USER]:
         step(activity, "busy", model)
-    assert (set(activity.curves["busy"]), set(activity.curves["other"])) == (
-        {0, *range(2, MAX_MODELS_PER_USER + 1)},
-        {"theirs"},
-    )
+    assert set(activity.curves["busy"]) == {0, *range(2, MAX_MODELS_PER_USER + 1)}
+    assert set(activity.curves["other"]) == {"theirs"}
 
 
 def test_a_steps_loss_is_of_its_backward_passes_and_a_mean_unless_weights_are_negative():
@@ -62,10 +61,8 @@ def test_a_steps_loss_is_of_its_backward_passes_and_a_mean_unless_weights_are_ne
             forward_backward(activity, weights)
         step(activity)
     columns = activity.curves["ada"]["model"].columns()
-    assert (columns["loss"], columns["tokens"]) == (
-        pytest.approx([4, 12, math.nan], nan_ok=True),
-        [4, 2, 0],
-    )
+    assert columns["loss"] == pytest.approx([4, 12, math.nan], nan_ok=True)
+    assert columns["tokens"] == [4, 2, 0]
 
 
 def test_steady_work_reads_as_its_rate_at_any_moment_and_is_then_forgotten():

@@ -1,3 +1,5 @@
+"""How saves share a model's queue with its training."""
+
 import asyncio
 import contextlib
 import threading
@@ -42,8 +44,6 @@ async def test_behind_a_slow_disk_a_model_trains_on_but_makes_no_second_copy_of_
             await engine.optim_step("other", ADAM)
         held_back = not steps[1].done()
         released.set()
-        assert (held_back, [path.name for path in await asyncio.gather(*saves)]) == (
-            True,
-            ["a", "b"],
-        )
+        assert held_back
+        assert [path.name for path in await asyncio.gather(*saves)] == ["a", "b"]
         await steps[1]

@@ -108,7 +108,9 @@ async def test_bad_input_is_reported_ahead_of_the_queue_and_counted_in_its_place
     assert not long.done()
 
     second = await engine.optim_step("a", ADAM)
-    assert ((await first).failed_passes, second.failed_passes, second.had_gradient) == (0, 1, False)
+    assert (await first).failed_passes == 0
+    assert second.failed_passes == 1
+    assert not second.had_gradient
 
 
 @in_loop

@@ -124,7 +124,8 @@ async def test_a_state_is_replaced_without_memory_for_both_and_survives_a_bad_re
         return ModelState(Weights(ModelSpec(rank=2), tensors))
 
     engine = engines[0]
-    kept, other = await train(engine, "a", 0), await train(engine, "b", 1)
+    kept = await train(engine, "a", 0)
+    other = await train(engine, "b", 1)
     with pytest.raises(UserError, match="lacks the tensor"):
         await engine.replace_model("a", state_of({}))
     assert_same_tensors((await engine.publish("a")).tensors, kept, 0)

@@ -1,3 +1,5 @@
+"""The periodic log line about the sampler."""
+
 import logging
 
 from tests.backends.torch import torch_helpers

@@ -1,3 +1,5 @@
+"""When samplers' weights move to disk, and when they expire."""
+
 import asyncio
 import weakref
 
@@ -54,16 +56,15 @@ def test_pinned_weights_outlive_newer_ones_and_offloaded_ones_leave_memory_unles
             cache.put(
                 key, Weights(ModelSpec(), {"a": np.full(100, key, np.float32)}), pinned=key == 0
             )
-        unused, in_use = weakref.ref(await cache.get(0)), await cache.get(4)
+        unused = weakref.ref(await cache.get(0))
+        in_use = await cache.get(4)
         cache.offload(0)
         cache.offload(4)
         await cache._eviction_task
         await until_freed([unused], but=0)
         assert [key for key in range(5) if key in cache] == [0, 3, 4]
-        assert (await cache.get(4) is in_use, (await cache.get(0)).tensors["a"][0]) == (
-            True,
-            0,
-        )
+        assert await cache.get(4) is in_use
+        assert (await cache.get(0)).tensors["a"][0] == 0
 
         cache.unpin(0)
         await cache._eviction_task

@@ -1,3 +1,5 @@
+"""One server without keys, which the tests of this folder share, and clients of it."""
+
 import httpx
 import pytest
 import tinker

@@ -87,7 +87,8 @@ def main(model, external, folder):
     assert_same(trainer_logprobs(trainer), trainer_logprobs(fresh))
 
     listed = [each.tinker_path for each in rest.list_user_checkpoints().result().checkpoints]
-    assert (path in listed, external in listed) == (True, False)
+    assert path in listed
+    assert external not in listed
     assert rest.list_checkpoints(external.split("/")[2]).result().checkpoints == []
     assert (
         rest.get_training_run(trainer.model_id).result()

@@ -1,3 +1,5 @@
+"""Saving, resuming, listing and deleting checkpoints, through the SDK."""
+
 import json
 from datetime import timedelta
 
@@ -37,7 +39,9 @@ def test_both_ways_of_resuming_give_the_weights_and_one_gives_the_optimizer(
     assert_same(trainer_logprobs(whole), trainer_logprobs(original))
     assert np.abs(trainer_logprobs(weights_only) - trainer_logprobs(original)).max() > 0.01
     info = rest.get_weights_info_by_tinker_path(path).result()
-    assert (info.lora_rank, info.train_attn, info.train_mlp) == (3, False, True)
+    assert info.lora_rank == 3
+    assert not info.train_attn
+    assert info.train_mlp
 
 
 def test_a_step_at_zero_learning_rate_does_not_undo_a_restore(service, trainer):
@@ -137,7 +141,8 @@ def test_checkpoints_are_listed_newest_first_for_a_run_and_in_pages(server, rest
         file.stat().st_size for file in folder_of(server, newer).iterdir()
     )
     page = rest.list_user_checkpoints(limit=1, offset=1).result()
-    assert (page.checkpoints, page.cursor.total_count) == (listed[1:], before + 2)
+    assert page.checkpoints == listed[1:]
+    assert page.cursor.total_count == before + 2
     with pytest.raises(tinker.NotFoundError, match="training run"):
         rest.list_checkpoints("missing").result()
 
@@ -160,7 +165,9 @@ def test_the_sdks_command_lists_and_deletes_a_checkpoint_with_its_files(server, 
     kept, doomed = (trainer.save_state(name).result().path for name in ("kept", "doomed"))
     folder = folder_of(server, doomed)
     listing = str(commands(server, f"checkpoint delete --yes {doomed}", "checkpoint list")[-1])
-    assert (kept in listing, doomed in listing, folder.exists()) == (True, False, False)
+    assert kept in listing
+    assert doomed not in listing
+    assert not folder.exists()
     with pytest.raises(tinker.NotFoundError):
         rest.delete_checkpoint_from_tinker_path(doomed).result()
 

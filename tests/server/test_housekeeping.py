@@ -90,7 +90,8 @@ def test_an_expired_checkpoint_is_swept_away_and_cannot_be_sampled_or_downloaded
         path = trainer.save_weights_external("mortal", ttl_seconds=3600).result().path
         sampler = service.create_sampling_client(path).result()
         url = rest.get_external_weights_urls(path).result().urls["adapter_config.json"]
-        assert (len(sampler_logprobs(sampler)), httpx.get(url).status_code) == (7, 200)
+        assert len(sampler_logprobs(sampler)) == 7
+        assert httpx.get(url).status_code == 200
 
         with contextlib.closing(sqlite3.connect(folder / "other.db")) as connection, connection:
             ((name,),) = connection.execute("SELECT id FROM checkpoints WHERE name = 'mortal'")
@@ -99,10 +100,8 @@ def test_an_expired_checkpoint_is_swept_away_and_cannot_be_sampled_or_downloaded
         until(lambda: not (folder / "elsewhere" / name).exists())
         with pytest.raises(tinker.RequestFailedError, match="has expired"):
             sampler_logprobs(sampler)
-        assert (
-            httpx.get(url).status_code,
-            rest.list_checkpoints(trainer.model_id).result().checkpoints,
-        ) == (404, [])
+        assert httpx.get(url).status_code == 404
+        assert rest.list_checkpoints(trainer.model_id).result().checkpoints == []
     assert not {"checkpoints", "tinsmith.db"} & {entry.name for entry in impatient.data.iterdir()}
 
 

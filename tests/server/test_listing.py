@@ -47,12 +47,13 @@ def test_runs_are_listed_newest_first_in_pages_with_their_last_checkpoints(serve
         [first.model_id],
     ]
     run = rest.get_training_run_by_tinker_path(light).result()
-    assert (run, listed[0].cursor.total_count) == (listed[1].training_runs[0], 3)
-    assert (run.last_checkpoint.tinker_path, run.last_sampler_checkpoint.tinker_path) == (
-        saved[1],
-        light,
-    )
-    assert (run.base_model, run.lora_rank, run.user_metadata) == (server.model, 1, {"n": "1"})
+    assert run == listed[1].training_runs[0]
+    assert listed[0].cursor.total_count == 3
+    assert run.last_checkpoint.tinker_path == saved[1]
+    assert run.last_sampler_checkpoint.tinker_path == light
+    assert run.base_model == server.model
+    assert run.lora_rank == 1
+    assert run.user_metadata == {"n": "1"}
     assert run.last_request_time > before.last_request_time
 
 
@@ -66,7 +67,8 @@ def test_a_session_and_its_samplers_stay_on_record_when_it_has_finished(server, 
     (session_id,) = rest.list_sessions(limit=1).result().sessions
     assert session_id not in rest.list_sessions(offset=1).result().sessions
     session = rest.get_session(session_id).result()
-    assert (session.training_run_ids, session.display_name) == ([trainer.model_id], "Night run")
+    assert session.training_run_ids == [trainer.model_id]
+    assert session.display_name == "Night run"
     samplers = [rest.get_sampler(sampler_id).result() for sampler_id in session.sampler_ids]
     assert [(each.base_model, each.model_path) for each in samplers] == [
         (server.model, None),
@@ -117,12 +119,11 @@ def test_sessions_are_searched_by_every_filter_and_in_pages(server, rest, projec
         request = types.SessionSearchRequest(project_ids=[project], limit=2)
         (failed, _), (active,) = pages(rest.search_sessions, request, "sessions")
         size = rest.list_checkpoints(trainer.model_id).result().checkpoints[0].size_bytes
-    assert (failed.status.reason.type, failed.status.detail) == ("errored", "why: errored")
-    assert (active.status.type, active.checkpoints_count, active.checkpoint_storage_bytes) == (
-        "active",
-        1,
-        size,
-    )
+    assert failed.status.reason.type == "errored"
+    assert failed.status.detail == "why: errored"
+    assert active.status.type == "active"
+    assert active.checkpoints_count == 1
+    assert active.checkpoint_storage_bytes == size
 
 
 def test_checkpoints_are_searched_by_every_filter_and_in_pages(server, rest, project):
@@ -143,17 +144,10 @@ def test_checkpoints_are_searched_by_every_filter_and_in_pages(server, rest, pro
         == found(base_models=["other/model", f"{server.model}/"])
         == [["d", "c"], ["b", "a"]]
     )
-    assert (found(checkpoint_type="training"), found(checkpoint_type="external")) == (
-        [["d", "a"]],
-        [["c"]],
-    )
-    assert (
-        found(user_metadata={"step": "1"}),
-        found(user_metadata={"step": "1", "best": "no"}),
-    ) == (
-        [["b", "a"]],
-        [["a"]],
-    )
+    assert found(checkpoint_type="training") == [["d", "a"]]
+    assert found(checkpoint_type="external") == [["c"]]
+    assert found(user_metadata={"step": "1"}) == [["b", "a"]]
+    assert found(user_metadata={"step": "1", "best": "no"}) == [["a"]]
     assert found(base_models=[]) == [[]]
 
 
@@ -167,7 +161,8 @@ def test_the_sdks_command_shows_runs_and_changes_a_checkpoint(server, trainer):
     )
     assert models["models"][0]["model_name"] == server.model
     assert runs["runs"][0]["training_run_id"] == trainer.model_id
-    assert (run["lora_rank"], run["model_owner"]) == (8, user["user_urn"])
+    assert run["lora_rank"] == 8
+    assert run["model_owner"] == user["user_urn"]
     assert [(each["public"], bool(each["expires_at"])) for each in (changed, restored)] == [
         (True, True),
         (False, False),

@@ -15,12 +15,12 @@ from tests.server.sdk import assert_same, datum, sample, sampler_logprobs, train
 
 def inject_faults(folder):
     """Stalls checkpoints' writes while the file "gate" exists, and fails on the target 299."""
-    from tinsmith.backends.torch.head import Head
+    from tinsmith.backends.torch.head import LMHead
     from tinsmith.system import files
 
     gate = folder / "data" / "gate"
     fsync_path = files.fsync_path
-    logprobs = Head.logprobs
+    logprobs = LMHead.logprobs
 
     def stalling_fsync(path):
         while gate.exists() and "checkpoints" in path.parts:
@@ -33,7 +33,7 @@ def inject_faults(folder):
         return logprobs(self, hidden, adapter, rows, targets, *others)
 
     files.fsync_path = stalling_fsync
-    Head.logprobs = failing_logprobs
+    LMHead.logprobs = failing_logprobs
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,8 @@ def test_a_fault_gives_the_client_an_id_and_the_log_its_traceback(faulty):
         )
         assert train(trainer)["unclipped_grad_l2:mean"] > 0
 
-    assert (caught.value.category, "private detail" in str(caught.value)) == ("server", False)
+    assert caught.value.category == "server"
+    assert "private detail" not in str(caught.value)
     fault_id = re.search(r"internal error (\w+)", str(caught.value))[1]
     assert re.search(rf"{fault_id}.*Traceback.*private detail", faulty.log.read_text(), re.DOTALL)
 

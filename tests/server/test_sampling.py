@@ -1,3 +1,5 @@
+"""Sampling and scoring prompts, through the SDK."""
+
 import pickle
 
 import numpy as np
@@ -88,11 +90,9 @@ def test_every_form_of_stop(trainer):
         (sequence,) = (
             sample(sampler, [9], max_tokens=len(reply), temperature=0, stop=stop).result().sequences
         )
-        assert (sequence.tokens, sequence.stop_reason, len(sequence.logprobs)) == (
-            kept,
-            reason,
-            len(kept),
-        )
+        assert sequence.tokens == kept
+        assert sequence.stop_reason == reason
+        assert len(sequence.logprobs) == len(kept)
 
 
 def test_without_max_tokens_a_sample_runs_to_the_end_of_the_context(base):
@@ -123,7 +123,8 @@ def test_scoring_the_end_of_a_prompt_reuses_the_cache_for_its_start(base):
     response = sample(
         base, options={"include_prompt_logprobs": True, "prompt_logprobs_last_n": 2}
     ).result()
-    assert (response.prompt_logprobs[:6], response.prompt_cache_hit_tokens) == ([None] * 6, 5)
+    assert response.prompt_logprobs[:6] == [None] * 6
+    assert response.prompt_cache_hit_tokens == 5
     assert_same(response.prompt_logprobs[6:], whole[-2:])
 
 

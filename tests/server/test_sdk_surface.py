@@ -60,10 +60,8 @@ def likelihood(logprobs, weights):
 
 def use_training(call, service, model):
     trainer = call(service, "create_lora_training_client", model, rank=2)
-    assert (call(trainer, "get_info").lora_rank, call(trainer, "get_tokenizer").eos_token_id) == (
-        2,
-        tiny.EOS,
-    )
+    assert call(trainer, "get_info").lora_rank == 2
+    assert call(trainer, "get_tokenizer").eos_token_id == tiny.EOS
     loss = call(trainer, "forward", [datum()], "cross_entropy").metrics["loss:sum"]
     custom = call(service, "create_custom_loss", likelihood, {"logprobs": 1, "weights": 1})
     for name, loss_fn in [
@@ -135,7 +133,8 @@ def use_checkpoints(call, rest, model, run, paths, folder):
     state, light, external = paths
     call(rest, "publish_checkpoint_from_tinker_path", state)
     call(rest, "set_checkpoint_ttl_from_tinker_path", state, 3600)
-    assert (listed()[state].public, bool(listed()[state].expires_at)) == (True, True)
+    assert listed()[state].public
+    assert bool(listed()[state].expires_at)
     call(rest, "unpublish_checkpoint_from_tinker_path", state)
     assert not listed()[state].public
 

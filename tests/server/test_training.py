@@ -1,3 +1,5 @@
+"""Losses, gradients and optimizer steps, through the SDK."""
+
 import math
 
 import numpy as np
@@ -17,7 +19,8 @@ def gradient_norm(trainer):
 
 def test_the_client_learns_what_is_served(server, rest, trainer):
     (model,) = rest.get_server_capabilities().result().supported_models
-    assert (model.model_name, model.max_context_length) == (server.model, tiny.CONTEXT)
+    assert model.model_name == server.model
+    assert model.max_context_length == tiny.CONTEXT
     assert trainer.get_info().model_data.model_name == server.model
     assert trainer.get_tokenizer().eos_token_id == tiny.EOS
 
@@ -74,7 +77,8 @@ def test_stable_reinforce_says_what_it_is_in_every_reply_and_once_in_the_log(ser
 def test_dense_and_sparse_matrices_of_targets_beside_a_plain_datum(trainer):
     targets = torch.zeros(7, 40, dtype=torch.int64)
     weights = torch.zeros(7, 40)
-    targets[range(7), range(7)], weights[range(7), range(7)] = torch.tensor(EXAMPLE_TOKENS[1:]), 2.0
+    targets[range(7), range(7)] = torch.tensor(EXAMPLE_TOKENS[1:])
+    weights[range(7), range(7)] = 2.0
     data = [
         datum(target_tokens=convert(targets), weights=convert(weights))
         for convert in (tinker.TensorData.from_torch, tinker.TensorData.from_torch_sparse)
@@ -110,10 +114,8 @@ def test_a_step_says_when_it_changed_nothing(trainer):
         [datum(weights=None, advantages=[1.0] * 7, logprobs=[-900.0] * 7)], "importance_sampling"
     )
     metrics = trainer.optim_step(step).result().metrics
-    assert (
-        metrics["skipped_non_finite_gradient:sum"],
-        math.isfinite(metrics["unclipped_grad_l2:mean"]),
-    ) == (1, False)
+    assert metrics["skipped_non_finite_gradient:sum"] == 1
+    assert not math.isfinite(metrics["unclipped_grad_l2:mean"])
     assert_same(trainer_logprobs(trainer), before)
 
 
@@ -124,4 +126,5 @@ def test_a_large_call_is_one_request_so_a_bad_last_datum_adds_no_gradient(traine
     with pytest.raises(tinker.RequestFailedError, match="datum 1500: weights"):
         trainer.forward_backward([*data, datum(weights=[1.0])], "cross_entropy").result()
     metrics = trainer.optim_step(NO_STEP).result().metrics
-    assert (metrics["skipped_no_gradient:sum"], metrics["failed_passes:sum"]) == (1, 1)
+    assert metrics["skipped_no_gradient:sum"] == 1
+    assert metrics["failed_passes:sum"] == 1

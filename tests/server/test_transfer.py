@@ -136,7 +136,9 @@ def test_an_encrypted_export_opens_with_any_recipients_key_and_never_on_the_serv
     for name, url in rest.get_external_weights_urls(path).result().urls.items():
         sealed = fetch(url)
         first, second = (pyrage.decrypt(sealed, [identity]) for identity in identities)
-        assert (name.endswith(".age"), b"-> ssh-ed25519" in sealed, first) == (True, True, second)
+        assert name.endswith(".age")
+        assert b"-> ssh-ed25519" in sealed
+        assert first == second
         (tmp_path / name.removesuffix(".age")).write_bytes(first)
 
     assert_same(peft_logprobs(tmp_path), trainer_logprobs(trainer))
@@ -182,11 +184,9 @@ def test_a_copy_is_whole_has_its_own_run_and_lifetime_and_outlives_its_source(
 
     (run,) = rest.list_training_runs(project_id="archive").result().training_runs
     listed = run.last_checkpoint
-    assert (listed.tinker_path, listed.expires_at, listed.user_metadata) == (
-        copy,
-        None,
-        {"step": "2"},
-    )
+    assert listed.tinker_path == copy
+    assert listed.expires_at is None
+    assert listed.user_metadata == {"step": "2"}
     resumed = service.create_training_client_from_state_with_optimizer(copy).result()
     for each in (trainer, resumed):
         train(each)
@@ -217,7 +217,8 @@ def test_an_outside_adapter_is_uploaded_sampled_and_trained_on(server, service, 
     trainer = service.create_training_client_from_state(path).result()
     assert_same(trainer_logprobs(trainer), expected)
     train(trainer, 3)
-    assert (path, trainer_logprobs(trainer).sum() > expected.sum()) == (again, True)
+    assert path == again
+    assert trainer_logprobs(trainer).sum() > expected.sum()
 
 
 def test_an_upload_may_state_its_configs_rank_where_peft_doubled_that_of_the_experts(tmp_path):

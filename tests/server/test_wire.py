@@ -67,7 +67,8 @@ def test_a_repeated_request_gets_the_first_reply_and_is_applied_once(http, new_t
     http.post("forward_backward", content=forward_backward_body(repeated.model_id, 103))
     steps.append(http.post("optim_step", json=step))
 
-    assert (passes[0].json(), steps[0].json()) == (passes[1].json(), steps[1].json())
+    assert passes[0].json() == passes[1].json()
+    assert steps[0].json() == steps[1].json()
     assert [
         result(http, each)["metrics"]["unclipped_grad_l2:mean"] for each in steps
     ] == pytest.approx([norm, norm])
@@ -148,7 +149,8 @@ def test_an_error_has_a_status_that_the_sdk_does_not_repeat(
             "json": json.loads(json.dumps(arguments["json"]).replace("SESSION", session))
         }
     response = http.post(route, **arguments)
-    assert (response.status_code, message in response.json()["detail"]) == (status, True)
+    assert response.status_code == status
+    assert message in response.json()["detail"]
 
 
 def test_a_sample_can_be_cancelled(http, server):
@@ -197,10 +199,8 @@ def test_a_silent_session_loses_only_the_samples_that_nobody_waits_for():
         await asyncio.sleep(0.01)
         futures.drop_samples("s", even_if_polled=False)
         await asyncio.sleep(0.01)
-        assert ([work.cancelled() for work in works], poll.done()) == (
-            [True, False, False, False],
-            False,
-        )
+        assert [work.cancelled() for work in works] == [True, False, False, False]
+        assert not poll.done()
 
     asyncio.run(run())
 

@@ -5,7 +5,6 @@ Training work is a *job*: a generator that yields between small units, such as m
 
 import asyncio
 import contextlib
-import functools
 import itertools
 import queue
 import threading
@@ -100,11 +99,11 @@ class DeviceLoop:
         future: Future[SampleResult] = Future()
         request_id = next(self._request_ids)
         loop = asyncio.get_running_loop()
-        relay_token = functools.partial(loop.call_soon_threadsafe, on_token) if on_token else None
+        relay = (lambda token: loop.call_soon_threadsafe(on_token, token)) if on_token else None
 
         def add_request() -> None:
             try:
-                self._sampler.add(request_id, policy, request, relay_token)
+                self._sampler.add(request_id, policy, request, relay)
             except Exception as error:
                 _resolve(future, error)
             else:

@@ -45,7 +45,8 @@ def test_an_unfinished_last_record_is_dropped_wherever_it_ends_and_the_next_foll
     longer = file.read_bytes()
     for length in range(len(whole), len(longer)):
         file.write_bytes(longer[:length] + padding)
-        assert (list(record_file.read(file)), file.read_bytes()) == (RECORDS, whole)
+        assert list(record_file.read(file)) == RECORDS
+        assert file.read_bytes() == whole
 
 
 def test_a_changed_byte_before_the_last_record_is_an_error_and_nothing_is_cut(file):
@@ -115,7 +116,8 @@ def test_format_1_opens_and_replays(model_folder, tmp_path):
         joined = http.post(
             "join_sampling_session", json={"sampling_session_id": f"{SESSION}:sample:0"}
         )
-        assert (replies[0].content, joined.json()["client_counter"]) == (b"reply", 2)
+        assert replies[0].content == b"reply"
+        assert joined.json()["client_counter"] == 2
         with server.connect() as service:
             replayed = service.create_training_client_from_state(replies[1].json()["path"]).result()
             fresh = service.create_lora_training_client(server.model, rank=2, seed=7).result()

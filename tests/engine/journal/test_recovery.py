@@ -117,7 +117,8 @@ def test_a_replay_neither_redeems_a_failed_pass_nor_brings_back_a_deleted_checkp
     (tmp_path / "fail").unlink()
     server.restart()
     metrics = client.step()
-    assert (metrics["skipped_no_gradient:sum"], metrics["failed_passes:sum"]) == (1, 1)
+    assert metrics["skipped_no_gradient:sum"] == 1
+    assert metrics["failed_passes:sum"] == 1
     assert not list(server.data.glob("checkpoints/*"))
 
 
@@ -150,13 +151,14 @@ def test_a_model_that_cannot_be_rebuilt_says_so_and_its_journal_is_kept_for_the_
     server.stop()
 
     tiny.model().save_pretrained(tmp_path / "other")
-    server.model, own = str(tmp_path / "other"), server.model
+    original_model = server.model
+    server.model = str(tmp_path / "other")
     server.start()
     assert "is not served here" in client.call("save_weights", path="wrong").json()["error"]
     server.stop()
 
     (tmp_path / "fail").unlink()
-    server.model = own
+    server.model = original_model
     server.start()
     assert client.scores(client.publish()) == before
 
@@ -362,7 +364,8 @@ def test_sigterm_finishes_what_was_accepted_and_puts_off_what_is_new(server, tmp
     )
     (tmp_path / "stall").unlink()
     server.process.join(60)
-    assert (server.process.exitcode, journalled_commands(server)) == (0, 0)
+    assert server.process.exitcode == 0
+    assert journalled_commands(server) == 0
     assert len(list(server.data.glob("checkpoints/*/optimizer.safetensors"))) == 1
     server.start()
     assert client.result(saved).json()["path"].endswith("/weights/last")

@@ -110,7 +110,8 @@ def test_connections_that_arrive_together_share_one_listing(monkeypatch):
         return await asyncio.gather(*map(lookup.uid_of, connections))
 
     monkeypatch.setattr(peer_accounts, "_find_uids", find)
-    assert (asyncio.run(run()), len(listings)) == (list(range(500)), 1)
+    assert asyncio.run(run()) == list(range(500))
+    assert len(listings) == 1
 
 
 def test_a_server_without_keys_serves_only_its_own_account(model_folder, tmp_path, as_nobody):
@@ -138,14 +139,16 @@ def test_a_server_without_keys_serves_only_its_own_account(model_folder, tmp_pat
             as_nobody(server.url + routes[0], "-H", f"X-Forwarded-For: 127.0.0.1:{own_port}")
         )
         for status, body in responses:
-            assert (status, "tinsmith keys create" in body) == (403, True)
+            assert status == 403
+            assert "tinsmith keys create" in body
         assert as_nobody(f"{server.url}/api/v1/healthz")[0] == 200
         assert [http.get(server.url + route).status_code for route in routes] == [200] * len(routes)
 
         status, body = as_nobody(
             server.url + routes[0], key=KeyStore(server.data).create("local")[1]
         )
-        assert (status, len(json.loads(body)["checkpoints"])) == (200, 1)
+        assert status == 200
+        assert len(json.loads(body)["checkpoints"]) == 1
 
 
 def hide_sockets(_):
@@ -167,11 +170,9 @@ def test_a_client_that_cannot_be_traced_is_told_to_make_a_key(model_folder, tmp_
 def test_the_dashboard_serves_only_its_own_account_unless_it_has_a_key(tmp_path, as_nobody):
     with dashboard(tmp_path) as url:
         status, body = as_nobody(f"{url}/dashboard/data/runs")
-        assert (status, "--key" in body, httpx.get(f"{url}/dashboard/data/runs").status_code) == (
-            403,
-            True,
-            200,
-        )
+        assert status == 403
+        assert "--key" in body
+        assert httpx.get(f"{url}/dashboard/data/runs").status_code == 200
     with dashboard(tmp_path, "--key") as link:
         url, key = link.split("/#key=")
         assert [

@@ -15,7 +15,7 @@ from tinsmith.server.app import create_app
 from tinsmith.store.keys import KeyStore
 
 API = "/api/v1"
-ONE = f"{API}/training_runs/{{run}}/checkpoints/{{kind}}/{{name}}"
+CHECKPOINT = f"{API}/training_runs/{{run}}/checkpoints/{{kind}}/{{name}}"
 OPENAI = ("/v1", "/oai/api/v1")
 OPEN = {f"GET {API}/healthz", "GET /dashboard/files/{name:path}"}
 FOR_BROWSERS = {"GET /"}  # to any other client, it is a path that is not offered
@@ -27,15 +27,18 @@ SAMPLE = {"prompt": {"chunks": [{"tokens": [1]}]}, "sampling_params": {"max_toke
 class Ids:
     session_id: str
     upload_id: str
-    loose_request: str
+    sessionless_request: str
 
     def __post_init__(self):
-        self.run, self.sampler_id = f"{self.session_id}:train:0", f"{self.session_id}:sample:0"
-        self.kind, self.name, self.path = "weights", "kept", f"tinker://{self.run}/weights/kept"
+        self.run = f"{self.session_id}:train:0"
+        self.sampler_id = f"{self.session_id}:sample:0"
+        self.kind = "weights"
+        self.name = "kept"
+        self.path = f"tinker://{self.run}/weights/kept"
 
 
-def naming_nothing(model):
-    """For each route that takes no id, a good body."""
+def bodies_without_ids(model):
+    """Returns a valid body for each route that takes no id."""
     bare = ("client/config", "client/dynamic_config", "auth/token", "create_session")
     lists = (
         "get_server_capabilities",
@@ -62,8 +65,8 @@ def naming_nothing(model):
     }
 
 
-def naming(ids, own, model):
-    """Each way to name something in `ids`, from a caller who has `own`.
+def bodies_with_ids(ids, own, model):
+    """Returns, by route, each way to name something in `ids`, from a caller who has `own`.
 
     What destroys comes last.
     """
@@ -71,7 +74,7 @@ def naming(ids, own, model):
     new_model = {"session_id": ids.session_id, "model_seq_id": 7}
     load = {"optimizer": False}
     new_sampler = {"sampling_session_seq_id": 7}
-    futures = [{"request_id": f"{ids.sampler_id}:0"}, {"request_id": ids.loose_request}]
+    futures = [{"request_id": f"{ids.sampler_id}:0"}, {"request_id": ids.sessionless_request}]
     chat = {"model": ids.path, "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
     return {
         **{
@@ -80,7 +83,7 @@ def naming(ids, own, model):
         },
         **{f"GET {API}/training_runs/{{run}}{end}": [None] for end in ("", "/checkpoints")},
         "GET /dashboard/data/runs/{run}": [None],
-        **{f"GET {ONE}/{end}": [None] for end in ("archive", "external_weights_urls")},
+        **{f"GET {CHECKPOINT}/{end}": [None] for end in ("archive", "external_weights_urls")},
         **{f"GET {prefix}/models/{{name:path}}": [None] for prefix in OPENAI},
         **{f"POST {prefix}/chat/completions": [chat] for prefix in OPENAI},
         **{
@@ -117,10 +120,10 @@ def naming(ids, own, model):
         f"POST {API}/weights_info": [{"tinker_path": ids.path}],
         f"POST {API}/copy_weights": [{"source_path": ids.path}],
         f"POST {API}/external_weights_upload_finish": [{"upload_id": ids.upload_id}],
-        f"PUT {ONE}/ttl": [{"ttl_seconds": 3600}],
-        f"POST {ONE}/publish": [None],
-        f"DELETE {ONE}/publish": [None],
-        f"DELETE {ONE}": [None],
+        f"PUT {CHECKPOINT}/ttl": [{"ttl_seconds": 3600}],
+        f"POST {CHECKPOINT}/publish": [None],
+        f"DELETE {CHECKPOINT}/publish": [None],
+        f"DELETE {CHECKPOINT}": [None],
         f"POST {API}/sessions/{{session_id}}/finish": [{}],
     }
 
@@ -135,14 +138,14 @@ def call(http, route, ids, body):
     return http.request(method, url, **{"content" if isinstance(body, bytes) else "json": body})
 
 
-def furnish(user):
+def create_resources(user):
     trainer = user.trainer()
     trainer.save_state("kept").result()
     sampler = trainer.save_weights_and_get_sampling_client().result()
     sampler.compute_logprobs(tinker.ModelInput.from_ints([1, 2])).result()
     upload = user.rest.external_weights_upload_start(user.model, tinker.LoraConfig(rank=1)).result()
-    loose = user.http.post(f"{API}/asample", json={**SAMPLE, "base_model": user.model}).json()
-    return Ids(trainer.model_id.partition(":")[0], upload.upload_id, loose["request_id"])
+    sessionless = user.http.post(f"{API}/asample", json={**SAMPLE, "base_model": user.model}).json()
+    return Ids(trainer.model_id.partition(":")[0], upload.upload_id, sessionless["request_id"])
 
 
 @pytest.fixture
@@ -159,13 +162,19 @@ def routes():
 
 def test_every_route_has_its_case_here(routes):
     ids = Ids("", "", "")
-    assert routes == {*OPEN, *FOR_BROWSERS, *SIGNED, *naming_nothing(""), *naming(ids, ids, "")}
+    assert routes == {
+        *OPEN,
+        *FOR_BROWSERS,
+        *SIGNED,
+        *bodies_without_ids(""),
+        *bodies_with_ids(ids, ids, ""),
+    }
 
 
 def test_without_a_good_key_only_health_and_the_pages_files_answer(server, routes, new_user):
     owner = new_user()
     leaver = KeyStore(server.data).create("leaver")
-    ids = furnish(owner)
+    ids = create_resources(owner)
     token = httpx.post(f"{server.url}{API}/auth/token", headers={"X-API-Key": leaver[1]}).json()[
         "jwt"
     ]
@@ -195,23 +204,25 @@ def test_without_a_good_key_only_health_and_the_pages_files_answer(server, route
 def test_what_another_user_has_is_answered_exactly_as_what_does_not_exist(server, new_user):
     owner = new_user()
     other = new_user()
-    theirs = furnish(owner)
-    own = furnish(other)
-    made_up = Ids(str(uuid.uuid4()), "upload", theirs.loose_request.replace(owner.name, "nobody"))
+    theirs = create_resources(owner)
+    own = create_resources(other)
+    made_up = Ids(
+        str(uuid.uuid4()), "upload", theirs.sessionless_request.replace(owner.name, "nobody")
+    )
 
     def answers(user, ids, own):
-        for route, bodies in naming(ids, own, server.model).items():
+        for route, bodies in bodies_with_ids(ids, own, server.model).items():
             for number, body in enumerate(bodies):
                 response = call(user.http, route, ids, body)
                 text = response.text.replace(ids.session_id, "SESSION").replace(
-                    ids.loose_request, "REQUEST"
+                    ids.sessionless_request, "REQUEST"
                 )
                 yield (route, number), (response.status_code, text)
 
     refused = dict(answers(other, theirs, own))
     assert {case: status for case, (status, _) in refused.items()} == dict.fromkeys(refused, 404)
     assert refused == dict(answers(other, made_up, own))
-    for route, body in naming_nothing(server.model).items():
+    for route, body in bodies_without_ids(server.model).items():
         response = call(other.http, route, own, body)
         assert (route, response.status_code, theirs.session_id in response.text) == (
             route,

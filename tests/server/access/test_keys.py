@@ -44,10 +44,8 @@ def test_a_key_is_shown_once_and_stored_hashed(keys_command, tmp_path):
         ("1", "team-a", False),
         ("2", "team-b", True),
     ]
-    assert (KeyStore(tmp_path).find(first), KeyStore(tmp_path).find(second).user) == (
-        None,
-        "team-b",
-    )
+    assert KeyStore(tmp_path).find(first) is None
+    assert KeyStore(tmp_path).find(second).user == "team-b"
     assert (
         second.removeprefix("tml-")
         not in keys_command("list") + (tmp_path / "keys.json").read_text()
@@ -164,7 +162,8 @@ def test_keys_take_over_from_a_keyless_server_and_outlive_a_crash(
             train(trainer)
             assert_same(trainer_logprobs(trainer), trainer_logprobs(expected))
             assert len(sample(sampler).result().sequences) == 1
-        assert (status(held), httpx.get(link).status_code) == (200, 200)
+        assert status(held) == 200
+        assert httpx.get(link).status_code == 200
         assert httpx.get(first.url + route, headers={"X-API-Key": key}).status_code == 404
         link = httpx.get(first.url + route, headers={"X-API-Key": local}).json()["url"]
         assert link.startswith(f"{PUBLIC_URL}/api/v1/downloads/")

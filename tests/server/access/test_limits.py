@@ -61,7 +61,8 @@ def test_a_body_past_its_limit_is_refused_whether_declared_streamed_or_compresse
             else [*ways, {"content": zstandard.compress(body), "headers": ZSTD}]
         ):
             response = user.http.request(method, url, **way)
-            assert (response.status_code, name in response.text) == (413, True)
+            assert response.status_code == 413
+            assert name in response.text
     assert metric(user, "tinsmith_queued_bytes") == 0
 
 
@@ -160,10 +161,8 @@ def test_the_sdk_rides_out_a_full_queue_which_holds_up_no_other_user(server, new
         )
         assert metric(other, 'tinsmith_queued{kind="sampling"}') == 64
         refused = busy.http.post("/v1/completions", json={"model": server.model, "prompt": "a"})
-        assert (refused.status_code, refused.json()["error"]["code"]) == (
-            429,
-            "rate_limit_exceeded",
-        )
+        assert refused.status_code == 429
+        assert refused.json()["error"]["code"] == "rate_limit_exceeded"
 
         samples.append(sample(samplers[1], count=16))
         expected.forward([datum()], "cross_entropy")
@@ -190,7 +189,8 @@ def test_bytes_are_limited_too_but_one_request_alone_always_fits():
         large = await backlog.reserve("a", 500)
         with pytest.raises(HttpError, match="100 bytes") as caught:
             await backlog.reserve("a", 1)
-        assert (caught.value.status, caught.value.headers) == (429, {"Retry-After": "7"})
+        assert caught.value.status == 429
+        assert caught.value.headers == {"Retry-After": "7"}
         await backlog.reserve("b", 60)
         growing = await backlog.reserve("b", 40)
         with pytest.raises(HttpError):
@@ -206,7 +206,9 @@ def test_users_who_sample_and_train_at_once_are_all_answered_without_a_fault(ser
     outcome = asyncio.run(
         load.apply(server.url, server.model, keys, load.Load(in_flight=200, rounds=1, max_tokens=8))
     )
-    assert (outcome.answered, outcome.faults, outcome.statuses[200] > 400) == (200, 0, True)
+    assert outcome.answered == 200
+    assert outcome.faults == 0
+    assert outcome.statuses[200] > 400
     assert httpx.get(f"{server.url}/api/v1/healthz").status_code == 200
 
 

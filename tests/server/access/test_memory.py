@@ -79,10 +79,8 @@ def test_samples_that_are_not_fetched_count_until_they_are_and_memory_stays_flat
         accepted = [each.json()["request_id"] for each in replies if each.is_success]
         assert len(accepted) == QUEUED_BYTES // reply_bytes == 4
         refused = http.post("asample", json=body)
-        assert (refused.status_code, "replies that have not been fetched" in refused.text) == (
-            429,
-            True,
-        )
+        assert refused.status_code == 429
+        assert "replies that have not been fetched" in refused.text
     assert process.memory_info().rss - before < 40 * reply_bytes
 
     assert len(client.result(accepted[0]).content) == reply_bytes

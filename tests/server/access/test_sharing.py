@@ -37,7 +37,8 @@ def test_a_published_checkpoint_can_be_read_but_not_changed_by_others(new_user):
     route = f"/api/v1/training_runs/{trainer.model_id}/checkpoints/weights/shared"
     link = other.http.get(f"{route}/archive").json()["url"]
     assert httpx.get(link).status_code == 200
-    assert (found(other, type="own"), found(other, type="accessible")) == ([copy], [copy, path])
+    assert found(other, type="own") == [copy]
+    assert found(other, type="accessible") == [copy, path]
     assert found(other, type="user", owner_urns=[f"tml:user:{owner.name}"]) == [path]
     assert found(owner, type="accessible") == [private, path]
 
@@ -51,10 +52,8 @@ def test_a_published_checkpoint_can_be_read_but_not_changed_by_others(new_user):
         with pytest.raises(tinker.NotFoundError):
             refused.result()
     owner.rest.unpublish_checkpoint_from_tinker_path(path).result()
-    assert (other.http.get(f"{route}/archive").status_code, httpx.get(link).status_code) == (
-        404,
-        404,
-    )
+    assert other.http.get(f"{route}/archive").status_code == 404
+    assert httpx.get(link).status_code == 404
 
 
 def test_a_key_belongs_to_its_user_and_its_links_end_with_it(server, new_user):
@@ -150,7 +149,8 @@ def test_metrics_count_the_work_and_name_no_user_or_id(server, new_user):
         )
         return text, {(each.name, *each.labels.values()): each.value for each in samples}
 
-    trainer, (_, before) = user.trainer(), read()
+    trainer = user.trainer()
+    _, before = read()
     train(trainer, 2)
     trainer_logprobs(trainer)
     sample(

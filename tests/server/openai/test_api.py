@@ -72,7 +72,7 @@ def client(server):
 
 
 def overfit(server, model, examples):
-    """Returns the path of an adapter that answers each prompt with its reply, and then ends its turn."""
+    """Returns the path of an adapter that gives each prompt its reply, and ends its turn."""
     data = []
     for prompt, text in examples:
         reply = TOKENIZER.encode(f"{text}<|over|>")
@@ -267,7 +267,8 @@ def test_echo_scores_the_prompt(server, client, max_tokens):
     tokens = TOKENIZER.encode(text) + choice.token_ids
     scores = choice.logprobs
     expected = reference.distribution(tiny.model(), tokens).detach()[:-1]
-    assert (choice.text, len(choice.token_ids)) == (TOKENIZER.decode(tokens), max_tokens)
+    assert choice.text == TOKENIZER.decode(tokens)
+    assert len(choice.token_ids) == max_tokens
     assert scores.token_logprobs[0] is scores.top_logprobs[0] is None
     assert_same(scores.token_logprobs[1:], expected[range(len(expected)), tokens[1:]])
     assert_same([max(top.values()) for top in scores.top_logprobs[1:]], expected.max(1).values)
@@ -278,11 +279,9 @@ def test_a_text_prompt_gets_its_bos_and_is_echoed_as_it_was_given(models, client
     (choice,) = complete(
         client, models["pieces"], "a b", echo=True, logprobs=0, max_tokens=0
     ).choices
-    assert (choice.text, choice.logprobs.tokens, choice.logprobs.text_offset) == (
-        "a b",
-        ["<s>", " a", " b"],
-        [0, 0, 1],
-    )
+    assert choice.text == "a b"
+    assert choice.logprobs.tokens == ["<s>", " a", " b"]
+    assert choice.logprobs.text_offset == [0, 0, 1]
 
 
 def test_a_batch_of_prompts_gives_each_its_own_choices_in_order(server, client):
@@ -300,10 +299,8 @@ def test_a_batch_of_prompts_gives_each_its_own_choices_in_order(server, client):
     ]
     batch = complete(client, server.model, [TOKENIZER.encode("Hi"), EXAMPLE_TOKENS], **options)
     assert [(choice.index, choice.text) for choice in batch.choices] == list(enumerate(alone))
-    assert (batch.usage.prompt_tokens, batch.usage.completion_tokens) == (
-        2 + len(EXAMPLE_TOKENS),
-        4 * 16,
-    )
+    assert batch.usage.prompt_tokens == 2 + len(EXAMPLE_TOKENS)
+    assert batch.usage.completion_tokens == 4 * 16
 
 
 def test_calls_are_parsed_and_their_results_answered(client, adapter):
@@ -460,10 +457,8 @@ def test_images_give_what_the_models_own_processor_and_forward_give(models, clie
     )
     tops = reply.choices[0].logprobs.content[0].top_logprobs
     assert_same([top.logprob for top in tops], logits.log_softmax(0).topk(5).values)
-    assert (reply.usage.prompt_tokens, reply.usage.prompt_tokens_details.cached_tokens) == (
-        inputs.input_ids.numel(),
-        0,
-    )
+    assert reply.usage.prompt_tokens == inputs.input_ids.numel()
+    assert reply.usage.prompt_tokens_details.cached_tokens == 0
 
 
 CALLING = {
@@ -530,7 +525,8 @@ def test_bad_input_is_an_http_error_even_for_a_stream(server, client, complaint)
 )
 def test_a_body_that_is_not_a_json_object_is_refused(server, body):
     reply = httpx.post(f"{server.url}/v1/completions", content=body, headers={"X-Api-Key": "tml-a"})
-    assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")
+    assert reply.status_code == 400
+    assert reply.json()["error"]["type"] == "invalid_request_error"
 
 
 def test_other_routes_are_not_offered(client):

@@ -87,15 +87,14 @@ def test_a_client_that_goes_away_stops_the_sampling(run, stream):
 def test_a_fault_is_not_retried_gives_nothing_away_and_stops_the_other_prompts(run):
     async def test(create, outcomes, server):
         asking = asyncio.create_task(create(model="tiny", prompt=["a", "b"]))
-        failing, other = await outcomes.get(), await outcomes.get()
+        failing = await outcomes.get()
+        other = await outcomes.get()
         failing.set_exception(RuntimeError("secret"))
         with pytest.raises(openai.APIStatusError, match="internal error") as raised:
             await asking
-        assert ("secret" in str(raised.value), other.cancelled(), outcomes.empty()) == (
-            False,
-            True,
-            True,
-        )
+        assert "secret" not in str(raised.value)
+        assert other.cancelled()
+        assert outcomes.empty()
 
     run(test)
 
