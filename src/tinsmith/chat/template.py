@@ -1,9 +1,10 @@
 """Turns a conversation into a prompt, and refuses whatever the chat template would drop."""
 
-import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import cachetools
 
 from tinsmith.chat.escaping import Escaper, RenderedText
 from tinsmith.chat.introspection import dummy_chats
@@ -303,7 +304,7 @@ class ChatTemplate:
         return [token for token in tokens if token != image_token], images
 
 
-@functools.cache
+@cachetools.cached(cache={})
 def get_chat_template(tokenizer: Tokenizer) -> ChatTemplate:
     """Returns the tokenizer's `ChatTemplate`. The first call for a tokenizer is slow."""
     return ChatTemplate(tokenizer)

@@ -32,7 +32,7 @@ def open_text(content: IO[bytes], file: str, options: ReadOptions) -> Iterator[I
 
     A decoding error in the block becomes a `UserError` that names the line.
     """
-    encoding = json.detect_encoding(content.read(4))
+    encoding: str = json.detect_encoding(content.read(4))
     content.seek(0)
     if options.encoding and encoding not in _ENCODINGS_WITH_BOM:
         encoding = options.encoding
