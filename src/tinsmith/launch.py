@@ -126,41 +126,35 @@ def serve(
     options: ServerOptions,
     ready: Callable[[str, list[str], bool], None],
 ) -> None:
-    """Calls `ready` with the base URL, the models' names and whether there are keys. Runs until SIGINT or SIGTERM."""
+    """Runs a server for the base models until SIGINT or SIGTERM.
+
+    Once it accepts requests, it calls `ready` with its base URL, the models' names and whether
+    clients need a key. Everything that can fail quickly is checked before a model loads.
+    """
     from tinsmith.server import serve
     from tinsmith.server.auth.access import Access
     from tinsmith.server.auth.signing import Signer
     from tinsmith.server.state import ServerState, build_state
 
-    names = [canonical_name(model.base_model) for model in models]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise UserError(f"--base-model names {repeated[0]} more than once")
-    if len(models) > 1 and models[0].inference_config:
-        raise UserError("vLLM serves one base model, so start a server for each --base-model")
-    if len(models) > 1 and models[0].spans_hosts:
-        raise UserError(
-            "several hosts hold one base model, so start a server for each --base-model"
-        )
+    _check_can_serve_together(models)
     keys = KeyStore(options.data_dir)
     address = serve.address_of(options.host, keyed=keys.required)
-    public_url = (
-        None
-        if options.public_url is None
-        else serve.public_url(options.public_url, keyed=keys.required)
-    )
+    public_url = None
+    if options.public_url is not None:
+        public_url = serve.public_url(options.public_url, keyed=keys.required)
 
     async def listen(state: ServerState) -> None:
         timeout = None if options.cleanup_interval is None else options.session_timeout
-        housekeeping = []
+        tasks = []  # The event loop keeps only a weak reference to a task.
 
-        def begin(url: str) -> None:
-            work = state.session_manager.run_housekeeping(
+        def on_listening(url: str) -> None:
+            housekeeping = state.session_manager.run_housekeeping(
                 options.cleanup_interval or _SWEEP_SECONDS, timeout, options.session_retention
             )
-            housekeeping.append(asyncio.create_task(work))
+            tasks.append(asyncio.create_task(housekeeping))
             ready(public_url or url, [engine.info.name for engine in state.engines], keys.required)
 
-        await serve.serve(state, socket, begin)
+        await serve.serve(state, socket, on_listening)
 
     with contextlib.ExitStack() as stack:
         socket = stack.enter_context(bind(address, options.port))
@@ -173,22 +167,47 @@ def serve(
         access = Access(keys, Signer(signing_secret(options.data_dir)), options.limits, public_url)
         journal = JournalFolder(options.data_dir / "journal")
         stack.callback(journal.in_flight_log.close)
-        offload_pool = OffloadPool(store.scratch, _OFFLOAD_AFTER_SECONDS)
-
-        def user_of(model_id: str) -> str:
-            return store.records.unfinished.get(session_of(model_id), "")
-
-        engines = [
-            stack.enter_context(open_engine(model, offload_pool, user_of=user_of))[0]
-            for model in models
-        ]
-        spare_disk = shutil.disk_usage(options.data_dir).free // 2
-        disk_bytes = max(
-            min(_SAMPLER_WEIGHTS_DISK_BYTES, spare_disk), _SAMPLER_WEIGHTS_MEMORY_BYTES
-        )
-        weights = SamplerWeightsCache(store.scratch, _SAMPLER_WEIGHTS_MEMORY_BYTES, disk_bytes)
+        engines = _open_engines(stack, models, store)
+        weights = _sampler_weights_cache(store, options.data_dir)
         state = build_state(engines, store, weights, journal, access, options.snapshot_interval)
         asyncio.run(listen(state))
+
+
+def _check_can_serve_together(models: Sequence[ModelOptions]) -> None:
+    names = [canonical_name(model.base_model) for model in models]
+    for name in names:
+        if names.count(name) > 1:
+            raise UserError(f"--base-model names {name} more than once")
+    if len(models) > 1 and models[0].inference_config:
+        raise UserError("vLLM serves one base model, so start a server for each --base-model")
+    if len(models) > 1 and models[0].spans_hosts:
+        raise UserError(
+            "several hosts hold one base model, so start a server for each --base-model"
+        )
+
+
+def _open_engines(
+    stack: contextlib.ExitStack, models: Sequence[ModelOptions], store: Store
+) -> list[Engine]:
+    """Opens a server's engine for each base model. They share one pool for offloaded models."""
+    offload_pool = OffloadPool(store.scratch, _OFFLOAD_AFTER_SECONDS)
+
+    def user_of(model_id: str) -> str:
+        return store.records.unfinished.get(session_of(model_id), "")
+
+    engines = []
+    for model in models:
+        engine, _ = stack.enter_context(open_engine(model, offload_pool, user_of=user_of))
+        engines.append(engine)
+    return engines
+
+
+def _sampler_weights_cache(store: Store, data_dir: Path) -> SamplerWeightsCache:
+    """Creates the cache of sampler weights, which may use up to half of the free disk space."""
+    half_of_free_disk = shutil.disk_usage(data_dir).free // 2
+    disk_bytes = min(_SAMPLER_WEIGHTS_DISK_BYTES, half_of_free_disk)
+    disk_bytes = max(disk_bytes, _SAMPLER_WEIGHTS_MEMORY_BYTES)
+    return SamplerWeightsCache(store.scratch, _SAMPLER_WEIGHTS_MEMORY_BYTES, disk_bytes)
 
 
 def models(config: "Config", *, evaluating: bool = False) -> ModelOpener:

@@ -101,7 +101,7 @@ def test_other_drivers_urls_are_understood(tmp_path, postgres, scheme):
     assert "does not support SSL" in error_on_opening(tmp_path, f"{url}?ssl=require")
 
 
-def test_a_refusal_says_why_and_never_shows_the_password(tmp_path, postgres, monkeypatch):
+def test_an_error_says_why_and_never_shows_the_password(tmp_path, postgres, monkeypatch):
     good = postgres.url("postgres")
     for url, message in [
         (good.replace(PASSWORD, f"{PASSWORD}2"), "password authentication failed"),

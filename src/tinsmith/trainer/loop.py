@@ -95,7 +95,7 @@ class TrainingLoop:
         self._folder = folder
         self._trackers = trackers
         self._observer = observer
-        self._completed_steps = folder.saved.step
+        self._completed_steps = folder.resume_point.step
         self._updates_at_last_step = self._count_updates()
         self._diagnostics = DiagnosticsMonitor(method.steps)
 

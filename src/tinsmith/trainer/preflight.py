@@ -105,9 +105,9 @@ async def preflight(
 
 def reject_fewer_steps(folder: RunFolder, steps: int) -> None:
     """Raises `UserError` if the run has already gone past the length that it is now given."""
-    if steps < folder.saved.step:
+    if steps < folder.resume_point.step:
         raise UserError(
-            f"the run in {folder.path} is already at step {folder.saved.step}, past {steps}"
+            f"the run in {folder.path} is already at step {folder.resume_point.step}, past {steps}"
         )
 
 

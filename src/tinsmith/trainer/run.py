@@ -69,7 +69,7 @@ async def _record_start(config: Config, run: OpenedRun, method: Method) -> None:
 
 async def _run_loop(config: Config, run: OpenedRun, method: Method, observer: Observer) -> None:
     folder = run.folder
-    first_step = folder.saved.step + 1
+    first_step = folder.resume_point.step + 1
     evaluate_anew = any(key.startswith(_EVALUATION_KEY_PREFIXES) for key in run.changed_keys)
     with Trackers(
         config.tracking, folder.path, folder.manifest.id, as_table(config), first_step

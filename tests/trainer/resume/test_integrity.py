@@ -51,7 +51,7 @@ def check(given, **overrides):
     async def work():
         config = api.resolve_config(given, overrides)
         async with preflight(config, launch.models(config), "check") as checked:
-            return checked.run.folder.saved.step
+            return checked.run.folder.resume_point.step
 
     return api.run_blocking(work())
 

@@ -256,7 +256,7 @@ def test_a_run_folder_of_the_first_format_opens(tmp_path):
     )
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "reward/mean": 0.5}\n')
     folder = RunFolder(tmp_path)
-    assert (folder.saved, folder.rows("metrics")) == (
+    assert (folder.resume_point, folder.rows("metrics")) == (
         ResumePoint(2, 5, checkpoint),
         [{"step": 1, "reward/mean": 0.5}],
     )

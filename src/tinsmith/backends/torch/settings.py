@@ -11,7 +11,7 @@ from tinsmith.core.errors import UserError
 
 
 class TorchSettings(BackendSettings):
-    """Each of these keys is a fast path: true requires it, false forbids it, and None tries it."""
+    """The switches of the fast paths. True requires one, false forbids it, and None tries it."""
 
     fused_decoding: bool | None = None
     """The built-in sampler runs fused norms, MLPs and attention projections. Unset, it does if the

@@ -70,7 +70,7 @@ class ResumePoint:
     """A run's progress at its newest checkpoint. The defaults are those of a run that has none."""
 
     step: int = 0  # The number of updates that are done.
-    drawn: int = 0  # The number of rows that those updates consumed.
+    rows_consumed: int = 0  # The number of data rows that those updates used.
     folder: Path | None = None
     rewards: RewardRecord = field(default_factory=RewardRecord)
 
@@ -82,7 +82,8 @@ class _LostRowsError(DamagedError):
 class RunFolder:
     """A run's folder, which is locked until `close`. Nothing else in it changes before `begin`.
 
-    `saved` is the point from which the run resumes, and `manifest` is the content of `run.json`.
+    `resume_point` is the point from which the run resumes, and `manifest` is the content of
+    `run.json`.
     """
 
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
@@ -94,7 +95,7 @@ class RunFolder:
         self.config_file = path / CONFIG
         # The checkpoints of which `begin` will make frozen copies, by role.
         self.pins: dict[str, str] = {}
-        # The checkpoints that are newer than `saved` but damaged, newest first.
+        # The checkpoints that are newer than `resume_point` but damaged, newest first.
         self._damaged: dict[Path, DamagedError] = {}
         self._log_checksums: dict[str, LogChecksum] = {}
         _check_nothing_in_the_way(path)
@@ -107,7 +108,7 @@ class RunFolder:
                 )
                 stack.enter_context(lock)
             self.manifest = self._read_manifest()
-            self.saved = self._find_resume_point(verify=lambda checkpoint, state: None)
+            self.resume_point = self._find_resume_point(verify=lambda checkpoint, state: None)
             self.close = stack.pop_all().close
 
     def rows(self, log: LogName) -> _LogRows:
@@ -131,7 +132,7 @@ class RunFolder:
         return rows
 
     def fall_back_to_intact(self, roles: Sequence[str], *, accept_lost_rows: bool) -> None:
-        """Moves `saved` back to the newest checkpoint that passes verification.
+        """Moves `resume_point` back to the newest checkpoint that passes verification.
 
         The models of all `roles` must have their checksums. Unless `accept_lost_rows` is set, the
         logs must also still have the rows that they had at that checkpoint. Raises `UserError` if
@@ -147,10 +148,13 @@ class RunFolder:
                 except DamagedError as error:
                     raise DamagedError(f"{role}: {error}") from error
 
-        self.saved = self._find_resume_point(verify)
+        self.resume_point = self._find_resume_point(verify)
         for checkpoint, error in self._damaged.items():
             logger.warning(
-                "Cannot resume from %s: %s. Step %d is whole.", checkpoint, error, self.saved.step
+                "Cannot resume from %s: %s. Step %d is whole.",
+                checkpoint,
+                error,
+                self.resume_point.step,
             )
 
     def frozen(self, role: str) -> Path:
@@ -159,7 +163,7 @@ class RunFolder:
 
     def has_frozen(self, role: str) -> bool:
         """Returns whether the run resumes with a frozen copy of the role's weights."""
-        return bool(self.saved.step) and self.frozen(role).exists()
+        return bool(self.resume_point.step) and self.frozen(role).exists()
 
     def pinned(self, role: str, checkpoint: str | None) -> str | None:
         """Returns where to read the weights of a role that is not trained, such as the teacher.
@@ -184,7 +188,8 @@ class RunFolder:
         models: Mapping[str, str] | None = None,
         rows: Mapping[str, Sequence[Mapping[str, Any]]] | None = None,
     ) -> None:
-        """Records the config, and discards what was logged after `saved`, since it is done again.
+        """Records the config, and discards what was logged after `resume_point`, since it is done
+        again.
 
         `config` is TOML, and `rows` has the rows that were passed in from Python. The other
         arguments are the fields of `RunManifest`.
@@ -226,20 +231,20 @@ class RunFolder:
         self._log_checksums[log] = self._log_checksums[log].extended(normalised_line)
 
     @contextlib.contextmanager
-    def saving(self, step: int, drawn: int, rewards: RewardRecord) -> Iterator[Path]:
+    def saving(self, step: int, rows_consumed: int, rewards: RewardRecord) -> Iterator[Path]:
         """Yields a folder to save the models in, which atomically becomes the newest checkpoint."""
         folder = self.path / CHECKPOINTS / f"step-{step:06}"
         with self._writing(), atomic_folder(folder) as partial:
             state = RunState(
                 step=step,
-                drawn=drawn,
+                drawn=rows_consumed,
                 rewards=rewards,
                 logs=self._log_checksums,
                 saved_in=self._identity,
             )
             write_state(partial, state)
             yield partial
-        self.saved = ResumePoint(step, drawn, folder, rewards)
+        self.resume_point = ResumePoint(step, rows_consumed, folder, rewards)
 
     def checkpoints(self) -> list[Path]:
         """Returns the folders of the run's checkpoints, oldest first."""
@@ -263,7 +268,7 @@ class RunFolder:
             shutil.rmtree(partial)
 
     def _freeze_pins(self) -> None:
-        if not self.saved.step:  # An earlier start may have named other checkpoints.
+        if not self.resume_point.step:  # An earlier start may have named other checkpoints.
             shutil.rmtree(self.path / FROZEN, ignore_errors=True)
         for role, source in self.pins.items():
             if os.path.isdir(source):
@@ -272,8 +277,10 @@ class RunFolder:
                         link_or_copy(file, copy / file.name)
 
     def _rewind(self) -> None:
-        """Cuts the logs and the trajectories back to `saved`."""
-        last_step = self.saved.step or -1  # With no checkpoint, step 0's evaluation goes too.
+        """Cuts the logs and the trajectories back to `resume_point`."""
+        last_step = (
+            self.resume_point.step or -1
+        )  # With no checkpoint, step 0's evaluation goes too.
         rows_by_log = {log: self.rows(log) for log in LOGS}
         trajectory_files = entries_by_step(self.path / TRAJECTORIES)
         later_files = [file for step, file in trajectory_files if step > last_step]
@@ -301,19 +308,21 @@ class RunFolder:
             (discarded / log_file(log)).write_bytes(lines)
         logger.warning(
             "The steps after %d have no whole checkpoint, so are done again. See %s",
-            self.saved.step,
+            self.resume_point.step,
             discarded,
         )
 
     def _accept_lost_rows(self) -> None:
-        """If the logs have lost rows, makes the newest checkpoint expect them as they are now."""
-        if self.saved.folder is None:
+        """Makes the newest checkpoint expect the logs as they are now, if they have lost rows."""
+        if self.resume_point.folder is None:
             return
-        state = read_state(self.saved.folder)
+        state = read_state(self.resume_point.folder)
         try:
             self._verify_logs(state)
         except _LostRowsError:
-            write_state(self.saved.folder, state.model_copy(update={"logs": self._log_checksums}))
+            write_state(
+                self.resume_point.folder, state.model_copy(update={"logs": self._log_checksums})
+            )
 
     def _verify_logs(self, state: RunState) -> None:
         for log in LOGS:

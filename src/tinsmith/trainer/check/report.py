@@ -128,7 +128,7 @@ async def check(
             sources=summaries,
             grades=grades,
             steps=count_steps(config, len(kept_rows)),
-            saved_step=checked.run.folder.saved.step if checked.run else 0,
+            saved_step=checked.run.folder.resume_point.step if checked.run else 0,
         )
 
 

@@ -238,7 +238,9 @@ async def open_method(
 
     training_clients = {}
     for role in trained_roles(config):
-        training_clients[role] = await open_training_client(role, config, service, folder.saved)
+        training_clients[role] = await open_training_client(
+            role, config, service, folder.resume_point
+        )
     reference = None
     if config.algorithm.needs_reference:
         checkpoint = folder.pinned("reference", config.checkpoint)
@@ -266,8 +268,8 @@ async def open_method(
         runner=runner,
         stream=stream,
         evaluator=evaluator,
-        rows_consumed=folder.saved.drawn,
-        rewards=folder.saved.rewards,
+        rows_consumed=folder.resume_point.rows_consumed,
+        rewards=folder.resume_point.rewards,
     )
     try:
         yield method

@@ -83,9 +83,9 @@ async def open_method(
     """Loads the model, and yields SFT as the run's folder last saved it."""
     service = await checked.model.load()
     to_learn = _chat_format_to_learn(config, checked, service)
-    policy = await open_training_client("policy", config, service, folder.saved, to_learn)
+    policy = await open_training_client("policy", config, service, folder.resume_point, to_learn)
     await policy.prepare(_CROSS_ENTROPY)
-    yield _SftMethod(config, checked, service, policy, folder.saved.drawn)
+    yield _SftMethod(config, checked, service, policy, folder.resume_point.rows_consumed)
 
 
 async def evaluate(config: Config, checked: PreflightResult) -> MetricsReport:

@@ -99,7 +99,7 @@ def reject_changes(folder: RunFolder, config: Config, digests: Digests) -> list[
     A run that has not made a step may change in any way. With `accept_changes`, any run may change
     in every way that can still take effect.
     """
-    if not (folder.saved.step or folder.rows("metrics")):
+    if not (folder.resume_point.step or folder.rows("metrics")):
         return []
     stored_table = read_toml(folder.config_file)
     with error_prefix(folder.config_file):
@@ -130,7 +130,7 @@ def reject_changes(folder: RunFolder, config: Config, digests: Digests) -> list[
 
     if changes:
         summary = "; ".join(changes.values())
-        can_accept = not (fixed_keys and folder.saved.step)
+        can_accept = not (fixed_keys and folder.resume_point.step)
         if not (config.accept_changes and can_accept):
             advice = _advice(folder, changed_keys, fixed_keys, can_accept=can_accept)
             raise UserError(
@@ -145,12 +145,12 @@ def _advice(
 ) -> str:
     """Returns the ways to go on after a change: in a new run, and if possible in this one."""
     advice = "Give a new run_dir for a new run"
-    if folder.saved.step and "model" not in fixed_keys:
+    if folder.resume_point.step and "model" not in fixed_keys:
         advice += f", and add checkpoint={folder.path} to start from this one's weights"
     if can_accept:
         advice += ". To go on in this one all the same, add accept_changes=true"
         has_new_length = any(key in changed_keys for key in _RUN_LENGTH_KEYS)
-        if folder.saved.step == folder.manifest.steps and not has_new_length:
+        if folder.resume_point.step == folder.manifest.steps and not has_new_length:
             advice += " and more steps"
     return f"{advice}."
 

@@ -49,10 +49,10 @@ def find_starting_points(
     if evaluating:
         add("policy", "checkpoint", config.checkpoint)
         return points
-    if folder and folder.saved.folder:
+    if folder and folder.resume_point.folder:
         for role in trained_roles(config):
             spec = config.lora.spec(config.seed, value_head=role == "critic")
-            points.append(StartingPoint(role, str(folder.saved.folder / role), spec))
+            points.append(StartingPoint(role, str(folder.resume_point.folder / role), spec))
         if config.method == "rl" and config.algorithm.needs_reference:
             add("reference", "checkpoint", config.checkpoint)
     else:
