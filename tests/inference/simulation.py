@@ -11,7 +11,7 @@ from tinsmith.inference.sequence import Sequence
 
 
 class Simulation:
-    """A sequence's owner is the length at which it stops by itself, if it does.
+    """A sequence's `output` is the length at which it stops by itself, if it does.
 
     A step takes 20 ms.
     """
@@ -22,8 +22,11 @@ class Simulation:
         self.rng = np.random.default_rng(0)
         self.steps = self.computed = 0
         self.finished = {}
-        self._capacity, self._checked = capacity, checked
-        self._memory, self._table, self._table_rows = {}, {}, TableRows(max_sequences)
+        self._capacity = capacity
+        self._checked = checked
+        self._memory = {}
+        self._table = {}
+        self._table_rows = TableRows(max_sequences)
 
     def add(self, prompt, length, samples=1, version=1, user="", stops_at=None):
         sequences = [
@@ -60,7 +63,7 @@ class Simulation:
             new: self._memory.get(old) for old, new in enumerate(renumbered.tolist()) if new != old
         }
         self._memory = {
-            slot: held for slot, held in (self._memory | moved).items() if slot < kept_slots
+            slot: cached for slot, cached in (self._memory | moved).items() if slot < kept_slots
         }
         for _ in range(steps):
             if len(self.scheduler):
@@ -78,7 +81,8 @@ class Simulation:
             self._table.update(
                 {(row, start + index): slot for index, slot in enumerate(slots.tolist())}
             )
-        batch, prefixes = plan_batch(chunks, TileSizes(max_rows=3, min_saved_keys=8)), []
+        batch = plan_batch(chunks, TileSizes(max_rows=3, min_saved_keys=8))
+        prefixes = []
         for chunk in chunks:
             tokens = chunk.sequence.tokens().tolist()
             assert list(chunk.tokens) == tokens[chunk.start : chunk.stop]

@@ -49,7 +49,9 @@ def episodes(run, count, concurrency, *, pause, keeps_replies=True, system=0):
     """Runs episodes of 30 turns, each of 20 observed and 6 sampled tokens, with up to `pause` steps
     between.
     """
-    rng, running, started = np.random.default_rng(0), {}, concurrency
+    rng = np.random.default_rng(0)
+    running = {}
+    started = concurrency
     due = [(0, index, 0, np.arange(system)) for index in range(concurrency)]
     while due or running:
         while due and due[0][0] <= run.steps:

@@ -11,11 +11,9 @@ def chunks(rows, tokens=1):
     return [Chunk(Sequence(None, 0, np.arange(tokens), 1), 0, range(tokens), [])] * rows
 
 
-def test_larger_steps_are_tried_ever_less_often_until_there_is_room_for_them():
-    backoff, failures = (
-        Backoff(scheduler := StaticBatchScheduler(1000, 64, 512), splits_prompts=True),
-        [],
-    )
+def test_larger_steps_are_tried_ever_less_often_until_they_fit():
+    backoff = Backoff(scheduler := StaticBatchScheduler(1000, 64, 512), splits_prompts=True)
+    failures = []
     for step in range(1000):
         if scheduler.max_sequences > 16:
             failures.append(step)

@@ -32,7 +32,7 @@ def drain(scheduler, count, users):
         (lambda: PagedScheduler(RadixCache(4096), 64, 12), "a"),
         (lambda: StaticBatchScheduler(4096, 4, 64, joins=True), "a"),
     ],
-    ids=["batch is full", "cache is full", "prompt tokens run out", "general path"],
+    ids=["batch is full", "cache is full", "prompt tokens run out", "static batches"],
 )
 def test_planning_grows_in_proportion_to_the_queue(make, users):
     few, many = (

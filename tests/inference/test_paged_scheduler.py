@@ -14,7 +14,8 @@ from tests.inference.simulation import Simulation
 def test_every_sequence_finishes_on_its_own_keys_and_no_slot_leaks(seed, users):
     rng = np.random.default_rng(seed)
     run = Simulation(rng.choice([100, 150, 1000]), rng.choice([1, 4, 64]), rng.choice([1, 7, 64]))
-    sequences, cancelled = [], set()
+    sequences = []
+    cancelled = set()
     for prompt in tiny.forest(rng, 10, longest=25):
         user = users[len(sequences) % len(users)]
         sequences += run.add(
@@ -38,7 +39,8 @@ def test_every_sequence_finishes_on_its_own_keys_and_no_slot_leaks(seed, users):
 
 
 def test_a_group_computes_its_prompt_once_and_a_later_request_reuses_it():
-    run, prompt = Simulation(), np.arange(100)
+    run = Simulation()
+    prompt = np.arange(100)
     run.add(prompt, length=5, samples=8)
     run.drain()
     assert run.computed == 100 + 8 * 4

@@ -27,7 +27,8 @@ def test_batches_hold_every_sequence_once_at_the_start_of_a_row_and_within_the_b
 
 def step(scheduler, rng):
     """Runs a plan on caches that hold the tokens themselves, and uses those caches up."""
-    chunks, rows = scheduler.plan(), []
+    chunks = scheduler.plan()
+    rows = []
     assert len({(chunk.sequence.version, len(chunk.tokens)) for chunk in chunks}) == 1
     for cache, taken in scheduler.sources(chunks):
         rows += [cache.state[row] for row in taken]
@@ -51,16 +52,18 @@ def step(scheduler, rng):
 
 @pytest.mark.parametrize("joins", [False, True])
 @pytest.mark.parametrize("seed", range(10))
-def test_each_sequence_draws_from_exactly_its_own_tokens_and_the_caches_stay_within_capacity(
+def test_each_sequence_samples_from_exactly_its_own_tokens_and_the_caches_stay_within_capacity(
     seed, joins
 ):
-    rng, requests = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    requests = []
     capacity = 150 * (1 + seed % 3)
     scheduler = StaticBatchScheduler(capacity, 12, 16, sequence_tokens=9, joins=joins)
     prompts = [rng.integers(40, size=rng.integers(1, 50)) for _ in range(4)]
     while scheduler or len(requests) < 20:
         while len(requests) < 20 and (not scheduler or rng.random() < 0.3):
-            prompt, user = prompts[rng.integers(4)], "ab"[rng.integers(2)]
+            prompt = prompts[rng.integers(4)]
+            user = "ab"[rng.integers(2)]
             requests.append(
                 [Sequence(0, 0, prompt, 60, user) for _ in range(rng.choice([1, 1, 2, 14]))]
             )
@@ -70,8 +73,8 @@ def test_each_sequence_draws_from_exactly_its_own_tokens_and_the_caches_stay_wit
         if rng.random() < 0.01:
             scheduler.undo(scheduler.plan())
         step(scheduler, rng)
-        held = [batch for batch in set(scheduler._batches.values()) if batch.cache]
-        assert sum(len(batch.sequences) * (batch.cache.width + 9) for batch in held) <= capacity
+        cached = [batch for batch in set(scheduler._batches.values()) if batch.cache]
+        assert sum(len(batch.sequences) * (batch.cache.width + 9) for batch in cached) <= capacity
     assert all(
         sequence.generated[-1] == 0 or len(sequence.generated) == 60
         for sequences in requests
@@ -83,7 +86,8 @@ def test_each_sequence_draws_from_exactly_its_own_tokens_and_the_caches_stay_wit
 def steps_for(scheduler, sequences):
     for sequence in sequences:
         scheduler.add([sequence])
-    rng, steps = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    steps = []
     while scheduler:
         steps.append(step(scheduler, rng))
     return steps
@@ -97,17 +101,17 @@ def test_requests_of_one_version_decode_together_unless_padding_would_fill_the_c
 
 def test_waiting_requests_share_a_prompt_only_with_their_own_user_and_version_and_if_it_is_not_scored():
     sequences = [Sequence(None, 0, np.arange(5), 1) for _ in range(8)]
-    sequences[1].user, sequences[2].version, sequences[7].score_from = "other", 1, 0
+    sequences[1].user = "other"
+    sequences[2].version = 1
+    sequences[7].score_from = 0
     steps = steps_for(StaticBatchScheduler(1000, 64, 16), sequences)
     assert sorted(len(chunk.sampling) for (chunk,) in steps) == [1, 1, 1, 5]
 
 
 def test_a_short_request_overtakes_a_long_one_which_still_ends_under_a_stream_of_them():
-    rng, scheduler, long = (
-        np.random.default_rng(0),
-        StaticBatchScheduler(500, 1, 16),
-        Sequence(None, 0, np.arange(4), 300),
-    )
+    rng = np.random.default_rng(0)
+    scheduler = StaticBatchScheduler(500, 1, 16)
+    long = Sequence(None, 0, np.arange(4), 300)
     scheduler.add([long])
     while len(long.generated) < 70:
         step(scheduler, rng)
@@ -124,7 +128,8 @@ def test_a_short_request_overtakes_a_long_one_which_still_ends_under_a_stream_of
 @pytest.mark.parametrize("samples", [1, 32])
 @pytest.mark.parametrize("joins", [False, True])
 def test_a_user_with_one_request_gets_every_other_step(samples, joins):
-    rng, scheduler = np.random.default_rng(0), StaticBatchScheduler(10_000, 64, 16, joins=joins)
+    rng = np.random.default_rng(0)
+    scheduler = StaticBatchScheduler(10_000, 64, 16, joins=joins)
     for index in range(100):
         scheduler.add([Sequence(None, 0, np.arange(4) + index, 8, "many") for _ in range(samples)])
     scheduler.add([single := Sequence(None, 0, np.arange(4), 20, "one")])

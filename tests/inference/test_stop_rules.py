@@ -24,7 +24,8 @@ def test_a_stop_string_ends_the_sample_at_the_token_that_completes_it(
 ):
     encode = tiny.tokenizer().encode
     request = SampleRequest(np.array(encode(prompt)), SamplingParams(stop_strings=(stop,)))
-    rule, tokens = StopRule(request, set(), load_tokenizer(str(model_folder))), encode(text)
+    rule = StopRule(request, set(), load_tokenizer(str(model_folder)))
+    tokens = encode(text)
     first = next(
         (tokens[:end] for end in range(1, len(tokens) + 1) if rule.ends(tokens[:end])), None
     )

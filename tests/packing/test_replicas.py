@@ -35,7 +35,8 @@ def group(first, prompt, replies):
 @pytest.mark.parametrize("seed", range(30))
 def test_each_sequence_goes_to_one_replica_and_none_has_much_more_than_its_part(seed):
     rng = np.random.default_rng(seed)
-    sequences, replicas = tiny.forest(rng, rng.integers(1, 40)), int(rng.integers(1, 9))
+    sequences = tiny.forest(rng, rng.integers(1, 40))
+    replicas = int(rng.integers(1, 9))
     shares = split_by_tokens(sequences, replicas)
     assert len(shares) == replicas
     assert sorted(itertools.chain(*shares)) == list(range(len(sequences)))

@@ -1,1 +1,4 @@
-"""Schedules sampling and keeps the books of the KV cache. It is plain Python and numpy, with no tensors."""
+"""The built-in samplers but for their tensors: scheduling, and the KV cache's bookkeeping.
+
+It is plain Python and numpy, and the PyTorch and JAX backends share it.
+"""

@@ -1,4 +1,4 @@
-"""The sampler's adapters on the device: made when they first run, and kept for a while after."""
+"""The sampler's adapters on the device: copied there when they first run, and cached afterwards."""
 
 import abc
 import weakref
@@ -12,21 +12,30 @@ _MEMORY_SHARE = 0.15  # of the memory that is free at start-up
 
 
 class AdapterCache(abc.ABC, Generic[Adapter]):
-    """An adapter lives while a request holds it. The latest are kept too, but never for longer than their `Weights`."""
+    """Keeps an adapter for as long as a request uses it, and recently used ones within a budget.
+
+    The cache's keys are weak, so an adapter's memory is freed as soon as its `Weights` die.
+    """
 
     def __init__(self, free_bytes: int) -> None:
-        self._limit = _MEMORY_SHARE * free_bytes
-        self._alive: weakref.WeakValueDictionary[int, Adapter] = weakref.WeakValueDictionary()
-        # With their bytes, the oldest first.
-        self._kept: weakref.WeakKeyDictionary[Weights, tuple[Adapter, int]] = (
+        self._max_bytes = _MEMORY_SHARE * free_bytes
+        # Every adapter that still exists, by version.
+        self._loaded: weakref.WeakValueDictionary[int, Adapter] = weakref.WeakValueDictionary()
+        # The cached adapters with their bytes, the least recently used first.
+        self._recent: weakref.WeakKeyDictionary[Weights, tuple[Adapter, int]] = (
             weakref.WeakKeyDictionary()
         )
 
     def adapter(self, weights: Weights) -> Adapter:
-        adapter = self._alive.get(weights.version)
-        size = self._kept.pop(weights)[1] if weights in self._kept else self.device_bytes(weights)
-        if keeps := size <= self._limit:
-            self._trim(self._limit - size)
+        """Returns the weights on the device. Raises `UserError` if there is no memory for them."""
+        adapter = self._loaded.get(weights.version)
+        if weights in self._recent:
+            _, size = self._recent.pop(weights)
+        else:
+            size = self.device_bytes(weights)
+        is_cacheable = size <= self._max_bytes
+        if is_cacheable:  # evict before the copy, which may need that memory
+            self._evict_down_to(self._max_bytes - size)
         adapter = adapter or self._copy_to_device(weights)
         if adapter is None:
             self.release()
@@ -36,30 +45,31 @@ class AdapterCache(abc.ABC, Generic[Adapter]):
                 f"the server has no memory for these weights, which take {size / 1e9:.2f} GB. "
                 "Try again when it is less busy, or lower the rank."
             )
-        self._alive[weights.version] = adapter
-        if keeps:
-            self._kept[weights] = adapter, size
+        self._loaded[weights.version] = adapter
+        if is_cacheable:
+            self._recent[weights] = adapter, size
         return adapter
 
     def is_loaded(self, weights: Weights) -> bool:
-        return weights.version in self._alive
+        return weights.version in self._loaded
 
     def release(self) -> None:
-        """Frees those that no request holds."""
-        self._kept.clear()
+        """Frees the adapters that no request is using."""
+        self._recent.clear()
 
-    def _trim(self, limit: float) -> None:
-        sizes = [(weights, size) for weights, (_, size) in self._kept.items()]
-        excess = sum(size for _, size in sizes) - limit
+    def _evict_down_to(self, max_bytes: float) -> None:
+        sizes = [(weights, size) for weights, (_, size) in self._recent.items()]
+        excess = sum(size for _, size in sizes) - max_bytes
         for weights, size in sizes:
-            if excess > 0:
-                del self._kept[weights]
-                excess -= size
+            if excess <= 0:
+                break
+            del self._recent[weights]
+            excess -= size
 
     @abc.abstractmethod
     def device_bytes(self, weights: Weights) -> int:
-        """Returns the bytes that a copy takes on the device."""
+        """Returns the bytes that a copy of the weights takes on the device."""
 
     @abc.abstractmethod
     def _copy_to_device(self, weights: Weights) -> Adapter | None:
-        """None if it does not fit."""
+        """Returns a copy of the weights on the device, or None if it does not fit."""

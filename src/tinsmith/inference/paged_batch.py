@@ -1,4 +1,9 @@
-"""Lays out a sampling step for paged attention, at a cost that does not depend on the sequences' lengths."""
+"""Lays out a sampling step for paged attention, at a cost that no sequence's length affects.
+
+A step has a row for each token. Its attention is a list of *tiles*, in each of which some rows
+attend to a range of one sequence's keys. The device keeps a *slot table*, with a row for each
+sequence that lists its slots, and a step only appends to that.
+"""
 
 import itertools
 import weakref
@@ -10,18 +15,18 @@ import numpy as np
 from tinsmith.core.training import Array
 from tinsmith.inference.sequence import Chunk, Sequence
 
-# The columns of a tile: `NUM_ROWS` rows of the step from `FIRST_ROW` on attend to the positions from `KEY_START` up to
-# `KEY_STOP` of the sequence in `TABLE_ROW`, as far as each row's own position and the layer's window allow.
+# The columns of a tile. `NUM_ROWS` rows of the step, from `FIRST_ROW` on, attend to the positions
+# from `KEY_START` up to `KEY_STOP` of the sequence in `TABLE_ROW`, as far as each row's own
+# position and the layer's window allow.
 FIRST_ROW, NUM_ROWS, TABLE_ROW, KEY_START, KEY_STOP = range(5)
 
 
 class TileSizes(NamedTuple):
-    """What suits an implementation of paged attention."""
+    """The tiles that suit an implementation of paged attention."""
 
     max_rows: int  # in a wide tile
-    min_saved_keys: (
-        int  # keys that reading a prompt once must save its group, to be worth merging two results
-    )
+    # The reads of keys that sharing a prompt must save, to be worth merging two partial results.
+    min_saved_keys: int
 
 
 class PagedBatch(NamedTuple):
@@ -31,18 +36,23 @@ class PagedBatch(NamedTuple):
     positions: Array  # in the sequence
     slots: Array  # that the rows' keys and values are written to
     table_rows: Array
-    wide_tiles: Array  # [tiles, 5]: parts of prompts, and decoding rows that read the prompt which they share
+    wide_tiles: Array  # [tiles, 5]: parts of prompts, and decoding rows that read a shared prompt
     narrow_tiles: Array  # [tiles, 5]: one decoding row each, for the keys that are its own
 
     def padded(self, size: int, spare_slot: int, spare_table_row: int) -> "PagedBatch":
-        """Returns a decoding step with `size` rows. The added rows attend to nothing, and write to spare places."""
-        fills = 0, 0, spare_slot, spare_table_row, 0, 0
-        sizes = size, size, size, size, size // 2, size
-        return PagedBatch(*map(pad_rows, self, sizes, fills))
+        """Pads a decoding step with rows that attend to nothing and write to spare places."""
+        return PagedBatch(
+            tokens=pad_rows(self.tokens, size),
+            positions=pad_rows(self.positions, size),
+            slots=pad_rows(self.slots, size, spare_slot),
+            table_rows=pad_rows(self.table_rows, size, spare_table_row),
+            wide_tiles=pad_rows(self.wide_tiles, size // 2),  # each has at least two rows
+            narrow_tiles=pad_rows(self.narrow_tiles, size),
+        )
 
 
 class Backfill(NamedTuple):
-    """Slots that the device's table lacks, because their sequence is new there or they have moved."""
+    """Slots that the device's table lacks, because their sequence is new or they have moved."""
 
     table_row: int
     start: int
@@ -50,38 +60,43 @@ class Backfill(NamedTuple):
 
 
 class TableRows:
-    """Assigns rows of the device's slot table. A row lists a sequence's slots, and a step only appends to it."""
+    """Assigns the rows of the device's slot table to sequences, reusing the least recently used."""
 
     def __init__(self, num_rows: int) -> None:
+        # A weak reference to each row's sequence.
         self._owners: list[abc.Callable[[], Sequence[Any] | None]] = [lambda: None] * num_rows
         self._last_used = np.zeros(num_rows, np.int64)
-        self._steps = 0
+        self._num_steps = 0
 
     def clear(self) -> None:
         """Forgets what the table holds."""
         self._owners = [lambda: None] * len(self._owners)
 
     def assign(self, chunks: abc.Sequence[Chunk[Any]]) -> list[Backfill]:
-        """Gives each chunk's sequence a row. The caller writes the backfills, and then the chunks' own slots."""
-        self._steps += 1
-        sequences = [chunk.sequence for chunk in chunks]
-        has_row = [self._owners[sequence.table_row]() is sequence for sequence in sequences]
-        self._last_used[[each.table_row for each in itertools.compress(sequences, has_row)]] = (
-            self._steps
-        )
-        if not all(has_row):
-            homeless = [
-                sequence for sequence, has in zip(sequences, has_row, strict=True) if not has
-            ]
-            for sequence, row in zip(
-                homeless, self._last_used.argsort(kind="stable").tolist(), strict=False
-            ):
+        """Gives each chunk's sequence a row.
+
+        The caller writes the backfills, then the chunks' slots.
+        """
+        self._num_steps += 1
+        rows_in_use = []
+        without_row = []
+        for chunk in chunks:
+            if self._owners[chunk.sequence.table_row]() is chunk.sequence:
+                rows_in_use.append(chunk.sequence.table_row)
+            else:
+                without_row.append(chunk.sequence)
+        self._last_used[rows_in_use] = self._num_steps
+        if without_row:
+            oldest_rows = self._last_used.argsort(kind="stable").tolist()
+            for sequence, row in zip(without_row, oldest_rows, strict=False):
                 sequence.table_row = row
                 sequence.num_uploaded = 0
                 self._owners[row] = weakref.ref(sequence)
-                self._last_used[row] = self._steps
+                self._last_used[row] = self._num_steps
+
         backfills = []
-        for chunk, sequence in zip(chunks, sequences, strict=True):
+        for chunk in chunks:
+            sequence = chunk.sequence
             if sequence.num_uploaded < chunk.start:
                 missing = sequence.slots[sequence.num_uploaded : chunk.start]
                 backfills.append(Backfill(sequence.table_row, sequence.num_uploaded, missing))
@@ -90,7 +105,7 @@ class TableRows:
 
 
 def plan_batch(chunks: abc.Sequence[Chunk[Any]], sizes: TileSizes) -> PagedBatch:
-    """Lays out chunks that have their table rows. Sequences that share a prompt should be next to each other."""
+    """Lays out chunks that have their table rows. Those that share a prompt should be adjacent."""
     counts = np.array([len(chunk.tokens) for chunk in chunks])
     starts = np.array([chunk.start for chunk in chunks])
     table_rows = np.array([chunk.sequence.table_row for chunk in chunks])
@@ -100,47 +115,46 @@ def plan_batch(chunks: abc.Sequence[Chunk[Any]], sizes: TileSizes) -> PagedBatch
     positions = np.arange(len(tokens)) + np.repeat(starts - first_rows, counts)
 
     wide = []
-    for index in np.flatnonzero(counts > 1).tolist():
+    for index in np.flatnonzero(counts > 1).tolist():  # the chunks of prompts
         for offset in range(0, counts[index], sizes.max_rows):
-            size = min(sizes.max_rows, counts[index] - offset)
-            wide.append(
-                (
-                    first_rows[index] + offset,
-                    size,
-                    table_rows[index],
-                    0,
-                    starts[index] + offset + size,
-                )
-            )
-    key_starts = np.zeros(len(chunks), np.int64)
-    for first, size in _sharing_runs(chunks, sizes):
-        shared = len(chunks[first].sequence.prompt)
-        wide.append((first_rows[first], size, table_rows[first], 0, shared))
-        key_starts[first : first + size] = shared
-    narrow = np.stack([first_rows, counts, table_rows, key_starts, starts + 1], 1)[counts == 1]
+            num_rows = min(sizes.max_rows, counts[index] - offset)
+            key_stop = starts[index] + offset + num_rows
+            wide.append((first_rows[index] + offset, num_rows, table_rows[index], 0, key_stop))
+    own_key_starts = np.zeros(len(chunks), np.int64)
+    for first, num_rows in _runs_sharing_a_prompt(chunks, sizes):
+        prompt_length = len(chunks[first].sequence.prompt)
+        wide.append((first_rows[first], num_rows, table_rows[first], 0, prompt_length))
+        own_key_starts[first : first + num_rows] = prompt_length
     wide_tiles = np.array(wide, np.int64).reshape(-1, 5)
-    return PagedBatch(tokens, positions, slots, np.repeat(table_rows, counts), wide_tiles, narrow)
+    chunk_tiles = np.stack([first_rows, counts, table_rows, own_key_starts, starts + 1], 1)
+    narrow_tiles = chunk_tiles[counts == 1]
+    return PagedBatch(
+        tokens, positions, slots, np.repeat(table_rows, counts), wide_tiles, narrow_tiles
+    )
 
 
 def pad_rows(array: Array, size: int, fill: float = 0) -> Array:
+    """Returns a copy of an array whose first axis is extended to `size` with `fill`."""
     padded = np.full((size, *array.shape[1:]), fill, array.dtype)
     padded[: len(array)] = array
     return padded
 
 
-def _sharing_runs(
+def _runs_sharing_a_prompt(
     chunks: abc.Sequence[Chunk[Any]], sizes: TileSizes
 ) -> abc.Iterator[tuple[int, int]]:
-    """Yields the first chunk and the size of each run of decoding chunks that read their shared prompt together."""
+    """Yields the start and size of each run of decoding chunks that read their prompt once."""
     prompt_slots = [
         chunk.sequence.prompt_slot if len(chunk.tokens) == 1 and chunk.sequence.generated else -1
         for chunk in chunks
     ]
     start = 0
-    for slot, run in itertools.groupby(prompt_slots):
+    for prompt_slot, run in itertools.groupby(prompt_slots):
         stop = start + len(list(run))
-        for first in range(start, stop if slot >= 0 else start, sizes.max_rows):
-            size = min(sizes.max_rows, stop - first)
-            if (size - 1) * len(chunks[first].sequence.prompt) >= sizes.min_saved_keys:
-                yield first, size
+        if prompt_slot >= 0:
+            for first in range(start, stop, sizes.max_rows):
+                size = min(sizes.max_rows, stop - first)
+                saved_keys = (size - 1) * len(chunks[first].sequence.prompt)
+                if saved_keys >= sizes.min_saved_keys:
+                    yield first, size
         start = stop

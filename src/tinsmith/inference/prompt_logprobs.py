@@ -1,4 +1,4 @@
-"""Gathers what a request asks about its prompt, as the prefill goes by."""
+"""Gathers the log-probabilities that a request wants for its prompt, as the prefill goes by."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,98 +8,113 @@ import numpy as np
 from tinsmith.core.sampling import ALTERNATIVES_RNG_KEY, PromptScores, SampleRequest, ScoredTokens
 from tinsmith.core.training import Array
 
-SCORED_ROWS = 64  # positions whose logits exist at once
+SCORED_ROWS = 64  # the positions whose logits exist at once
 
 
 @dataclass(frozen=True, eq=False)
 class LogprobQuery:
-    """What is wanted of the distributions at some positions, a row for each."""
+    """What is wanted of the next-token distributions at some positions, with a row for each."""
 
-    tokens: Array  # [rows, any] to score
+    tokens: Array  # [rows, any number] to get the log-probabilities of
     top_k: int
-    points: Array  # [rows, draws] in (0, 1]: each draws the token at which the cumulative probability reaches it
-    temperature: float  # of those draws
+    # [rows, alternatives] in (0, 1]. Each samples the token where the cumulative sum reaches it.
+    quantiles: Array
+    temperature: float  # of those alternatives
 
-    def part(self, rows: Array) -> "LogprobQuery":
-        return LogprobQuery(self.tokens[rows], self.top_k, self.points[rows], self.temperature)
+    def select(self, rows: Array) -> "LogprobQuery":
+        return LogprobQuery(self.tokens[rows], self.top_k, self.quantiles[rows], self.temperature)
 
 
 @dataclass(frozen=True, eq=False)
 class LogprobResult:
+    """A backend's answer to a `LogprobQuery`."""
+
     logprobs: Array  # of the query's tokens
     top: ScoredTokens | None
-    draws: ScoredTokens | None
+    alternatives: ScoredTokens | None
 
     @classmethod
-    def joined(cls, parts: Sequence["LogprobResult"]) -> "LogprobResult":
-        def whole(rows: list[ScoredTokens]) -> ScoredTokens | None:
-            tokens, logprobs = [each.tokens for each in rows], [each.logprobs for each in rows]
-            return ScoredTokens(np.concatenate(tokens), np.concatenate(logprobs)) if rows else None
+    def concatenate(cls, parts: Sequence["LogprobResult"]) -> "LogprobResult":
+        logprobs = np.concatenate([part.logprobs for part in parts])
+        top = _concatenate([part.top for part in parts if part.top])
+        alternatives = _concatenate([part.alternatives for part in parts if part.alternatives])
+        return cls(logprobs, top, alternatives)
 
-        top, draws = (
-            [part.top for part in parts if part.top],
-            [part.draws for part in parts if part.draws],
-        )
-        return cls(np.concatenate([part.logprobs for part in parts]), whole(top), whole(draws))
+
+def _concatenate(parts: list[ScoredTokens]) -> ScoredTokens | None:
+    if not parts:
+        return None
+    tokens = np.concatenate([part.tokens for part in parts])
+    return ScoredTokens(tokens, np.concatenate([part.logprobs for part in parts]))
 
 
 class PromptScorer:
+    """Fills in one request's `PromptScores`. The logits at position i score token i + 1."""
+
     def __init__(self, request: SampleRequest) -> None:
         self._request = request
-        wanted, length = request.scoring, len(request.prompt)
         self.scores = PromptScores.unscored(request)
-        self._first_reported = 0 if wanted.last_n is None else length - 1 - wanted.last_n
-        needed = [self._first_reported] if wanted.logprobs or wanted.top_k else []
-        needed += [0] if wanted.num_alternatives else []
-        if wanted.targets is not None:
-            needed += np.flatnonzero((wanted.targets >= 0).any(1))[:1].tolist()
-        self._next = min(needed, default=length)
+        scoring = request.scoring
+        length = len(request.prompt)
+        self._first_reported = 0 if scoring.last_n is None else length - 1 - scoring.last_n
+        first_positions = []  # that each kind of score needs
+        if scoring.logprobs or scoring.top_k:
+            first_positions.append(self._first_reported)
+        if scoring.num_alternatives:
+            first_positions.append(0)
+        if scoring.targets is not None:
+            has_target = (scoring.targets >= 0).any(1)
+            first_positions += np.flatnonzero(has_target)[:1].tolist()
+        self._next_position = min(first_positions, default=length)
 
     @property
     def next_position(self) -> int | None:
-        """The first position whose output has yet to be read, or None when there is none."""
-        return self._next if self._next < len(self._request.prompt) - 1 else None
+        """The first position whose logits are still needed, or None once there is none."""
+        return self._next_position if self._next_position < len(self._request.prompt) - 1 else None
 
     def read(
         self, start: int, count: int, compute: Callable[[slice, LogprobQuery], LogprobResult]
     ) -> None:
-        """Takes the outputs of `count` positions from `start` on. `compute` is told which of those rows are meant."""
+        """Takes what it needs from a chunk of `count` positions that begins at `start`.
+
+        `compute` answers a query about some rows of that chunk.
+        """
         end = min(start + count, len(self._request.prompt) - 1)
-        while self._next < end:
-            first, stop = self._next, min(self._next + SCORED_ROWS, end)
-            self._record(
-                first, stop, compute(slice(first - start, stop - start), self._query(first, stop))
-            )
-            self._next = stop
+        while self._next_position < end:
+            first = self._next_position
+            stop = min(first + SCORED_ROWS, end)
+            result = compute(slice(first - start, stop - start), self._query(first, stop))
+            self._record(first, stop, result)
+            self._next_position = stop
 
     def _query(self, start: int, stop: int) -> LogprobQuery:
-        """Its first column of tokens is the prompt's own, and the rest are the targets."""
-        request, wanted = self._request, self._request.scoring
-        tokens, points = (
-            request.prompt[start + 1 : stop + 1, None],
-            np.empty((stop - start, wanted.num_alternatives)),
-        )
-        if wanted.targets is not None:
-            tokens = np.concatenate([tokens, np.maximum(wanted.targets[start:stop], 0)], 1)
-        for position in range(start, stop) if wanted.num_alternatives else ():
-            points[position - start] = 1 - request.rng(ALTERNATIVES_RNG_KEY, position).random(
-                wanted.num_alternatives
-            )
-        return LogprobQuery(tokens, wanted.top_k, points, request.params.temperature)
+        """Builds a query whose first column of tokens is the prompt's own, before any targets."""
+        request = self._request
+        scoring = request.scoring
+        tokens = request.prompt[start + 1 : stop + 1, None]
+        if scoring.targets is not None:
+            tokens = np.concatenate([tokens, np.maximum(scoring.targets[start:stop], 0)], 1)
+        quantiles = np.empty((stop - start, scoring.num_alternatives))
+        if scoring.num_alternatives:
+            for position in range(start, stop):
+                rng = request.rng(ALTERNATIVES_RNG_KEY, position)
+                quantiles[position - start] = 1 - rng.random(scoring.num_alternatives)
+        return LogprobQuery(tokens, scoring.top_k, quantiles, request.params.temperature)
 
     def _record(self, start: int, stop: int, result: LogprobResult) -> None:
-        scores, targets = self.scores, self._request.scoring.targets
-        skipped = max(self._first_reported - start, 0)
-        reported, following = slice(skipped, None), slice(start + skipped + 1, stop + 1)
+        scores = self.scores
+        num_skipped = max(self._first_reported - start, 0)
+        reported_rows = slice(num_skipped, None)
+        scored_tokens = slice(start + num_skipped + 1, stop + 1)
         if scores.logprobs is not None:
-            scores.logprobs[following] = result.logprobs[reported, 0]
+            scores.logprobs[scored_tokens] = result.logprobs[reported_rows, 0]
         if scores.top and result.top:
-            scores.top.tokens[following] = result.top.tokens[reported]
-            scores.top.logprobs[following] = result.top.logprobs[reported]
+            scores.top.tokens[scored_tokens] = result.top.tokens[reported_rows]
+            scores.top.logprobs[scored_tokens] = result.top.logprobs[reported_rows]
+        targets = self._request.scoring.targets
         if scores.targets is not None and targets is not None:
-            scores.targets[start:stop] = np.where(
-                targets[start:stop] >= 0, result.logprobs[:, 1:], 0
-            )
-        if scores.alternatives and result.draws:
-            scores.alternatives.tokens[start:stop] = result.draws.tokens
-            scores.alternatives.logprobs[start:stop] = result.draws.logprobs
+            is_target = targets[start:stop] >= 0
+            scores.targets[start:stop] = np.where(is_target, result.logprobs[:, 1:], 0)
+        if scores.alternatives and result.alternatives:
+            scores.alternatives.tokens[start:stop] = result.alternatives.tokens
+            scores.alternatives.logprobs[start:stop] = result.alternatives.logprobs

@@ -11,11 +11,15 @@ from tinsmith.inference.gumbel import LOWEST_TEMPERATURE
 from tinsmith.inference.request import SequenceOutput
 from tinsmith.inference.sequence import Chunk
 
-_LOWEST_TOP_P = 1e-30  # which is not zero in float32
+_LOWEST_TOP_P = 1e-30  # which is not zero in fp32
 
 
 class SamplingBatch(NamedTuple):
-    """Temperature applies first, then top-k, then top-p. A token that ties with the last one kept is kept too."""
+    """The settings of each sequence that samples in a step.
+
+    Temperature applies first, then top-k, then top-p. A token that ties with the last one that is
+    kept is kept too.
+    """
 
     noise_keys: Array
     positions: Array  # of the tokens to be sampled
@@ -31,25 +35,28 @@ class SamplingBatch(NamedTuple):
         outputs = [sequence.output for chunk in chunks for sequence in chunk.sampling]
         positions = [chunk.stop for chunk in chunks for _ in chunk.sampling]
         params = [output.state.request.params for output in outputs]
-        return cls.of(params, [output.noise_key for output in outputs], positions, vocab_size)
+        noise_keys = [output.noise_key for output in outputs]
+        return cls.from_params(params, noise_keys, positions, vocab_size)
 
     @classmethod
-    def of(
+    def from_params(
         cls,
         params: abc.Sequence[SamplingParams],
         noise_keys: abc.Sequence[int],
         positions: abc.Sequence[int],
         vocab_size: int,
     ) -> "SamplingBatch":
+        """Returns a row for each of `params`, with every way of asking for greedy made the same."""
         temperature = np.array([each.temperature for each in params], np.float64)
         top_k = np.array(
             [each.top_k if 0 < each.top_k < vocab_size else 0 for each in params], np.int64
         )
+        top_p = np.array([each.top_p for each in params], np.float64)
         is_greedy = (temperature == 0) | (top_k == 1)
         return cls(
-            np.array(noise_keys, np.int64),
-            np.array(positions, np.int64),
-            np.where(is_greedy, 0, temperature.clip(LOWEST_TEMPERATURE)),
-            np.where(is_greedy, 0, top_k),
-            np.array([each.top_p for each in params], np.float64).clip(_LOWEST_TOP_P),
+            noise_keys=np.array(noise_keys, np.int64),
+            positions=np.array(positions, np.int64),
+            temperature=np.where(is_greedy, 0, temperature.clip(LOWEST_TEMPERATURE)),
+            top_k=np.where(is_greedy, 0, top_k),
+            top_p=top_p.clip(_LOWEST_TOP_P),
         )

@@ -1,4 +1,4 @@
-"""A sequence that is being generated, and the part of it that one step runs."""
+"""A sequence that is being generated, and the chunk of it that one step runs."""
 
 from collections import abc
 from dataclasses import dataclass, field
@@ -7,49 +7,43 @@ from typing import Generic, TypeAlias, TypeVar
 import numpy as np
 
 from tinsmith.core.training import Array
+from tinsmith.inference.fair_queue import FIRST_QUANTUM
 from tinsmith.packing.prefix_tree import common_prefix
 
-Owner = TypeVar("Owner")
+Output = TypeVar("Output")  # what the sampler attaches to a sequence; no scheduler looks inside
 PrefixKey: TypeAlias = tuple[int, str, bytes]  # the weights' version, the user and the tokens
 
 NO_SLOTS: Array = np.empty(0, np.int64)
-FIRST_QUANTUM = 16  # steps that a new sequence runs for before others may overtake it
-QUANTUM_GROWTH = (
-    3  # a quantum is this many times all before it, which bounds the work that preemption repeats
-)
-PENDING_TOKEN = (
-    -1
-)  # stands for the token that the same row samples in the step before, which is still running
+# Stands for the token that the same row samples in the previous step, which is still running.
+PENDING_TOKEN = -1
 
 
 @dataclass(eq=False)
-class Sequence(Generic[Owner]):
+class Sequence(Generic[Output]):
     """A prompt, the tokens that have been generated after it, and the KV cache's slots for them."""
 
-    output: Owner
-    version: int
+    output: Output
+    version: int  # of the weights
     prompt: Array
     max_tokens: int
     user: str = ""
-    # The first position whose output is still needed for scoring. Cached tokens cannot stand in from there on.
+    # The first position whose logits are still needed for the prompt's log-probabilities. From
+    # there on, tokens must be computed even if they are cached.
     score_from: int | None = None
     generated: list[int] = field(default_factory=list)
 
-    num_slots: int = 0  # leading tokens that have a slot
-    prompt_slot: int = (
-        -1
-    )  # of the prompt's last token. Sequences that have the same one share their prompt.
+    # Its place in a paged cache.
+    num_slots: int = 0  # the leading tokens that have a slot
+    prompt_slot: int = -1  # of the prompt's last token; sequences with the same one share a prompt
     table_row: int = -1  # in the device's slot table
-    num_uploaded: int = 0  # leading slots that the table's row has
+    num_uploaded: int = 0  # the leading slots that the table's row has
     _slot_buffer: Array = field(default_factory=lambda: NO_SLOTS)
 
     # The scheduler's own notes.
     admitted: bool = False  # whether it has been given space in the cache
     cached_tokens: int | None = None  # prompt tokens that the cache supplied when it first ran
-    history_tokens: int = (
-        0  # prompt tokens that were cached when it arrived, if it continues an episode
-    )
-    most_computed: int = 0  # the most slots that it had before a preemption
+    history_tokens: int = 0  # prompt tokens cached on arrival, if it continues an episode
+    max_computed: int = 0  # the most slots that it had before any preemption
     prompt_key: PrefixKey = (0, "", b"")
     deadline: float = 0.0
     quantum_end: int = FIRST_QUANTUM
@@ -59,6 +53,7 @@ class Sequence(Generic[Owner]):
 
     @property
     def decoding(self) -> bool:
+        """Whether only the token that it sampled last has yet to be computed."""
         return bool(self.generated) and self.num_slots == len(self) - 1
 
     @property
@@ -69,12 +64,11 @@ class Sequence(Generic[Owner]):
         self.num_uploaded = min(self.num_uploaded, common_prefix(self.slots, slots))
         self._slot_buffer = slots.copy()
         self.num_slots = len(slots)
-        self.prompt_slot = (
-            int(slots[len(self.prompt) - 1]) if len(slots) >= len(self.prompt) else -1
-        )
+        covers_prompt = len(slots) >= len(self.prompt)
+        self.prompt_slot = int(slots[len(self.prompt) - 1]) if covers_prompt else -1
 
     def append_slot(self, slot: int) -> None:
-        """Adds a slot in amortised constant time, so that a decoding step costs the same at any length."""
+        """Adds a slot in amortised constant time, so decoding costs the same at any length."""
         if self.num_slots == len(self._slot_buffer):
             self._slot_buffer = np.pad(self._slot_buffer, (0, self.num_slots // 2 + 64))
         self._slot_buffer[self.num_slots] = slot
@@ -84,23 +78,27 @@ class Sequence(Generic[Owner]):
         return np.concatenate([self.prompt, np.array(self.generated, np.int64)])
 
     def token_range(self, start: int, stop: int) -> list[int]:
+        """Returns `tokens()[start:stop]`, without building the whole array."""
         offset = len(self.prompt)
-        return [
-            *self.prompt[start:stop].tolist(),
-            *self.generated[max(start - offset, 0) : max(stop - offset, 0)],
-        ]
+        generated = self.generated[max(start - offset, 0) : max(stop - offset, 0)]
+        return [*self.prompt[start:stop].tolist(), *generated]
+
+    def prefix_key(self, tokens: Array) -> PrefixKey:
+        """Returns a key that is equal for sequences that may share the work on these tokens."""
+        return self.version, self.user, tokens.tobytes()
 
 
 @dataclass(eq=False, slots=True)
-class Chunk(Generic[Owner]):
-    """The tokens of one sequence that a step runs, from position `start` on. They have their slots already."""
+class Chunk(Generic[Output]):
+    """The tokens of one sequence that a step runs, from position `start` on."""
 
-    sequence: Sequence[Owner]
+    sequence: Sequence[Output]
     start: int
     tokens: abc.Sequence[int]
-    # The sequences that sample from its last position: none in mid-prefill, and many when they share the prompt.
-    sampling: list[Sequence[Owner]]
-    slots: abc.Sequence[int] = ()  # of those tokens, in a paged cache
+    # The sequences that sample from its last position: none in the middle of a prefill, and several
+    # if they share the prompt.
+    sampling: list[Sequence[Output]]
+    slots: abc.Sequence[int] = ()  # of its tokens, in a paged cache
 
     @property
     def stop(self) -> int:

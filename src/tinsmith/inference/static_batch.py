@@ -1,4 +1,4 @@
-"""Schedules sampling for a model that keeps its own cache, where every row of a step takes as many tokens."""
+"""Schedules a model's own (Hugging Face) cache, where every row of a step takes as many tokens."""
 
 import itertools
 import weakref
@@ -6,34 +6,37 @@ from collections import abc, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
-from tinsmith.core.sampling import SamplerStats
-from tinsmith.inference.fair_queue import WaitQueue, interleave
-from tinsmith.inference.sequence import FIRST_QUANTUM, QUANTUM_GROWTH, Chunk, Owner, Sequence
+from tinsmith.inference.fair_queue import FIRST_QUANTUM, WAVE_SIZE, FairQueue, interleave_users
+from tinsmith.inference.scheduler import Scheduler
+from tinsmith.inference.sequence import Chunk, Output, PrefixKey, Sequence
 
-_MAX_SEQUENCES = 32
-_FREE_PADDING = 128  # tokens for each row. Beyond that, padding may take up to half of a cache.
+# Joining caches may add this much padding to each row. Beyond that, it may fill half of the result.
+_FREE_PADDING_TOKENS = 128
 
 
 @dataclass(frozen=True, eq=False)
 class SharedCache:
-    """One of the model's caches. Rows end together, so the shorter are padded on the left."""
+    """One of the model's cache objects. Its rows end together, so the shorter are left-padded."""
 
     state: Any
     rows: int
-    width: int
+    width: int  # in tokens
 
 
 @dataclass(eq=False)
-class StaticBatch(Generic[Owner]):
-    """Sequences with one prompt, version and user, which advance together. So do the batches that share a cache."""
+class StaticBatch(Generic[Output]):
+    """Sequences with one prompt, version and user, which advance together.
 
-    sequences: list[Sequence[Owner]]
+    Batches that share a cache advance together too.
+    """
+
+    sequences: list[Sequence[Output]]
     deadline: float
     quantum_end: int = FIRST_QUANTUM
     last_step: int = -1
     cache: SharedCache | None = None
-    computed: int = 0  # tokens in each of its rows
-    rows: dict[Sequence[Owner], int] = field(default_factory=dict)
+    num_computed: int = 0  # the tokens of each sequence that are in the cache
+    cache_rows: dict[Sequence[Output], int] = field(default_factory=dict)
 
     @property
     def user(self) -> str:
@@ -49,21 +52,24 @@ class StaticBatch(Generic[Owner]):
 
     @property
     def decoding(self) -> bool:
-        return bool(self.sequences[0].generated) and self.computed == self.length - 1
+        return bool(self.sequences[0].generated) and self.num_computed == self.length - 1
 
-    def row(self, sequence: Sequence[Owner]) -> int:
-        """Until a token has been drawn, the first row serves them all."""
-        return self.rows.get(sequence, 0)
+    def cache_row(self, sequence: Sequence[Output]) -> int:
+        """Returns a sequence's row. Until a token has been sampled, row 0 serves them all."""
+        return self.cache_rows.get(sequence, 0)
 
-    def forget(self) -> None:
-        self.cache, self.computed, self.rows = None, 0, {}
+    def drop_cache(self) -> None:
+        self.cache = None
+        self.num_computed = 0
+        self.cache_rows = {}
 
 
-class StaticBatchScheduler(Generic[Owner]):
-    """Users take steps in turn, and so do each user's batches that fit in memory.
+class StaticBatchScheduler(Scheduler[Output]):
+    """Gives the cache's memory to the batches with the earliest deadlines, and steps them in
+    rotation.
 
-    Users have equal shares of that memory, and within a share the earliest deadline is given it first. If the model's
-    caches can be joined, a batch that decodes takes along the others of its version, whoever's they are.
+    Users have equal shares of that memory and of the steps. A batch that has memory is *resident*.
+    For each step, call `plan`, run its chunks on the caches from `sources`, and call `record`.
     """
 
     def __init__(
@@ -75,193 +81,220 @@ class StaticBatchScheduler(Generic[Owner]):
         sequence_tokens: int = 0,
         joins: bool = False,
     ) -> None:
-        """A sequence's state of fixed size takes as much of the `capacity` as `sequence_tokens` tokens."""
-        self.max_sequences = max_sequences
-        self.prefill_tokens = prefill_tokens
+        """`capacity` is in tokens, and `sequence_tokens` is the size of a sequence's fixed state.
+
+        `joins` says that the model's caches can be concatenated. A batch that decodes then takes
+        along the others of its version, whoever's they are.
+        """
+        super().__init__(max_sequences, prefill_tokens)
         self._capacity = capacity
         self._sequence_tokens = sequence_tokens
-        self._joins = joins
-        self._batches: dict[Sequence[Owner], StaticBatch[Owner]] = {}
-        self._residents: list[StaticBatch[Owner]] = []  # in the last step
-        self._waiting: WaitQueue[StaticBatch[Owner]] = WaitQueue()  # all of the others
-        self._newest: weakref.WeakValueDictionary[tuple[int, str, bytes], StaticBatch[Owner]] = (
+        self._can_join_caches = joins
+        self._batches: dict[Sequence[Output], StaticBatch[Output]] = {}
+        self._residents: list[StaticBatch[Output]] = []  # as of the last step
+        self._queue: FairQueue[StaticBatch[Output]] = FairQueue()  # all the other batches
+        self._newest_by_prompt: weakref.WeakValueDictionary[PrefixKey, StaticBatch[Output]] = (
             weakref.WeakValueDictionary()
         )
-        self._steps = 0
-        self._last_steps: dict[str, int] = {}  # of each user
-        self._clock = 0.0  # advances by one when every batch could have had a step
-        self.stats = SamplerStats()
+        self._num_steps = 0
+        self._last_step_by_user: dict[str, int] = {}
+
+    @property
+    def token_limit(self) -> int:
+        return self._capacity
 
     def __len__(self) -> int:
         return len(self._batches)
 
-    def add(self, sequences: list[Sequence[Owner]]) -> None:
-        """Queues one request's sequences. Each must fit alone, at its full length."""
-        first, size = sequences[0], min(self.max_sequences, _MAX_SEQUENCES)
-        key = first.version, first.user, first.prompt.tobytes()
-        twin = self._newest.get(key) if first.score_from is None else None
-        waiting = (
-            twin
-            and twin.sequences
-            and not twin.sequences[0].generated
-            and twin.version == first.version
-        )
-        if twin and waiting and len(twin.sequences) + len(sequences) <= size:
-            twin.sequences += sequences
-            self._batches.update(dict.fromkeys(sequences, twin))
+    def add(self, sequences: list[Sequence[Output]]) -> None:
+        """Queues one request's sequences. Each must fit in the cache alone, at its full length."""
+        first = sequences[0]
+        prompt_key = first.prefix_key(first.prompt)
+        batch_size = min(self.max_sequences, WAVE_SIZE)
+        open_batch = self._unstarted_batch(prompt_key) if first.score_from is None else None
+        if open_batch and len(open_batch.sequences) + len(sequences) <= batch_size:
+            open_batch.sequences += sequences
+            self._batches.update(dict.fromkeys(sequences, open_batch))
             return
-        for start in range(0, len(sequences), size):
+        for wave, start in enumerate(range(0, len(sequences), batch_size)):
             batch = StaticBatch(
-                list(sequences[start : start + size]),
-                self._clock + FIRST_QUANTUM * (1 + start // size),
+                sequences[start : start + batch_size], self._queue.first_deadline(wave)
             )
-            self._newest[key] = batch
-            self._enrol(batch)
+            self._newest_by_prompt[prompt_key] = batch
+            self._enqueue(batch)
 
-    def remove(self, sequence: Sequence[Owner], *, reusable: bool) -> None:
-        """Ends a sequence. Pass `reusable=False` if its last step may have stopped half way."""
-        if batch := self._batches.pop(sequence, None):
-            batch.sequences.remove(sequence)
-            batch.rows.pop(sequence, None)
-            if not batch.sequences:
-                self._waiting.discard(batch)
-            if not (reusable and batch.sequences):
-                batch.forget()
+    def remove(self, sequence: Sequence[Output], *, reusable: bool) -> None:
+        batch = self._batches.pop(sequence, None)
+        if batch is None:
+            return
+        batch.sequences.remove(sequence)
+        batch.cache_rows.pop(sequence, None)
+        if not batch.sequences:
+            self._queue.discard(batch)
+        if not (reusable and batch.sequences):
+            batch.drop_cache()
 
-    def move(self, sequences: list[Sequence[Owner]], version: int) -> None:
-        """Changes the weights of one request's sequences, whose tokens so far are then computed again."""
-        leaving: defaultdict[StaticBatch[Owner], list[Sequence[Owner]]] = defaultdict(list)
+    def move(self, sequences: list[Sequence[Output]], version: int) -> None:
+        moved_from: defaultdict[StaticBatch[Output], list[Sequence[Output]]] = defaultdict(list)
         for sequence in sequences:
             sequence.version = version
             if sequence in self._batches:
-                leaving[self._batches[sequence]].append(sequence)
+                moved_from[self._batches[sequence]].append(sequence)
                 self.remove(sequence, reusable=True)
-        for old, own in leaving.items():
-            self._enrol(StaticBatch(own, old.deadline, old.quantum_end, old.last_step))
+        for old, moved in moved_from.items():
+            self._enqueue(StaticBatch(moved, old.deadline, old.quantum_end, old.last_step))
 
-    def plan(self) -> list[Chunk[Owner]]:
-        """The next step: a chunk for each row of the batch, all of one length. Run it on `sources`, then `record`."""
+    def plan(self) -> list[Chunk[Output]]:
+        """Returns the next step: a chunk for each row of the model's input, all of one length."""
         if not self._batches:
             return []
-        staying = [batch for batch in self._residents if batch.sequences]
-        batches, newcomers = (
-            len(staying) + len(self._waiting),
-            self._waiting.front(self.max_sequences, _MAX_SEQUENCES),
-        )
-        queue = sorted([*staying, *newcomers], key=lambda batch: batch.deadline)
-        resident = self._residents = self._resident(
-            interleave(queue, lambda batch: len(batch.sequences))
-        )
+        running = [batch for batch in self._residents if batch.sequences]
+        num_batches = len(running) + len(self._queue)
+        candidates = self._queue.candidates(running, self.max_sequences)
+        candidates = interleave_users(candidates, lambda batch: len(batch.sequences))
+        self._residents = self._choose_residents(candidates)
+
+        # The user who has waited longest steps next, with their batch that has waited longest.
         leader = min(
-            resident, key=lambda batch: (self._last_steps.get(batch.user, -1), batch.last_step)
+            self._residents,
+            key=lambda batch: (self._last_step_by_user.get(batch.user, -1), batch.last_step),
         )
-        groups = self._company(leader, resident) if self._joins and leader.decoding else [[leader]]
-        self._last_steps[leader.user] = self._steps
-        self._clock += sum(map(len, groups)) / batches
-        for batch in itertools.chain(*groups):
-            batch.last_step = self._steps
-            if len(batch.sequences[0].generated) >= batch.quantum_end:
-                quantum = QUANTUM_GROWTH * batch.quantum_end
-                batch.deadline, batch.quantum_end = (
-                    self._clock + quantum,
-                    batch.quantum_end + quantum,
-                )
-        self._steps += 1
-        # In the order of their rows, so that a cache is rearranged only when sequences come or go.
-        by_cache = ([chunk for batch in group for chunk in self._chunks(batch)] for group in groups)
-        return [chunk for chunks in by_cache for chunk in sorted(chunks, key=self._row)]
+        can_join = self._can_join_caches and leader.decoding
+        groups = self._groups_decoding_with(leader) if can_join else [[leader]]
+        batches = list(itertools.chain.from_iterable(groups))
+        self._last_step_by_user[leader.user] = self._num_steps
+        self._queue.advance_clock(len(batches), num_batches)
+        for batch in batches:
+            batch.last_step = self._num_steps
+            self._queue.renew_quantum(batch, len(batch.sequences[0].generated))
+        self._num_steps += 1
 
-    def sources(self, chunks: abc.Sequence[Chunk[Owner]]) -> list[tuple[SharedCache, list[int]]]:
-        """The rows that the chunks carry on from, in order. There are none at the start of a prompt."""
+        # Chunks keep the order of their rows, so a cache is rearranged only if sequences come or
+        # go.
+        chunks = []
+        for group in groups:
+            group_chunks = [chunk for batch in group for chunk in self._chunks_of(batch)]
+            chunks += sorted(group_chunks, key=self._cache_row)
+        return chunks
+
+    def sources(self, chunks: abc.Sequence[Chunk[Output]]) -> list[tuple[SharedCache, list[int]]]:
+        """Returns the caches that the chunks continue, with their rows. A new prompt has none."""
+        sources = []
         runs = itertools.groupby(chunks, lambda chunk: self._batches[chunk.sequence].cache)
-        return [(cache, list(map(self._row, run))) for cache, run in runs if cache]
+        for cache, run in runs:
+            if cache:
+                sources.append((cache, [self._cache_row(chunk) for chunk in run]))
+        return sources
 
-    def record(self, state: object, chunks: abc.Sequence[Chunk[Owner]]) -> None:
-        """The chunks have run, and `state` has a row for each."""
+    def record(self, state: object, chunks: abc.Sequence[Chunk[Output]]) -> None:
+        """Records that the chunks have run, and the model's cache `state` has a row for each."""
         cache = SharedCache(state, len(chunks), max(chunk.stop for chunk in chunks))
         for row, chunk in enumerate(chunks):
             batch = self._batches[chunk.sequence]
-            batch.cache, batch.computed, batch.rows[chunk.sequence] = cache, chunk.stop, row
+            batch.cache = cache
+            batch.num_computed = chunk.stop
+            batch.cache_rows[chunk.sequence] = row
 
-    def undo(self, chunks: abc.Sequence[Chunk[Owner]]) -> None:
-        """Takes back a step that failed. It may have changed its caches, so their tokens are computed again."""
+    def undo(self, chunks: abc.Sequence[Chunk[Output]]) -> None:
+        """Takes back a step that failed. It may have changed its caches, so they are dropped."""
         for chunk in chunks:
-            if batch := self._batches.get(chunk.sequence):
-                batch.forget()
+            if chunk.sequence in self._batches:
+                self._batches[chunk.sequence].drop_cache()
 
-    def _chunks(self, batch: StaticBatch[Owner]) -> list[Chunk[Owner]]:
-        first, start = batch.sequences[0], batch.computed
-        rows = (
-            [(sequence, [sequence]) for sequence in batch.sequences]
-            if first.generated
-            else [(first, list(batch.sequences))]
-        )
-        stop = min(len(first), start + max(self.prefill_tokens // len(rows), 1))
-        return [
-            Chunk(
-                sequence,
-                start,
-                sequence.token_range(start, stop),
-                ends if stop == len(sequence) else [],
-            )
-            for sequence, ends in rows
-        ]
+    def _unstarted_batch(self, prompt_key: PrefixKey) -> StaticBatch[Output] | None:
+        """Returns the newest batch with this prompt, if it has yet to sample a token."""
+        batch = self._newest_by_prompt.get(prompt_key)
+        if batch is None or not batch.sequences or batch.sequences[0].generated:
+            return None
+        version, _, _ = prompt_key
+        return batch if batch.version == version else None
 
-    def _company(
-        self, leader: StaticBatch[Owner], resident: list[StaticBatch[Owner]]
-    ) -> list[list[StaticBatch[Owner]]]:
-        """The batches that decode with the leader, by cache. Caches are joined if the padding fits and is modest."""
-        by_cache: dict[SharedCache | None, list[StaticBatch[Owner]]] = {leader.cache: []}
-        for batch in resident:
+    def _choose_residents(self, candidates: list[StaticBatch[Output]]) -> list[StaticBatch[Output]]:
+        """Returns the first candidates that fit together, and preempts the others."""
+        self._split_until_it_fits(candidates[0])
+        residents: list[StaticBatch[Output]] = []
+        num_tokens = 0
+        num_sequences = 0
+        for batch in candidates:
+            num_tokens += self._padded_tokens(batch)
+            num_sequences += len(batch.sequences)
+            if not residents or self._fits(num_tokens, num_sequences):
+                residents.append(batch)
+                self._queue.discard(batch)
+            elif batch not in self._queue:
+                self.stats.preemptions += batch.num_computed > 0
+                batch.drop_cache()
+                self._enqueue(batch)
+        return residents
+
+    def _split_until_it_fits(self, batch: StaticBatch[Output]) -> None:
+        """Sends half of a batch back to the queue, again and again, until the rest fits alone."""
+        while len(batch.sequences) > 1:
+            if self._fits(self._padded_tokens(batch), len(batch.sequences)):
+                return
+            half = len(batch.sequences) // 2
+            self._enqueue(StaticBatch(batch.sequences[-half:], batch.deadline, batch.quantum_end))
+            del batch.sequences[-half:]
+
+    def _groups_decoding_with(self, leader: StaticBatch[Output]) -> list[list[StaticBatch[Output]]]:
+        """Returns the batches that decode in the leader's step, grouped by their present cache.
+
+        Another cache joins the leader's if the padding that this adds fits and is modest.
+        """
+        by_cache: dict[SharedCache | None, list[StaticBatch[Output]]] = {leader.cache: []}
+        for batch in self._residents:
             if batch.decoding and batch.version == leader.version:
                 by_cache.setdefault(batch.cache, []).append(batch)
-        groups: list[list[StaticBatch[Owner]]] = []
-        spare = self._capacity - sum(map(self._size, resident))
-        rows = width = needed = 0
+        groups: list[list[StaticBatch[Output]]] = []
+        # These describe the joined cache so far, in tokens. It may use the memory of its parts.
+        available = self._capacity - sum(map(self._padded_tokens, self._residents))
+        num_rows = width = unpadded = 0
         for group in by_cache.values():
-            new_rows = rows + sum(len(batch.sequences) for batch in group)
-            new_width = max(width, *(batch.length + self._sequence_tokens for batch in group))
-            new_needed = needed + sum(
-                len(batch.sequences) * (batch.length + self._sequence_tokens) for batch in group
+            new_num_rows = num_rows + sum(len(batch.sequences) for batch in group)
+            new_width = max(width, *map(self._row_tokens, group))
+            new_unpadded = unpadded + sum(
+                len(batch.sequences) * self._row_tokens(batch) for batch in group
             )
-            new_spare = spare + sum(map(self._size, group))
-            if not groups or new_rows * new_width <= min(
-                new_spare, 2 * new_needed + _FREE_PADDING * new_rows
-            ):
+            new_available = available + sum(map(self._padded_tokens, group))
+            modest_size = 2 * new_unpadded + _FREE_PADDING_TOKENS * new_num_rows
+            if not groups or new_num_rows * new_width <= min(new_available, modest_size):
                 groups.append(group)
-                rows, width, needed, spare = new_rows, new_width, new_needed, new_spare
+                num_rows = new_num_rows
+                width = new_width
+                unpadded = new_unpadded
+                available = new_available
         return groups
 
-    def _resident(self, queue: list[StaticBatch[Owner]]) -> list[StaticBatch[Owner]]:
-        first = queue[0]
-        while not self._fits(self._size(first), len(first.sequences)) and (
-            half := len(first.sequences) // 2
-        ):
-            self._enrol(StaticBatch(first.sequences[-half:], first.deadline, first.quantum_end))
-            del first.sequences[-half:]
-        resident: list[StaticBatch[Owner]] = []
-        tokens = sequences = 0
-        for batch in queue:
-            tokens, sequences = tokens + self._size(batch), sequences + len(batch.sequences)
-            if not resident or self._fits(tokens, sequences):
-                resident.append(batch)
-                self._waiting.discard(batch)
-            elif batch not in self._waiting:
-                self.stats.preemptions += batch.computed > 0
-                batch.forget()
-                self._enrol(batch)
-        return resident
+    def _chunks_of(self, batch: StaticBatch[Output]) -> list[Chunk[Output]]:
+        """Returns a batch's next chunks: one for the shared prompt, and later one for each
+        sequence.
+        """
+        has_diverged = bool(batch.sequences[0].generated)
+        row_sequences = batch.sequences if has_diverged else batch.sequences[:1]
+        start = batch.num_computed
+        stop = min(batch.length, start + max(self.prefill_tokens // len(row_sequences), 1))
+        chunks = []
+        for sequence in row_sequences:
+            sampling = []
+            if stop == len(sequence):
+                sampling = [sequence] if has_diverged else list(batch.sequences)
+            chunks.append(Chunk(sequence, start, sequence.token_range(start, stop), sampling))
+        return chunks
 
-    def _fits(self, tokens: int, sequences: int) -> bool:
-        return tokens <= self._capacity and sequences <= self.max_sequences
+    def _fits(self, num_tokens: int, num_sequences: int) -> bool:
+        return num_tokens <= self._capacity and num_sequences <= self.max_sequences
 
-    def _size(self, batch: StaticBatch[Owner]) -> int:
-        padding = batch.cache.width - batch.computed if batch.cache else 0
-        return len(batch.sequences) * (batch.length + padding + self._sequence_tokens)
+    def _row_tokens(self, batch: StaticBatch[Output]) -> int:
+        return batch.length + self._sequence_tokens
 
-    def _row(self, chunk: Chunk[Owner]) -> int:
-        return self._batches[chunk.sequence].row(chunk.sequence)
+    def _padded_tokens(self, batch: StaticBatch[Output]) -> int:
+        """Returns how much of the capacity a batch takes, with the padding in its present cache."""
+        padding = batch.cache.width - batch.num_computed if batch.cache else 0
+        return len(batch.sequences) * (self._row_tokens(batch) + padding)
 
-    def _enrol(self, batch: StaticBatch[Owner]) -> None:
+    def _cache_row(self, chunk: Chunk[Output]) -> int:
+        return self._batches[chunk.sequence].cache_row(chunk.sequence)
+
+    def _enqueue(self, batch: StaticBatch[Output]) -> None:
         self._batches.update(dict.fromkeys(batch.sequences, batch))
-        self._waiting.add(batch, batch.user, batch.deadline)
+        self._queue.add(batch, line=batch.user)

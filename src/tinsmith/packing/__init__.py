@@ -1,1 +1,1 @@
-"""Packs the sequences of a training request into micro-batches. It is plain Python and numpy, with no tensors."""
+"""Packs a training request's sequences into micro-batches, in plain Python and numpy."""

@@ -10,30 +10,36 @@ from tinsmith.core.training import Array
 
 @dataclass(frozen=True, eq=False)
 class PaddedBatch:
-    """Padding comes after each sequence, where a causal model needs no mask to ignore it."""
+    """Sequences that are padded on the right, where a causal model needs no mask to ignore it."""
 
-    members: list[int]  # which of the request's sequences it holds
+    members: list[int]  # the indices of its sequences in the request
     paths: list[Array]  # for each member, where its tokens are in the flattened batch
     tokens: Array  # [members, length]
 
 
 def plan_batches(sequences: Sequence[Array], budget: int) -> Iterator[PaddedBatch]:
-    """Batches of at most `budget` tokens, a third of them padding at most. A longer sequence goes alone."""
-    order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+    """Yields batches of at most `budget` tokens, of which at most a third are padding.
+
+    A sequence that is longer than the budget has a batch to itself.
+    """
+    longest_first = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+    lengths = [len(sequences[index]) for index in longest_first]
     start = 0
-    while start < len(order):
-        width, stop = len(sequences[order[start]]), start + 1
-        while (
-            stop < min(len(order), start + budget // width)
-            and 3 * len(sequences[order[stop]]) >= 2 * width
-        ):
+    while start < len(sequences):
+        width = lengths[start]
+        max_stop = min(len(sequences), start + budget // width)
+        stop = start + 1
+        while stop < max_stop and 3 * lengths[stop] >= 2 * width:
             stop += 1
-        members, start = order[start:stop], stop
-        paths = [
-            row * width + np.arange(len(sequences[member])) for row, member in enumerate(members)
-        ]
-        tokens = np.zeros((len(members), width), np.int64)
-        tokens.ravel()[np.concatenate(paths)] = np.concatenate(
-            [sequences[member] for member in members]
-        )
-        yield PaddedBatch(members, paths, tokens)
+        yield _pad(sequences, longest_first[start:stop], width)
+        start = stop
+
+
+def _pad(sequences: Sequence[Array], members: list[int], width: int) -> PaddedBatch:
+    tokens = np.zeros((len(members), width), np.int64)
+    paths = []
+    for row, member in enumerate(members):
+        sequence = sequences[member]
+        tokens[row, : len(sequence)] = sequence
+        paths.append(row * width + np.arange(len(sequence)))
+    return PaddedBatch(members, paths, tokens)

@@ -1,135 +1,166 @@
-"""Folds sequences into prefix trees, so that each distinct prefix is computed once, and cuts them to a token budget."""
+"""Folds sequences into prefix trees, so that each distinct prefix is computed once.
+
+A *node* is one token of a tree. A *pack* is a micro-batch: the trees of some sequences, within a
+budget of nodes, laid out as one flat sequence.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from tinsmith.core.training import Array
 
-# Below this many queries an attention call costs more than the arithmetic that merging its neighbours wastes.
+# Below this many queries, an attention call costs more than the arithmetic that is wasted by
+# merging it with its neighbours.
 _SMALL_BLOCK = 64
-_NODES_PER_REPEATED = 11  # in a pack, for each one that the next pack has again
+# A pack should have this many nodes for each one that the next pack computes again.
+_NODES_PER_REPEATED_NODE = 11
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """Consecutive nodes whose attention is one call. All that they can see is each other and `context`."""
+    """Consecutive nodes whose attention is one call. They see only each other and `context`."""
 
     start: int
     stop: int
     context: Array  # the ancestors of node `start`
-    is_chain: bool  # each node is the parent of the next
+    is_chain: bool  # whether each node is the parent of the next
 
 
 @dataclass(frozen=True, eq=False)
 class Pack:
     """One micro-batch: a forest of prefix trees, with its nodes in depth-first order."""
 
-    members: list[int]  # which of the request's sequences it holds
+    members: list[int]  # the indices of its sequences in the request
     paths: list[Array]  # for each member, the node of each of its tokens
     tokens: Array
-    positions: Array
+    positions: Array  # each node's depth
     subtree_end: Array  # node j is node i or its ancestor exactly when j <= i < subtree_end[j]
     blocks: list[Block]
 
     def keys(self, block: Block) -> Array:
+        """Returns the nodes that a block's queries may see."""
         return np.concatenate([block.context, np.arange(block.start, block.stop)])
 
     def visible(self, block: Block, window: int | None = None) -> Array:
-        """[queries, keys]: whether the key is on the query's path, and fewer than `window` positions back."""
-        queries, keys = np.arange(block.start, block.stop)[:, None], self.keys(block)
+        """Returns a block's attention mask, [queries, keys].
+
+        A key is visible if it is on the query's path, and fewer than `window` positions back.
+        """
+        queries = np.arange(block.start, block.stop)[:, None]
+        keys = self.keys(block)
         visible: Array = (keys <= queries) & (queries < self.subtree_end[keys])
         if window is not None:
             visible &= self.positions[queries] - window < self.positions[keys]
         return visible
 
 
+class PrefixOrder(NamedTuple):
+    """Sequences in lexicographic order, where each shares the most with the one before it."""
+
+    order: list[int]  # their original indices
+    lengths: list[int]
+    shared: list[int]  # the leading tokens that each has in common with the one before it
+
+
 def common_prefix(a: Array, b: Array) -> int:
+    """Returns the number of leading entries that two arrays have in common."""
     length = min(len(a), len(b))
-    differ = np.flatnonzero(a[:length] != b[:length])
-    return int(differ[0]) if len(differ) else length
+    differences = np.flatnonzero(a[:length] != b[:length])
+    return int(differences[0]) if len(differences) else length
 
 
-def sort_by_prefix(sequences: Sequence[Array]) -> tuple[list[int], list[int], list[int]]:
-    """An order, and in that order each sequence's length and how many tokens it shares with the one before it."""
-    # Sorted, each sequence shares the most with the one before it, and the new tokens come in depth-first order.
+def sort_by_prefix(sequences: Sequence[Array]) -> PrefixOrder:
+    """Sorts sequences so that their new tokens come in the depth-first order of a prefix tree."""
+    # Big-endian bytes compare as the tokens do.
     order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u8").tobytes())
-    lengths = [len(sequences[i]) for i in order]
-    shared = [0] + [common_prefix(sequences[a], sequences[b]) for a, b in itertools.pairwise(order)]
-    return order, lengths, shared
+    lengths = [len(sequences[index]) for index in order]
+    shared = [common_prefix(sequences[a], sequences[b]) for a, b in itertools.pairwise(order)]
+    return PrefixOrder(order, lengths, [0, *shared])
 
 
 def plan_packs(
-    sequences: Sequence[Array], budget: int, most: int | None = None, *, stretch: int = 0
+    sequences: Sequence[Array], budget: int, max_sequences: int | None = None, *, stretch: int = 0
 ) -> Iterator[Pack]:
-    """Yields packs of at most `budget` nodes and `most` sequences. A sequence over half the budget may make one larger.
+    """Yields packs of at most `budget` nodes. A sequence over half the budget may make one larger.
 
-    A cut computes the prefix that it splits twice. So a pack grows past the budget, up to `stretch` nodes, until that
-    prefix is small beside it: all packs together then have at most 1.1 times the distinct tokens.
+    A cut between two packs computes the prefix that it splits twice. So a pack may grow past the
+    budget, up to `stretch` nodes, until that prefix is small beside it. With enough stretch, all
+    the packs together have at most 1.1 times the distinct tokens.
     """
     order, lengths, shared = sort_by_prefix(sequences)
     start = 0
     while start < len(order):
-        stop = _end_of_pack(lengths, shared, start, budget)
+        stop = _best_cut(lengths, shared, start, budget)
         size = sum(lengths[start:stop]) - sum(shared[start + 1 : stop])
-        while stop < len(order) and _NODES_PER_REPEATED * shared[stop] > size:
+        while stop < len(order) and _NODES_PER_REPEATED_NODE * shared[stop] > size:
             size += lengths[stop] - shared[stop]
             if size > stretch:
                 break
             stop += 1
-        stop = min(stop, start + (most or len(order)))
-        yield _fold(sequences, order[start:stop], [0, *shared[start + 1 : stop]])
+        if max_sequences:
+            stop = min(stop, start + max_sequences)
+        yield _build_pack(sequences, order[start:stop], [0, *shared[start + 1 : stop]])
         start = stop
 
 
-def _end_of_pack(lengths: list[int], shared: list[int], start: int, budget: int) -> int:
+def _best_cut(lengths: list[int], shared: list[int], start: int, budget: int) -> int:
+    """Returns where the pack that begins at the sorted sequence `start` should end.
+
+    Of the cuts that leave it at least half full, that is the one which splits the shortest prefix.
+    """
     size = lengths[start]
-    best: int | None = None
+    best_cut: int | None = None
     for cut in range(start + 1, len(lengths)):
-        # A cut recomputes the prefix that it splits, so take the cheapest one that leaves the pack half full.
-        if 2 * size >= budget and (best is None or shared[cut] <= shared[best]):
-            best = cut
+        if 2 * size >= budget and (best_cut is None or shared[cut] <= shared[best_cut]):
+            best_cut = cut
         size += lengths[cut] - shared[cut]
-        # A prefix that fills the budget alone would otherwise be recomputed for every reply to it.
-        most = max(budget, lengths[start] + budget // 2) if 2 * shared[cut] > budget else budget
-        if size > most:
-            return cut if best is None else best
+        max_size = budget
+        if 2 * shared[cut] > budget:
+            # A prefix that fills the budget alone would otherwise be computed again for every
+            # reply.
+            max_size = max(budget, lengths[start] + budget // 2)
+        if size > max_size:
+            return cut if best_cut is None else best_cut
     return len(lengths)
 
 
-def _fold(sequences: Sequence[Array], members: list[int], shared: list[int]) -> Pack:
-    size = sum(
-        len(sequences[member]) - common for member, common in zip(members, shared, strict=True)
-    )
-    tokens, positions, subtree_end = (np.empty(size, np.int64) for _ in range(3))
+def _build_pack(sequences: Sequence[Array], members: list[int], shared: list[int]) -> Pack:
+    """Folds sorted sequences into one pack. `shared` is as in `PrefixOrder`, and begins with 0."""
+    size = sum(len(sequences[member]) for member in members) - sum(shared)
+    tokens = np.empty(size, np.int64)
+    positions = np.empty(size, np.int64)
+    subtree_end = np.empty(size, np.int64)
     paths: list[Array] = []
     blocks: list[Block] = []
     path = np.empty(0, np.int64)
     start = 0
-    for member, common in zip(members, shared, strict=True):
+    for member, num_shared in zip(members, shared, strict=True):
         sequence = sequences[member]
-        stop = start + len(sequence) - common
-        if stop > start:
-            path = np.concatenate([path[:common], np.arange(start, stop)])
-            tokens[start:stop] = sequence[common:]
-            positions[start:stop] = np.arange(common, len(sequence))
+        stop = start + len(sequence) - num_shared
+        if stop > start:  # otherwise it repeats the sequence before it
+            path = np.concatenate([path[:num_shared], np.arange(start, stop)])
+            tokens[start:stop] = sequence[num_shared:]
+            positions[start:stop] = np.arange(num_shared, len(sequence))
             subtree_end[path] = stop
-            _add_run(blocks, Block(start, stop, path[:common], is_chain=True))
+            _append_block(blocks, Block(start, stop, path[:num_shared], is_chain=True))
         paths.append(path)
         start = stop
     return Pack(members, paths, tokens, positions, subtree_end, blocks)
 
 
-def _add_run(blocks: list[Block], run: Block) -> None:
-    """Short runs join the block before them. Growing with the context keeps all blocks' keys linear in the nodes."""
+def _append_block(blocks: list[Block], block: Block) -> None:
+    """Appends a block, or merges it into the last one if the two together are short.
+
+    "Short" grows with the context, which keeps the keys of all the blocks linear in the nodes.
+    """
     if blocks:
         last = blocks[-1]
-        if run.stop - last.start <= max(_SMALL_BLOCK, len(last.context) // 4):
-            is_chain = (
-                last.is_chain and len(run.context) == len(last.context) + last.stop - last.start
-            )
-            blocks[-1] = Block(last.start, run.stop, last.context, is_chain)
+        if block.stop - last.start <= max(_SMALL_BLOCK, len(last.context) // 4):
+            extends_last = len(block.context) == len(last.context) + last.stop - last.start
+            blocks[-1] = Block(last.start, block.stop, last.context, last.is_chain and extends_last)
             return
-    blocks.append(run)
+    blocks.append(block)

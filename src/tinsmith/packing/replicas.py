@@ -1,4 +1,7 @@
-"""Shares a request's sequences among replicas, so that the slowest has few tokens and few prefixes are repeated."""
+"""Splits a request's sequences among data-parallel replicas.
+
+The aim is that the busiest replica has few tokens, and that few prefixes are computed on several.
+"""
 
 import bisect
 import heapq
@@ -11,88 +14,100 @@ import numpy as np
 from tinsmith.core.training import Array
 from tinsmith.packing.prefix_tree import sort_by_prefix
 
-# What the mean load counts for beside the greatest. Replicas share cores and power, so repeated work is not free.
-_MEAN_WEIGHT = 0.1
+# The weight of the mean load in a split's cost, beside the greatest load. Replicas share cores and
+# power, so repeated work is not free.
+_MEAN_LOAD_WEIGHT = 0.1
 
-_Plan: TypeAlias = list[list[range]]  # for each replica, its runs of the sorted sequences
+_Split: TypeAlias = list[list[range]]  # for each replica, its runs of the sorted sequences
 
 
 def split_by_tokens(sequences: Sequence[Array], replicas: int) -> list[list[int]]:
-    """Each replica's sequences, in their order in the request. A replica may get none."""
+    """Returns the indices of each replica's sequences, in ascending order. Some may get none."""
     if replicas == 1 or len(sequences) <= 1:
         return [list(range(len(sequences)))] + [[] for _ in range(replicas - 1)]
     order, lengths, shared = sort_by_prefix(sequences)
-    tree = _Tree(lengths, shared)
-    total = tree.tokens(range(len(order)))
-    # Whole subtrees balance best when there are many, and even cuts when there are few.
-    plans = [
-        tree.deal(total >> halvings, replicas) for halvings in range(replicas.bit_length() + 2)
+    tree = _SortedTree(lengths, shared)
+    total_tokens = tree.run_tokens(range(len(order)))
+    # Whole subtrees balance best when there are many, and contiguous runs when there are few.
+    candidates = [
+        tree.split_by_subtrees(total_tokens >> halvings, replicas)
+        for halvings in range(replicas.bit_length() + 2)
     ]
-    plans.append(tree.cut_evenly(replicas))
+    candidates.append(tree.split_contiguously(replicas))
 
-    def cost(plan: _Plan) -> float:
-        loads = list(map(tree.load, plan))
-        return max(loads) + _MEAN_WEIGHT * sum(loads) / replicas
+    def cost(split: _Split) -> float:
+        loads = [tree.load(runs) for runs in split]
+        return max(loads) + _MEAN_LOAD_WEIGHT * sum(loads) / replicas
 
-    return [sorted(order[at] for run in runs for at in run) for runs in min(plans, key=cost)]
+    def members_of(runs: list[range]) -> list[int]:
+        return sorted(order[index] for run in runs for index in run)
+
+    return [members_of(runs) for runs in min(candidates, key=cost)]
 
 
-class _Tree:
-    """The prefix tree of sorted sequences, in which every subtree is a run of them."""
+class _SortedTree:
+    """The prefix tree of sorted sequences, in which every subtree is a run of consecutive ones."""
 
     def __init__(self, lengths: list[int], shared: list[int]) -> None:
-        self._size = len(lengths)
+        self._num_sequences = len(lengths)
         self._shared = np.array(shared)
-        self._before = [
-            0,
-            *itertools.accumulate(
-                length - common for length, common in zip(lengths, shared, strict=True)
-            ),
-        ]
+        new_tokens = [length - common for length, common in zip(lengths, shared, strict=True)]
+        self._nodes_before = list(itertools.accumulate(new_tokens, initial=0))
 
-    def tokens(self, run: range) -> int:
-        return self._before[run.stop] - self._before[run.start] + int(self._shared[run.start])
+    def run_tokens(self, run: range) -> int:
+        """Returns the distinct tokens of one run of sequences."""
+        new_tokens = self._nodes_before[run.stop] - self._nodes_before[run.start]
+        return new_tokens + int(self._shared[run.start])
 
     def load(self, runs: list[range]) -> int:
-        neighbours = itertools.pairwise(sorted(runs, key=lambda run: run.start))
-        return sum(map(self.tokens, runs)) - sum(
-            int(self._shared[a.stop : b.start + 1].min()) for a, b in neighbours
-        )
+        """Returns the distinct tokens of several runs together."""
+        total = sum(self.run_tokens(run) for run in runs)
+        for earlier, later in itertools.pairwise(sorted(runs, key=lambda run: run.start)):
+            total -= int(self._shared[earlier.stop : later.start + 1].min())  # their common prefix
+        return total
 
-    def deal(self, limit: int, replicas: int) -> _Plan:
-        """Subtrees of at most `limit` tokens, the largest first, each to the replica that has least."""
-        subtrees, larger = [], [range(self._size)]
-        while larger:
-            run = larger.pop()
-            depths = self._shared[run.start + 1 : run.stop]
-            if len(run) == 1 or (depths.min() and self.tokens(run) <= limit):
-                subtrees.append(run)
-            else:
-                cuts = run.start + 1 + np.flatnonzero(depths == depths.min())
-                larger += itertools.starmap(
-                    range, itertools.pairwise([run.start, *cuts.tolist(), run.stop])
-                )
-        plan: _Plan = [[] for _ in range(replicas)]
-        loads = [(0, replica) for replica in range(replicas)]
-        for run in sorted(subtrees, key=self.tokens, reverse=True):
-            load, replica = loads[0]
-            plan[replica].append(run)
-            heapq.heapreplace(loads, (load + self.tokens(run), replica))
-        return plan
+    def split_by_subtrees(self, max_tokens: int, replicas: int) -> _Split:
+        """Gives subtrees within `max_tokens`, the largest first, to the least loaded replica."""
+        split: _Split = [[] for _ in range(replicas)]
+        load_heap = [(0, replica) for replica in range(replicas)]
+        for run in sorted(self._subtrees(max_tokens), key=self.run_tokens, reverse=True):
+            load, replica = load_heap[0]
+            split[replica].append(run)
+            heapq.heapreplace(load_heap, (load + self.run_tokens(run), replica))
+        return split
 
-    def cut_evenly(self, replicas: int) -> _Plan:
-        """One run each, with the least that the largest can be."""
+    def split_contiguously(self, replicas: int) -> _Split:
+        """Gives each replica one run, so that the largest run is as small as it can be."""
 
-        def filled(limit: int) -> list[range]:
-            runs, start = list[range](), 0
-            while start < self._size and len(runs) < replicas:
-                reach = self._before[start] - int(self._shared[start]) + limit
-                runs.append(range(start, max(bisect.bisect_right(self._before, reach) - 1, start)))
-                start = runs[-1].stop
-            return runs
+        def covers_all(max_tokens: int) -> bool:
+            return self._greedy_runs(max_tokens, replicas)[-1].stop == self._num_sequences
 
-        limits = range(self._before[-1] + 1)
-        runs = filled(
-            bisect.bisect_left(limits, True, key=lambda limit: filled(limit)[-1].stop == self._size)
-        )
+        max_tokens = bisect.bisect_left(range(self._nodes_before[-1] + 1), True, key=covers_all)
+        runs = self._greedy_runs(max_tokens, replicas)
         return [[run] for run in runs] + [[] for _ in range(replicas - len(runs))]
+
+    def _subtrees(self, max_tokens: int) -> list[range]:
+        """Returns the largest subtrees within `max_tokens`. A single sequence may be over it."""
+        subtrees = []
+        pending = [range(self._num_sequences)]
+        while pending:
+            run = pending.pop()
+            branch_depths = self._shared[run.start + 1 : run.stop]
+            if len(run) == 1 or (branch_depths.min() and self.run_tokens(run) <= max_tokens):
+                subtrees.append(run)
+                continue
+            cuts = run.start + 1 + np.flatnonzero(branch_depths == branch_depths.min())
+            bounds = [run.start, *cuts.tolist(), run.stop]
+            pending += [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+        return subtrees
+
+    def _greedy_runs(self, max_tokens: int, max_runs: int) -> list[range]:
+        """Returns consecutive runs from the start, each as long as `max_tokens` allows."""
+        runs: list[range] = []
+        start = 0
+        while start < self._num_sequences and len(runs) < max_runs:
+            last_node = self._nodes_before[start] - int(self._shared[start]) + max_tokens
+            stop = max(bisect.bisect_right(self._nodes_before, last_node) - 1, start)
+            runs.append(range(start, stop))
+            start = stop
+        return runs

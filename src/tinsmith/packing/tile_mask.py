@@ -1,4 +1,4 @@
-"""Cuts a pack's attention into tiles, and lists those that a kernel must visit. It looks at no pair of tokens."""
+"""Lists the tiles of a pack's attention that a kernel must visit, without a token-level mask."""
 
 import numpy as np
 
@@ -7,41 +7,43 @@ from tinsmith.packing.prefix_tree import Pack
 
 
 def tile_lists(
-    pack: Pack, window: int | None, own: int, visited: int, *, by_key: bool
+    pack: Pack, window: int | None, outer_size: int, inner_size: int, *, by_key: bool
 ) -> tuple[Array, Array]:
-    """Returns `bounds` and `tiles`, for tiles of `own` queries and of `visited` keys, or `by_key` the other way round.
+    """Returns `bounds` and `tiles`, which list the inner tiles that each outer tile must visit.
 
-    Own tile i sees the whole of `tiles[bounds[2i] : bounds[2i + 1]]`. The rest of what it sees is in the tiles from
-    there up to `bounds[2i + 2]`, which need a mask.
+    The outer tiles are of queries and the inner of keys, or with `by_key` the other way round.
+    Outer tile i needs no mask against `tiles[bounds[2i] : bounds[2i + 1]]`, and needs one against
+    `tiles[bounds[2i + 1] : bounds[2i + 2]]`.
     """
-    some, whole = _visible_tiles(pack, window, *((visited, own) if by_key else (own, visited)))
     if by_key:
-        some, whole = some.T, whole.T
-    listed = np.stack([whole, some & ~whole], 1).reshape(2 * len(some), -1)
-    return np.r_[0, listed.sum(1).cumsum()], listed.nonzero()[1]
+        any_visible, all_visible = _visible_tiles(pack, window, inner_size, outer_size)
+        any_visible = any_visible.T
+        all_visible = all_visible.T
+    else:
+        any_visible, all_visible = _visible_tiles(pack, window, outer_size, inner_size)
+    needs_mask = any_visible & ~all_visible
+    is_listed = np.stack([all_visible, needs_mask], 1).reshape(2 * len(any_visible), -1)
+    bounds = np.r_[0, is_listed.sum(1).cumsum()]
+    return bounds, is_listed.nonzero()[1]
 
 
 def _visible_tiles(
     pack: Pack, window: int | None, query_size: int, key_size: int
 ) -> tuple[Array, Array]:
-    """Returns [query tiles, key tiles] twice: whether any pair may be visible, and whether all pairs are."""
-    tokens = len(pack.tokens)
-    query_starts, key_starts = np.arange(0, tokens, query_size), np.arange(0, tokens, key_size)
+    """Returns two [query tiles, key tiles] masks: any pair may be visible, and all pairs are."""
+    query_starts = np.arange(0, len(pack.tokens), query_size)
+    key_starts = np.arange(0, len(pack.tokens), key_size)
     first_query = query_starts[:, None]
     query_stop = first_query + query_size
-    some = (key_starts < query_stop) & (
-        first_query < np.maximum.reduceat(pack.subtree_end, key_starts)
-    )
-    whole = (key_starts + key_size <= first_query) & (
-        query_stop <= np.minimum.reduceat(pack.subtree_end, key_starts)
-    )
+    max_subtree_end = np.maximum.reduceat(pack.subtree_end, key_starts)
+    min_subtree_end = np.minimum.reduceat(pack.subtree_end, key_starts)
+    any_visible = (key_starts < query_stop) & (first_query < max_subtree_end)
+    all_visible = (key_starts + key_size <= first_query) & (query_stop <= min_subtree_end)
     if window is not None:
-        least_query, most_query = (
-            each.reduceat(pack.positions, query_starts) for each in (np.minimum, np.maximum)
-        )
-        least_key, most_key = (
-            each.reduceat(pack.positions, key_starts) for each in (np.minimum, np.maximum)
-        )
-        some &= least_query[:, None] - most_key < window
-        whole &= most_query[:, None] - least_key < window
-    return some, whole
+        min_query_position = np.minimum.reduceat(pack.positions, query_starts)[:, None]
+        max_query_position = np.maximum.reduceat(pack.positions, query_starts)[:, None]
+        min_key_position = np.minimum.reduceat(pack.positions, key_starts)
+        max_key_position = np.maximum.reduceat(pack.positions, key_starts)
+        any_visible &= min_query_position - max_key_position < window
+        all_visible &= max_query_position - min_key_position < window
+    return any_visible, all_visible

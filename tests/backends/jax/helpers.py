@@ -32,7 +32,7 @@ FAMILIES = {
 }
 
 
-def saved(folder, family="llama", dtype="float32", shard="1GB", **overrides):
+def save_tiny_model(folder, family="llama", dtype="float32", shard="1GB", **overrides):
     """Its norms are not all 1, which would hide one that is left out."""
     model = tiny.model(family, **overrides)
     for name, parameter in model.state_dict().items():
@@ -42,7 +42,7 @@ def saved(folder, family="llama", dtype="float32", shard="1GB", **overrides):
     return folder
 
 
-def opened(folder, device="cpu", dtype="float32", **config):
+def open_jax_backend(folder, device="cpu", dtype="float32", **config):
     settings = JaxSettings.from_mapping(config)
     return JaxBackend(ModelRunner(str(folder), device, dtype, settings), settings)
 

@@ -16,11 +16,11 @@ import jax
 import jax.numpy as jnp
 
 from tests import reference, tiny
-from tests.backends.jax.helpers import FAMILIES, opened, saved, sequences
+from tests.backends.jax.helpers import FAMILIES, open_jax_backend, save_tiny_model, sequences
 from tests.backends.torch.torch_helpers import CROSS_ENTROPY, assert_same_tensors, finish
 from tests.conformance.backend import KINDS, assert_same_pass, batch, train
 from tests.conformance.models import Models
-from tinsmith.backends.jax.model.grouped_matmul import grouped_product
+from tinsmith.backends.jax.model.grouped_matmul import grouped_matmul
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Datum
 from tinsmith.core.weights import ModelSpec, ModelState
@@ -31,9 +31,9 @@ def logprobs(backend, data):
 
 
 def assert_as_transformers(backend, plain, data, tolerance):
-    for datum, found in zip(data, logprobs(backend, data), strict=True):
+    for datum, actual in zip(data, logprobs(backend, data), strict=True):
         expected = reference.target_logprobs(plain, datum.tokens, datum.inputs["target_tokens"])
-        np.testing.assert_allclose(found, expected.detach(), rtol=0, atol=tolerance)
+        np.testing.assert_allclose(actual, expected.detach(), rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -42,9 +42,11 @@ def assert_as_transformers(backend, plain, data, tolerance):
 )
 def test_a_family_equals_transformers_and_trains_as_on_pytorch(tmp_path, device, family, kind):
     """From bf16 files in several parts, on a pack of several tiles."""
-    folder = saved(tmp_path, family, "bfloat16", "100KB", **FAMILIES[family])
+    folder = save_tiny_model(tmp_path, family, "bfloat16", "100KB", **FAMILIES[family])
     assert len(list(folder.glob("*.safetensors"))) > 1
-    backend, models, data = opened(folder, device), Models(folder), batch(0, 9) + sequences(0, 90)
+    backend = open_jax_backend(folder, device)
+    models = Models(folder)
+    data = batch(0, 9) + sequences(0, 90)
     expected = models.single.metadata
     assert (set(backend.metadata.targets), backend.metadata.parameters) == (
         set(expected.targets),
@@ -63,64 +65,68 @@ def test_latent_attention_with_plain_queries_and_experts_that_are_saved_as_stack
     assert "model.layers.0.mlp.experts.gate_up_proj" in safetensors.numpy.load_file(
         tmp_path / "model.safetensors"
     )
-    backend = opened(tmp_path)
+    backend = open_jax_backend(tmp_path)
     backend.create("a", ModelSpec(0))
     assert_as_transformers(backend, plain, sequences(0, 16), 1e-4)
 
 
 def test_bfloat16_computes_near_fp32_and_keeps_its_state_in_fp32(tmp_path, device):
     """Every expert is chosen, so that rounding cannot change a choice."""
-    folder = saved(tmp_path, "qwen3_moe", num_experts=2)
-    backend, models, data = opened(folder, device, "bfloat16"), Models(folder), sequences(0, 30)
+    folder = save_tiny_model(tmp_path, "qwen3_moe", num_experts=2)
+    backend = open_jax_backend(folder, device, "bfloat16")
+    models = Models(folder)
+    data = sequences(0, 30)
     for each in (backend, models.single):
         each.restore("a", ModelState(models.weights()))
     error = np.abs(train(backend, data).logprobs[0] - train(models.single, data).logprobs[0]).max()
     assert 1e-4 < error < 0.1
-    found, expected = (each.snapshot("a", copy=True) for each in (backend, models.single))
-    assert_same_tensors(found.weights.tensors, expected.weights.tensors, 0)
-    assert_same_tensors(found.gradient, expected.gradient, 0.1)
+    actual, expected = (each.snapshot("a", copy=True) for each in (backend, models.single))
+    assert_same_tensors(actual.weights.tensors, expected.weights.tensors, 0)
+    assert_same_tensors(actual.gradient, expected.gradient, 0.1)
 
 
 def test_bfloat16_loses_none_of_a_common_tokens_gradient(tmp_path, device):
-    folder, count = saved(tmp_path, "llama3", num_hidden_layers=1), 256
+    folder = save_tiny_model(tmp_path, "llama3", num_hidden_layers=1)
+    count = 256
     inputs = {"target_tokens": np.full(count, 7), "weights": np.ones(count, "f")}
     data = [Datum(np.array([first, *[5] * (count - 1)]), inputs) for first in range(10, 14)]
-    backends = opened(folder, device, "bfloat16"), Models(folder).single
+    backends = open_jax_backend(folder, device, "bfloat16"), Models(folder).single
     for each in backends:
         each.create("a", ModelSpec(0))
         train(each, data)
-    found, expected = (
+    actual, expected = (
         each.snapshot("a", copy=True).gradient["model.embed_tokens.weight"][5] for each in backends
     )
-    assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
+    assert np.linalg.norm(actual - expected) < 0.03 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
-def test_a_run_of_rows_meets_only_its_own_expert(platform):
+def test_a_group_of_rows_meets_only_its_own_expert(platform):
     """The TPU's way runs on the CPU too.
 
-    Runs are empty, within a tile and over several, and some rows are in none.
+    Groups are empty, within a tile and over several, and some rows are in none.
     """
-    rng, sizes = np.random.default_rng(0), np.array([3, 0, 21, 8, 1])
-    x, matrices, slope = (
+    rng = np.random.default_rng(0)
+    sizes = np.array([3, 0, 21, 8, 1])
+    x, matrices, grad_y = (
         rng.normal(size=shape).astype("f") for shape in [(37, 6), (5, 4, 6), (37, 4)]
     )
     experts = np.eye(6, 5, dtype="f")[np.repeat(range(6), [*sizes, 4])]
 
-    def with_slopes(function):
-        y, pull = jax.vjp(function, jnp.array(x), jnp.array(matrices))
-        return y, *pull(slope)
+    def with_gradients(function):
+        y, vjp = jax.vjp(function, jnp.array(x), jnp.array(matrices))
+        return y, *vjp(grad_y)
 
-    found = jax.jit(
-        lambda: with_slopes(lambda *each: grouped_product(*each, jnp.array(sizes), platform))
+    actual = jax.jit(
+        lambda: with_gradients(lambda *each: grouped_matmul(*each, jnp.array(sizes), platform))
     )()
     sums = [
         ("te,ti,eoi->to", x, matrices),
-        ("te,to,eoi->ti", slope, matrices),
-        ("te,to,ti->eoi", slope, x),
+        ("te,to,eoi->ti", grad_y, matrices),
+        ("te,to,ti->eoi", grad_y, x),
     ]
-    for actual, (formula, *factors) in zip(found, sums, strict=True):
-        np.testing.assert_allclose(actual, np.einsum(formula, experts, *factors), atol=1e-5)
+    for result, (formula, *factors) in zip(actual, sums, strict=True):
+        np.testing.assert_allclose(result, np.einsum(formula, experts, *factors), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +172,7 @@ def test_what_would_not_run_exactly_is_refused_by_name(model_folder, tmp_path, c
     config = shutil.copytree(model_folder, tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(UserError, match=message):
-        opened(config.parent)
+        open_jax_backend(config.parent)
 
 
 @pytest.mark.parametrize(
@@ -184,7 +190,7 @@ def test_files_that_belie_their_config_are_refused(model_folder, tmp_path, name,
     file = shutil.copytree(model_folder, tmp_path / "model") / "model.safetensors"
     safetensors.numpy.save_file(safetensors.numpy.load_file(file) | {name: tensor}, file)
     with pytest.raises(UserError, match=message):
-        opened(file.parent)
+        open_jax_backend(file.parent)
 
 
 @pytest.mark.parametrize(
@@ -193,10 +199,10 @@ def test_files_that_belie_their_config_are_refused(model_folder, tmp_path, name,
     + [("model-00002-*", "version https://git")],
 )
 def test_a_damaged_file_is_named(tmp_path, file, text):
-    (path,) = saved(tmp_path, shard="100KB").glob(file)
+    (path,) = save_tiny_model(tmp_path, shard="100KB").glob(file)
     path.write_text(text)
     with pytest.raises(UserError, match=path.name):
-        opened(tmp_path)
+        open_jax_backend(tmp_path)
 
 
 @pytest.mark.parametrize("tokens", ["12", [0, "12"]])
@@ -204,13 +210,14 @@ def test_an_end_token_that_is_written_as_text_is_refused(model_folder, tmp_path,
     folder = shutil.copytree(model_folder, tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tokens}))
     with pytest.raises(UserError, match="eos_token_id must be a whole number or a list of them"):
-        opened(folder)
+        open_jax_backend(folder)
 
 
 @pytest.mark.real_model
 def test_smollm2_equals_transformers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    plain, backend = reference.pretrained(name), opened(name)
+    plain = reference.pretrained(name)
+    backend = open_jax_backend(name)
     text = (
         "A kettle heats water with a coil, "
         "and a strip of two metals turns it off when steam arrives. " * 5

@@ -8,25 +8,29 @@ from tests import needs
 
 needs.modules("jax", "flax", "optax")
 
-from tests.backends.jax.helpers import FAMILIES, compilations, opened, saved, sequences
+from tests.backends.jax.helpers import (
+    FAMILIES,
+    compilations,
+    open_jax_backend,
+    save_tiny_model,
+    sequences,
+)
 from tests.conformance.backend import KINDS, STEP, assert_same_pass, assert_same_state, train
 from tests.conformance.models import Models
-from tinsmith.backends.jax.model.loading import Files
+from tinsmith.backends.jax.model.loading import WeightReader
 from tinsmith.backends.jax.settings import JaxSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import LossSpec
 from tinsmith.core.weights import ModelSpec
 
-FSDP, EXPERT, TENSOR = (
-    "fully_sharded_data_parallel_size",
-    "expert_parallel_size",
-    "tensor_parallel_size",
-)
+FSDP = "fully_sharded_data_parallel_size"
+EXPERT = "expert_parallel_size"
+TENSOR = "tensor_parallel_size"
 
 
 @pytest.fixture(scope="module")
 def deepseek(tmp_path_factory):
-    return saved(
+    return save_tiny_model(
         tmp_path_factory.mktemp("deepseek"),
         "deepseek_v3",
         first_k_dense_replace=0,
@@ -34,20 +38,18 @@ def deepseek(tmp_path_factory):
     )
 
 
-def shares(machine, tree):
-    """How many ways each tensor is cut."""
+def shard_counts(runner, params):
+    """Returns the number of shards of each tensor."""
     return {
         name: each.size // each.addressable_data(0).size
-        for name, each in machine._model.named(tree)
+        for name, each in runner._model.named_tensors(params)
     }
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_all_three_axes_give_the_results_of_one_device_from_a_share_of_the_state(deepseek, kind):
-    backend, models = (
-        opened(deepseek, micro_batch_tokens=32, **{FSDP: 2, EXPERT: 2, TENSOR: 2}),
-        Models(deepseek),
-    )
+    backend = open_jax_backend(deepseek, micro_batch_tokens=32, **{FSDP: 2, EXPERT: 2, TENSOR: 2})
+    models = Models(deepseek)
     assert_same_pass(
         backend, models.single, models.weights(**KINDS[kind]), sequences(0, 30, 25, 20)
     )
@@ -61,21 +63,22 @@ def test_all_three_axes_give_the_results_of_one_device_from_a_share_of_the_state
     assert not compiled
 
     train(backend, sequences(1, 18))
-    machine, layer = backend._machine, "model.layers.1"
-    weights, *others = (shares(machine, tree) for tree in machine._held.values())
+    runner = backend._runner
+    layer = "model.layers.1"
+    weights, *others = (shard_counts(runner, params) for params in runner._objects.values())
     assert others == [weights] * 3  # the moments and the gradient
-    cuts = {
+    shards = {
         "mlp.experts.gate_up_proj": 8,
         "self_attn.q_b_proj.weight": 4,
         "self_attn.q_a_proj.weight": 2,
     }
-    cuts = {f"{layer}.{name}": ways for name, ways in cuts.items()} | {"lm_head.weight": 4}
-    assert cuts.items() <= shares(machine, machine._model.base).items()
+    shards = {f"{layer}.{name}": count for name, count in shards.items()} | {"lm_head.weight": 4}
+    assert shards.items() <= shard_counts(runner, runner._model.params).items()
     if kind == "lora":
-        cuts = {
-            f"{name.removesuffix('.weight')}.lora_B.weight": ways for name, ways in cuts.items()
+        shards = {
+            f"{name.removesuffix('.weight')}.lora_B.weight": count for name, count in shards.items()
         }
-    assert cuts.items() <= weights.items()
+    assert shards.items() <= weights.items()
     assert (
         backend.footprint(ModelSpec(**KINDS[kind]))
         < models.single.footprint(ModelSpec(**KINDS[kind])) / 3
@@ -83,11 +86,9 @@ def test_all_three_axes_give_the_results_of_one_device_from_a_share_of_the_state
 
 
 def test_a_tied_critic_with_whole_heads_and_a_vocabulary_that_does_not_divide(tmp_path):
-    folder = saved(tmp_path, vocab_size=301)
-    backend, models = (
-        opened(folder, shard_attention_heads=False, **{FSDP: 2, TENSOR: 4}),
-        Models(folder),
-    )
+    folder = save_tiny_model(tmp_path, vocab_size=301)
+    backend = open_jax_backend(folder, shard_attention_heads=False, **{FSDP: 2, TENSOR: 4})
+    models = Models(folder)
     data = sequences(0, 12, 9)
     for datum in data:
         datum.inputs.update(values=datum.inputs["weights"], returns=datum.inputs["weights"] + 1)
@@ -98,23 +99,24 @@ def test_a_tied_critic_with_whole_heads_and_a_vocabulary_that_does_not_divide(tm
         data,
         LossSpec("ppo_critic"),
     )
-    cuts = shares(backend._machine, backend._machine._model.base)
+    shards = shard_counts(backend._runner, backend._runner._model.params)
     assert [
-        cuts[f"model.layers.0.{name}.weight"] for name in ("self_attn.q_proj", "mlp.up_proj")
+        shards[f"model.layers.0.{name}.weight"] for name in ("self_attn.q_proj", "mlp.up_proj")
     ] == [2, 8]
 
 
 def test_a_device_is_read_only_its_shard(deepseek, monkeypatch):
-    shapes, read = set(), Files.read
+    shapes = set()
+    read = WeightReader.read
 
-    def noting(self, name, *arguments):
+    def recording_read(self, name, *arguments):
         part = read(self, name, *arguments)
         if name.endswith("gate_up_proj"):
             shapes.add(part.shape)
         return part
 
-    monkeypatch.setattr(Files, "read", noting)
-    opened(deepseek, **{FSDP: 2, EXPERT: 2, TENSOR: 2})
+    monkeypatch.setattr(WeightReader, "read", recording_read)
+    open_jax_backend(deepseek, **{FSDP: 2, EXPERT: 2, TENSOR: 2})
     assert shapes == {(4, 2, 8, 32)}
 
 
@@ -152,11 +154,11 @@ def test_a_device_is_read_only_its_shard(deepseek, monkeypatch):
 )
 def test_a_setting_that_cannot_be_honoured_is_refused(model_folder, config, message):
     with pytest.raises(UserError, match=message):
-        opened(model_folder, **config)
+        open_jax_backend(model_folder, **config)
 
 
 def test_an_export_leaves_no_copy_on_the_host(model_folder):
-    backend = opened(model_folder, **{FSDP: 2})
+    backend = open_jax_backend(model_folder, **{FSDP: 2})
     backend.create("a", ModelSpec(256))
     tracemalloc.start()
     try:
@@ -172,7 +174,7 @@ def test_the_experts_must_divide(deepseek):
     with pytest.raises(
         UserError, match="expert_parallel_size is 3, but it must divide the model's 8 experts"
     ):
-        opened(deepseek, **{EXPERT: 3})
+        open_jax_backend(deepseek, **{EXPERT: 3})
 
 
 def test_values_that_ask_for_nothing_are_taken_and_skyrls_name_limits_the_sampler():

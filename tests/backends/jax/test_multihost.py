@@ -26,9 +26,9 @@ from tests.server import sdk
 from tests.serving import TINSMITH, serve
 from tinsmith.backends.jax.model_runner import ModelRunner
 from tinsmith.backends.jax.multihost import broadcast, startup
-from tinsmith.backends.jax.multihost.serialization import Wire
+from tinsmith.backends.jax.multihost.serialization import CallSerializer
 from tinsmith.core.training import AdamParams
-from tinsmith.packing.static_shapes import Chunk
+from tinsmith.packing.static_shapes import HeadChunk
 
 SMALL = {
     "max_batch_sequences": 4,
@@ -89,13 +89,13 @@ def start(service, model):
     return trainer
 
 
-def finish(trainer, passed):
+def finish(trainer, pending):
     sampler = trainer.save_weights_and_get_sampling_client().result()
-    drawn = sdk.sample(sampler, count=2, seed=3, stop=[])
+    sampled = sdk.sample(sampler, count=2, seed=3, stop=[])
     sdk.train(trainer)  # while it samples
-    sequences = drawn.result().sequences
+    sequences = sampled.result().sequences
     numbers = (
-        passed.result().loss_fn_outputs[0]["logprobs"].to_numpy(),
+        pending.result().loss_fn_outputs[0]["logprobs"].to_numpy(),
         *(each.logprobs for each in sequences),
     )
     return [list(each.tokens) for each in sequences], np.concatenate(
@@ -135,13 +135,13 @@ def test_two_hosts_do_as_one_does_and_lose_nothing_with_a_worker(model_folder, t
             trainer = start(service := server.connect(), server.model)
             assert listening(server.process, other) == {"127.0.0.1"}
             other.kill()
-            passed = trainer.forward_backward([sdk.datum()], "cross_entropy")
+            pending = trainer.forward_backward([sdk.datum()], "cross_entropy")
             assert server.process.wait(60) == 1
             assert re.search("started again: process 0 has lost", log := server.log.read_text()), (
                 log
             )
         with worker(port) as other, serve(*same) as server:
-            tokens, numbers = finish(trainer, passed)
+            tokens, numbers = finish(trainer, pending)
             service.close("success").result()
             server.process.terminate()
             assert (server.process.wait(60), other.wait(60)) == (0, 0), server.log.read_text()
@@ -150,7 +150,8 @@ def test_two_hosts_do_as_one_does_and_lose_nothing_with_a_worker(model_folder, t
 
 
 def test_a_worker_that_cannot_read_the_model_stops_both(model_folder, tmp_path):
-    port, folder = free_port(), shutil.copytree(model_folder, tmp_path / "model")
+    port = free_port()
+    folder = shutil.copytree(model_folder, tmp_path / "model")
     elsewhere = after(
         "from tinsmith.backends.jax.multihost import roles\nload = roles._load\n"
         "roles._load = lambda link, name, *others: load(link, name + '-absent', *others)"
@@ -163,66 +164,71 @@ def test_a_worker_that_cannot_read_the_model_stops_both(model_folder, tmp_path):
 
 
 def test_files_that_differ_only_far_from_their_ends_are_told_apart(tmp_path):
-    machine = SimpleNamespace(
-        info=SimpleNamespace(name=str(tmp_path)), plan=SimpleNamespace(model=None, dtype=None)
+    runner = SimpleNamespace(
+        info=SimpleNamespace(name=str(tmp_path)), static=SimpleNamespace(config=None, dtype=None)
     )
 
     def fingerprint(middle):
         (tmp_path / "model.safetensors").write_bytes(bytes(2**21) + middle * 2**16 + bytes(2**21))
-        return startup._fingerprint(machine)
+        return startup._fingerprint(runner)
 
     assert fingerprint(b"a") == fingerprint(b"a") != fingerprint(b"b")
 
 
-def test_arguments_cross_the_wire_unchanged():
-    wire, array = Wire(ModelRunner), np.arange(6, dtype=np.int32).reshape(2, 3).T
+def test_arguments_are_encoded_and_decoded_unchanged():
+    serializer = CallSerializer(ModelRunner)
+    array = np.arange(6, dtype=np.int32).reshape(2, 3).T
     sent = (
-        "turn",
-        [(Chunk(array, array[:0], array[0]), {"a": np.float32(0.1)})],
+        "backward_head",
+        [(HeadChunk(array, array[:0], array[0]), {"a": np.float32(0.1)})],
         AdamParams(eps=float("inf")),
         None,
     )
-    assert repr(wire.read(*wire.write(sent))) == repr(sent)
+    assert repr(serializer.decode(*serializer.encode(sent))) == repr(sent)
 
 
-def test_the_wire_builds_no_type_that_the_machine_does_not_take():
-    wire = Wire(ModelRunner)
+def test_decoding_builds_no_type_that_the_runner_does_not_take():
+    serializer = CallSerializer(ModelRunner)
     with pytest.raises(TypeError, match="cannot be sent"):
-        wire.write({1})
+        serializer.encode({1})
     with pytest.raises(KeyError):
-        wire.read(b'["record", "pathlib.Path", "a"]', b"")
+        serializer.decode(b'["record", "pathlib.Path", "a"]', b"")
     with pytest.raises(ValueError, match="OBJECT"):
-        wire.read(b'["array", "object", [1], 0]', bytes(8))
+        serializer.decode(b'["array", "object", [1], 0]', bytes(8))
 
 
-class Ended(BaseException):
+class Aborted(BaseException):
     pass
 
 
-class LinkOfThreads:
-    count = 2
+class FakeConnection:
+    num_processes = 2
 
     def __init__(self, index, store):
-        self.index, self.put, self._store = index, store.__setitem__, store
+        self.process_id = index
+        self.put = store.__setitem__
+        self._store = store
 
     def get(self, key, seconds=None):
         until(lambda: key in self._store)
         return self._store[key]
 
-    def forget(self, folder):
+    def delete_folder(self, folder):
         for key in [key for key in list(self._store) if key.startswith(f"{folder}/")]:
             del self._store[key]
 
-    def vital(self):
+    def abort_on_error(self):
         return contextlib.nullcontext()
 
-    def fail(self, error):
-        raise Ended
+    def abort_with(self, error):
+        raise Aborted
 
 
-class Recorder:
+class FakeRunner:
     def __init__(self, free, error=None):
-        self.calls, self.free_memory, self._error = [], lambda: free, error
+        self.calls = []
+        self.free_memory = lambda: free
+        self._error = error
 
     def wait(self, key):
         self.calls.append(key)
@@ -234,29 +240,30 @@ class Recorder:
 
 
 @contextlib.contextmanager
-def relayed(first, second):
+def leader_and_follower(first, second):
     store = {}
 
     def follow():
-        with contextlib.suppress(Ended):
-            broadcast.Follower(LinkOfThreads(1, store), second).follow()
+        with contextlib.suppress(Aborted):
+            broadcast.Follower(FakeConnection(1, store), second).follow()
 
     (thread := threading.Thread(target=follow, daemon=True)).start()
-    yield (leader := broadcast.Leader(LinkOfThreads(0, store), first)), store
+    yield (leader := broadcast.Leader(FakeConnection(0, store), first)), store
     leader.stop(failed=False)
     thread.join()
 
 
 def test_calls_from_any_thread_are_repeated_in_one_order_and_then_forgotten():
-    first, second = Recorder(9), Recorder(7)
-    with relayed(first, second) as (leader, store), ThreadPoolExecutor(4) as pool:
+    first = FakeRunner(9)
+    second = FakeRunner(7)
+    with leader_and_follower(first, second) as (leader, store), ThreadPoolExecutor(4) as pool:
         list(
             pool.map(
                 lambda number: (leader.wait if number % 3 else leader.drop)(str(number)),
                 range(1000),
             )
         )
-        assert len(store) <= broadcast._ROUND_CALLS + 1
+        assert len(store) <= broadcast._MAX_ROUND_CALLS + 1
         assert leader.free_memory() == 7
     assert (first.calls, len(set(first.calls))) == (second.calls, 1000)
 
@@ -265,19 +272,19 @@ def test_calls_from_any_thread_are_repeated_in_one_order_and_then_forgotten():
     ("errors", "outcome"),
     [
         ((MemoryError("8 GB"), MemoryError("8 GB")), MemoryError),
-        ((MemoryError("8 GB"), MemoryError("2 GB")), Ended),
+        ((MemoryError("8 GB"), MemoryError("2 GB")), Aborted),
         ((KeyError("a fault of ours"), KeyError("a fault of ours")), KeyError),
-        ((KeyError("the same words"), IndexError("'the same words'")), Ended),
-        ((ValueError("UNKNOWN: Gloo was reset"), ValueError("UNKNOWN: Gloo was reset")), Ended),
-        ((JaxRuntimeError("halted"), JaxRuntimeError("halted")), Ended),
+        ((KeyError("the same words"), IndexError("'the same words'")), Aborted),
+        ((ValueError("UNKNOWN: Gloo was reset"), ValueError("UNKNOWN: Gloo was reset")), Aborted),
+        ((JaxRuntimeError("halted"), JaxRuntimeError("halted")), Aborted),
     ],
 )
 def test_only_an_error_that_all_share_and_that_leaves_the_devices_sound_reaches_the_caller(
     errors, outcome
 ):
-    first, second = (Recorder(0, error) for error in errors)
-    with relayed(first, second) as (leader, _):
+    first, second = (FakeRunner(0, error) for error in errors)
+    with leader_and_follower(first, second) as (leader, _):
         with pytest.raises(outcome):
             leader.wait("large")
         leader.wait("small")
-    assert second.calls == (["large"] if outcome is Ended else ["large", "small"])
+    assert second.calls == (["large"] if outcome is Aborted else ["large", "small"])

@@ -55,13 +55,13 @@ def test_a_server_samples_what_the_sdk_has_trained_with_the_trainers_logprobs(
             .sequences
         )
         assert greedy.tokens == sdk.EXAMPLE_TOKENS[2:]
-        for drawn in (
+        for sampled in (
             sdk.sample(sampler, count=3, temperature=2, top_k=50, seed=0).result().sequences
         ):
-            trained = sdk.trainer_logprobs(trainer, sdk.EXAMPLE_TOKENS + drawn.tokens)[
+            trained = sdk.trainer_logprobs(trainer, sdk.EXAMPLE_TOKENS + sampled.tokens)[
                 len(sdk.EXAMPLE_TOKENS) - 1 :
             ]
-            np.testing.assert_allclose(drawn.logprobs, trained, rtol=0, atol=1e-4)
+            np.testing.assert_allclose(sampled.logprobs, trained, rtol=0, atol=1e-4)
         np.testing.assert_allclose(
             sdk.sampler_logprobs(sampler), sdk.trainer_logprobs(trainer), rtol=0, atol=1e-4
         )

@@ -15,13 +15,13 @@ needs.modules("jax", "flax", "optax")
 
 import jax
 
-from tests.backends.jax.helpers import compilations, opened, sequences
+from tests.backends.jax.helpers import compilations, open_jax_backend, sequences
 from tests.backends.torch.torch_helpers import CROSS_ENTROPY, assert_same_tensors
 from tests.conformance.backend import STEP, assert_same_pass, assert_same_state, train
 from tests.conformance.models import Models
 from tinsmith.backends.jax.model_runner import ModelRunner
 from tinsmith.backends.jax.training import forward_backward, micro_batch
-from tinsmith.backends.jax.training.tree_attention import Tiles
+from tinsmith.backends.jax.training.tree_attention import TreeMask
 from tinsmith.core.errors import MemoryBudgetError, UserError
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec, ModelState
@@ -35,7 +35,7 @@ def models(model_folder):
 @pytest.fixture
 def open_with(model_folder):
     """In the shapes of the conformance suite, whose programs these tests then share."""
-    return lambda **config: opened(
+    return lambda **config: open_jax_backend(
         model_folder, **{"micro_batch_tokens": 64, "loss_chunk_size": 16} | config
     )
 
@@ -56,7 +56,8 @@ def centred(ops, p, inputs, config):
 
 
 def test_new_lengths_counts_losses_and_settings_compile_nothing(open_with, models):
-    backend, weights = open_with(), models.weights()
+    backend = open_with()
+    weights = models.weights()
     backend.restore("a", ModelState(weights))
     with compilations() as compiled:
         jax.jit(lambda: 0)()
@@ -79,7 +80,8 @@ def test_new_lengths_counts_losses_and_settings_compile_nothing(open_with, model
 
 
 def test_adamw_keeps_its_digits_with_a_beta_near_one(open_with, models):
-    backend, params = open_with(), AdamParams(1e-2, 0.9, 0.99999, 1e-8, 0.1)
+    backend = open_with()
+    params = AdamParams(1e-2, 0.9, 0.99999, 1e-8, 0.1)
     backend.restore("a", ModelState(models.weights()))
     for seed in range(3):
         train(backend, sequences(seed, 40))
@@ -92,9 +94,10 @@ def test_adamw_keeps_its_digits_with_a_beta_near_one(open_with, models):
 def test_an_adapter_on_chosen_layers_goes_back_no_further_than_those(
     open_with, models, monkeypatch
 ):
-    layers, backward = [], ModelRunner.backward
+    layers = []
+    backward = ModelRunner.backward_layer
     monkeypatch.setattr(
-        ModelRunner, "backward", lambda *each: (layers.append(each[-1]), backward(*each))
+        ModelRunner, "backward_layer", lambda *each: (layers.append(each[-1]), backward(*each))
     )
     weights = models.weights(modules=("model.layers.1.mlp.down_proj",))
     assert_same_pass(open_with(), models.single, weights, sequences(0, 40))
@@ -104,9 +107,12 @@ def test_an_adapter_on_chosen_layers_goes_back_no_further_than_those(
 def test_the_head_goes_back_over_only_the_positions_that_have_a_gradient(
     open_with, models, monkeypatch
 ):
-    counts, turn = [], ModelRunner.turn
+    counts = []
+    backward_head = ModelRunner.backward_head
     monkeypatch.setattr(
-        ModelRunner, "turn", lambda *each: (counts.append(len(each[-1])), turn(*each))
+        ModelRunner,
+        "backward_head",
+        lambda *each: (counts.append(len(each[-1])), backward_head(*each)),
     )
     data = sequences(0, 64, 64)
     data[0].inputs["weights"][:48] = data[1].inputs["weights"][:] = 0
@@ -115,9 +121,14 @@ def test_the_head_goes_back_over_only_the_positions_that_have_a_gradient(
 
 
 def test_one_wide_datum_does_not_widen_every_row_of_the_head(open_with, models, monkeypatch):
-    chunks, score = [], ModelRunner.score
-    monkeypatch.setattr(ModelRunner, "score", lambda *each: chunks.extend(each[-1]) or score(*each))
-    monkeypatch.setattr(forward_backward, "_CHUNK_TARGETS", 128)  # less than one position of it has
+    chunks = []
+    score = ModelRunner.forward_head
+    monkeypatch.setattr(
+        ModelRunner, "forward_head", lambda *each: chunks.extend(each[-1]) or score(*each)
+    )
+    monkeypatch.setattr(
+        forward_backward, "_MAX_CHUNK_TARGETS", 128
+    )  # less than one position of it has
     inputs = {
         "target_tokens": np.arange(600).reshape(2, 300) % 300,
         "weights": np.full((2, 300), 0.01, "f"),
@@ -132,9 +143,11 @@ def test_one_wide_datum_does_not_widen_every_row_of_the_head(open_with, models, 
 
 
 def test_recomputing_holds_less_and_changes_nothing(open_with, models):
-    held, gradients = [], []
+    saved_bytes = []
+    gradients = []
     for setting in (False, True):
-        backend, peaks = open_with(gradient_checkpointing=setting), []
+        backend = open_with(gradient_checkpointing=setting)
+        peaks = []
         backend.restore("a", ModelState(models.weights()))
         before = sum(each.nbytes for each in jax.live_arrays())
 
@@ -146,48 +159,52 @@ def test_recomputing_holds_less_and_changes_nothing(open_with, models):
                 "a", sequences(0, 64), CROSS_ENTROPY, backward=True, pause=pause
             )
         )
-        held.append(peaks[2] - peaks[0])
+        saved_bytes.append(peaks[2] - peaks[0])
         gradients.append(backend.snapshot("a", copy=True).gradient)
     assert len(peaks) == 4
     # At most each product's result and attention's, for two layers: so no weights and no scores.
-    assert 0 < 5 * held[1] < held[0] < 2 * 64 * 4 * (448 + 7 * 4 + 3 * 64)
+    assert 0 < 5 * saved_bytes[1] < saved_bytes[0] < 2 * 64 * 4 * (448 + 7 * 4 + 3 * 64)
     assert_same_tensors(*gradients, 0)
 
 
 def test_a_layers_memory_grows_only_in_step_with_a_long_pack(open_with):
-    model = open_with()._machine._model
+    model = open_with()._runner._model
 
     def bytes_for(tokens):
         def shaped(dtype, *shape):
             return jax.ShapeDtypeStruct(shape, dtype)
 
         def both_ways(arguments):
-            y, tape = micro_batch._forward(model.plan, False, arguments)
-            return tape.pull(arguments, y)
+            y, vjp = micro_batch.forward_with_vjp(model.static, False, arguments)
+            return vjp.apply(arguments, y)
 
-        tiles = Tiles(
+        mask = TreeMask(
             shaped("i", tokens), shaped("i", tokens // 64, tokens // 64), shaped("i", tokens // 64)
         )
-        arguments = model.base[0], {}, shaped("f", tokens, 64), shaped("f", tokens, 2, 8), tiles
+        arguments = micro_batch.LayerInputs(
+            model.params[0], {}, shaped("f", tokens, 64), shaped("f", tokens, 2, 8), mask
+        )
         return jax.jit(both_ways).lower(arguments).compile().memory_analysis().temp_size_in_bytes
 
     # one head's scores would be 512 hidden states a token
     assert bytes_for(2**15) < 2**15 * 64 * 4 * 40
 
 
-def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(
+def test_a_request_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(
     open_with, models, monkeypatch
 ):
-    backend, refused, backward = open_with(), [], micro_batch.Sweep.backward
+    backend = open_with()
+    refused = []
+    backward = micro_batch.JaxMicroBatch.backward_layer
 
-    def cramped(self, *arguments):
+    def out_of_memory(self, *arguments):
         """It fails after the head's gradient has been added."""
         if len(self._tokens) > 32:
             refused.append(True)
             jax.numpy.zeros(2**50, "int8").block_until_ready()
         backward(self, *arguments)
 
-    monkeypatch.setattr(micro_batch.Sweep, "backward", cramped)
+    monkeypatch.setattr(micro_batch.JaxMicroBatch, "backward_layer", out_of_memory)
     assert_same_pass(backend, models.single, models.weights(), data := sequences(0, 30, 30, 30))
     assert refused
     with pytest.raises(UserError, match="datum 3: the server ran out of memory on its 40 tokens"):
@@ -196,10 +213,10 @@ def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(
         backend.snapshot("a", copy=False).gradient, models.single.snapshot("a", copy=False).gradient
     )
     backend.remove("a")
-    assert not backend._machine._held
+    assert not backend._runner._objects
 
 
-def test_memory_that_tenants_will_need_is_not_promised_twice(open_with, monkeypatch):
+def test_memory_that_models_will_need_is_not_promised_twice(open_with, monkeypatch):
     backend = open_with()
     monkeypatch.setattr(ModelRunner, "free_memory", lambda _: 2 * backend.footprint(ModelSpec()))
     backend.create("a", ModelSpec())

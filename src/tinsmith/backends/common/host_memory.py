@@ -1,4 +1,4 @@
-"""Looks after the machine's own memory, which is the device's when that is the CPU."""
+"""Measures and tunes the host's memory, which is also the device's when the device is the CPU."""
 
 import ctypes
 import gc
@@ -11,34 +11,48 @@ import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
 
+# The options of `mallopt`, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
+
 
 def keep_freed_memory() -> None:
-    """Stops glibc from handing each pass's activations back to the system, only to fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
-        for option, value in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
-            ctypes.CDLL(None).mallopt(option, value)
+    """Stops glibc from returning freed activations to the system, only to fault them in again."""
+    if _has_glibc():
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(_M_TOP_PAD, 2**26)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 
 def return_freed_memory() -> None:
-    """For when a model is closed. Cycles hold its weights, and the next model's thread would not reuse what is kept."""
+    """Returns a closed model's memory to the system.
+
+    Reference cycles keep its weights alive, and the next model's thread would not reuse the memory
+    that glibc keeps.
+    """
     gc.collect()
-    if platform.libc_ver()[0] == "glibc":
+    if _has_glibc():
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_host_memory() -> int:
     """Returns the most bytes that this process has had resident."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
 
 
 def free_host_memory() -> int:
-    free: int = psutil.virtual_memory().available
-    try:  # a container's limit does not show in the machine's figures
+    """Returns the bytes that this process could still allocate, within its container's limit."""
+    available: int = psutil.virtual_memory().available
+    try:
         limit = int((_CGROUP / "memory.max").read_text())
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return min(free, limit - int(usage["anon"]))
-    except (OSError, ValueError, KeyError):
-        return free
+        return min(available, limit - int(usage["anon"]))
+    except (OSError, ValueError, KeyError):  # there is no cgroup, or it has no limit
+        return available
+
+
+def _has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"

@@ -1,4 +1,4 @@
-"""Compares a saved matrix with the base model's own, allowing for any smaller type that either has been through."""
+"""Compares a saved matrix with the base model's, allowing for rounding to a 16-bit dtype."""
 
 from collections.abc import Callable
 
@@ -6,28 +6,37 @@ import numpy as np
 
 from tinsmith.core.training import Array
 
-_ROWS = 1024  # at a time, because a head can take gigabytes
-_STEPS = {
+_CHUNK_ROWS = 1024  # compared at once, because an output head can take gigabytes
+
+# The gap between neighbouring values of each dtype: near 1, and near 0.
+_SPACING = {
     "float32": (2**-23, 2**-149),
     "bfloat16": (2**-7, 2**-133),
     "float16": (2**-10, 2**-24),
-}  # near 1, and 0
+}
 
 
-def equal_up_to_rounding(own: Callable[[slice], Array], dtype: str, saved: Array) -> bool:
-    """`own` gives rows in fp32, from a matrix of this `dtype`."""
-    parts = (slice(start, start + _ROWS) for start in range(0, len(saved), _ROWS))
-    return all(_same(own(rows), dtype, saved[rows]) for rows in parts)
+def equal_up_to_rounding(read_rows: Callable[[slice], Array], dtype: str, saved: Array) -> bool:
+    """Returns whether `saved` equals a matrix, within the coarsest dtype that either has been in.
+
+    `read_rows` returns some of that matrix's rows in fp32, and `dtype` is the one it is kept in.
+    """
+    for start in range(0, len(saved), _CHUNK_ROWS):
+        rows = slice(start, start + _CHUNK_ROWS)
+        dtypes = [dtype, *_dtypes_that_hold(saved[rows])]
+        rtol, atol = np.max([_SPACING[name] for name in dtypes if name in _SPACING], 0)
+        if not np.allclose(saved[rows], read_rows(rows), rtol=rtol, atol=atol):
+            return False
+    return True
 
 
-def _same(own: Array, dtype: str, saved: Array) -> bool:
-    """`saved` is fp32 by now, but its values show what it has been."""
+def _dtypes_that_hold(values: Array) -> list[str]:
+    """Returns the 16-bit dtypes that hold these fp32 values exactly, and may have rounded them."""
+    dtypes = []
+    low_bits = values.view(np.uint32) << 16
+    if not low_bits.any():
+        dtypes.append("bfloat16")
     with np.errstate(over="ignore"):
-        fits = {
-            "bfloat16": not (saved.view(np.uint32) << 16).any(),
-            "float16": (saved.astype("e") == saved).all(),
-        }
-    relative, near_zero = np.max(
-        [steps for name, steps in _STEPS.items() if name == dtype or fits.get(name)], 0
-    )
-    return bool(np.allclose(saved, own, rtol=relative, atol=near_zero))
+        if (values.astype(np.float16) == values).all():
+            dtypes.append("float16")
+    return dtypes

@@ -1,4 +1,4 @@
-"""The base model's tokenizer, behind the `Tokenizer` protocol."""
+"""The base model's Hugging Face tokenizer, behind the `Tokenizer` protocol."""
 
 import copy
 import functools
@@ -17,27 +17,32 @@ from tinsmith.core.protocols import AddedToken, Encoder, Tokenizer
 
 logger = logging.getLogger(__name__)
 
-# The two ways in which vocabularies spell a byte: SentencePiece's, and GPT-2's alphabet.
-_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
+# The two ways in which vocabularies write a byte: SentencePiece's, and GPT-2's alphabet.
+_SENTENCEPIECE_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_GPT2_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class HuggingFaceTokenizer:
+    """A `Tokenizer` that wraps one from `transformers`. Threads can share it."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._id_limit = max(tokenizer.get_vocab().values()) + 1
-        framing = (tokenizer.bos_token_id, tokenizer.eos_token_id)
+        bos_and_eos = (tokenizer.bos_token_id, tokenizer.eos_token_id)
         self.added_tokens = {
             token: AddedToken(
-                each.content, each.special, token in framing, each.lstrip or each.rstrip
+                added.content, added.special, token in bos_and_eos, added.lstrip or added.rstrip
             )
-            for token, each in tokenizer.added_tokens_decoder.items()
+            for token, added in tokenizer.added_tokens_decoder.items()
         }
-        # Variables of these names would be taken as arguments, and one of them replaces the template.
-        self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
-        # The first call clears any saved truncation and padding. Later ones change nothing, so threads can share it.
-        self._anchor = self.encode("a")
-        self._spelling = functools.cache(self._spell)
+        # A template variable with one of these names would be taken as an argument of
+        # `apply_chat_template`, and one of those replaces the template.
+        parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved_variables = {"messages", *parameters}
+        # The first `encode` clears any saved truncation and padding. Later calls change nothing,
+        # which is what makes the tokenizer safe to share.
+        self._anchor_tokens = self.encode("a")
+        self._cached_token_bytes = functools.cache(self._compute_token_bytes)
 
     @property
     def chat_template(self) -> str:
@@ -63,23 +68,22 @@ class HuggingFaceTokenizer:
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
     ) -> str:
+        """Applies the chat template. Raises `UserError` if there is none, or if it fails."""
         if not self.chat_template:
             raise UserError(f"{self._tokenizer.name_or_path} has no chat template")
-        apply, variables = self._tokenizer.apply_chat_template, variables or {}
-        reserved = variables.keys() & self._reserved
+        variables = variables or {}
+        reserved = variables.keys() & self._reserved_variables
         if reserved:
             raise UserError(f"the chat template's variable {min(reserved)!r} cannot be set")
         try:
-            text = apply(
+            text = self._tokenizer.apply_chat_template(
                 list(messages),
                 tools=list(tools) or None,
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
                 **variables,
             )
-        except (
-            Exception
-        ) as error:  # a template is a program, and can fail in any way on what it does not expect
+        except Exception as error:  # a template is a program, and can fail in any way
             raise UserError(f"the chat template failed on these messages: {error}") from error
         return str(text)
 
@@ -106,66 +110,72 @@ class HuggingFaceTokenizer:
         return dict(self._tokenizer.get_vocab())
 
     def token_bytes(self, token: int) -> bytes:
-        return self._spelling(token) if 0 <= token < self._id_limit else b""
+        return self._cached_token_bytes(token) if 0 <= token < self._id_limit else b""
 
     def is_added_token(self, token: int) -> bool:
         return token in self.added_tokens
 
-    def _spell(self, token: int) -> bytes:
-        # Decoded after another token, because some tokenizers drop the space at the start of a text.
-        text = self.decode([*self._anchor, token], special=True).removeprefix(
-            self.decode(self._anchor, special=True)
-        )
-        if "\N{REPLACEMENT CHARACTER}" in text:
+    def _compute_token_bytes(self, token: int) -> bytes:
+        # The token is decoded after another, because some tokenizers drop a text's leading space.
+        anchor_text = self.decode(self._anchor_tokens, special=True)
+        text = self.decode([*self._anchor_tokens, token], special=True).removeprefix(anchor_text)
+        if "\N{REPLACEMENT CHARACTER}" in text:  # the token holds only part of a character
             piece = self._tokenizer.convert_ids_to_tokens(token)
-            if match := _BYTE_PIECE.fullmatch(piece):
-                return bytes.fromhex(match[1])
-            if all(letter in _BYTE_OF_LETTER for letter in piece):
-                return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+            byte_match = _SENTENCEPIECE_BYTE.fullmatch(piece)
+            if byte_match:
+                return bytes.fromhex(byte_match[1])
+            if all(character in _GPT2_BYTE_OF_CHARACTER for character in piece):
+                return bytes(_GPT2_BYTE_OF_CHARACTER[character] for character in piece)
         return text.encode()
 
 
 class _RenamedEncoder:
-    """Shares a tokenizer's vocabulary and steps, but has added tokens of its own.
+    """An encoder in which some added tokens have new spellings, so their old ones are plain text.
 
-    `split_special_tokens` would not do: it splits all special tokens or none, and no other added token.
+    It shares the tokenizer's vocabulary, normalizer and pre-tokenizer. `split_special_tokens` would
+    not do: that splits all special tokens or none, and no other added token.
     """
 
     def __init__(self, tokenizer: Any, names: Mapping[int, str]) -> None:
         original = tokenizer.backend_tokenizer
-        self._core = tokenizers.Tokenizer(original.model)
-        self._core.normalizer = original.normalizer
-        self._core.pre_tokenizer = original.pre_tokenizer
-        added = original.get_added_tokens_decoder()
+        self._encoder = tokenizers.Tokenizer(original.model)
+        self._encoder.normalizer = original.normalizer
+        self._encoder.pre_tokenizer = original.pre_tokenizer
+        added_tokens = original.get_added_tokens_decoder()
         for token, name in names.items():
-            old = added[token]
-            added[token] = tokenizers.AddedToken(
+            old = added_tokens[token]
+            added_tokens[token] = tokenizers.AddedToken(
                 name, lstrip=old.lstrip, rstrip=old.rstrip, normalized=False
             )
-        self._core.add_tokens(list(added.values()))
+        self._encoder.add_tokens(list(added_tokens.values()))
 
-        # Where the vocabulary itself has a renamed token, plain text could still make it. Its characters stand in.
-        self._originals: dict[int, list[int]] = {}
+        # For an id that this encoder produces, the original tokenizer's ids, where they differ.
+        self._original_ids: dict[int, list[int]] = {}
+        # Plain text could still produce a renamed token that is in the vocabulary itself. The
+        # tokens of its characters then stand in for it.
         for token in names.keys() - {tokenizer.unk_token_id}:
             piece = original.model.id_to_token(token)
             if piece is not None:
-                self._originals[token] = [
-                    each.id for letter in piece for each in original.model.tokenize(letter)
+                self._original_ids[token] = [
+                    part.id for character in piece for part in original.model.tokenize(character)
                 ]
-        new_ids = {
-            each.content: token for token, each in self._core.get_added_tokens_decoder().items()
-        }
-        self._originals |= {new_ids[each.content]: [token] for token, each in added.items()}
+        new_added_tokens = self._encoder.get_added_tokens_decoder()
+        new_ids = {added.content: token for token, added in new_added_tokens.items()}
+        for token, added in added_tokens.items():
+            self._original_ids[new_ids[added.content]] = [token]
 
     def encode(self, text: str) -> list[int]:
-        ids = self._core.encode(text, add_special_tokens=False).ids
-        return [token for each in ids for token in self._originals.get(each, [each])]
+        new_ids = self._encoder.encode(text, add_special_tokens=False).ids
+        return [token for new_id in new_ids for token in self._original_ids.get(new_id, [new_id])]
 
 
 def load_tokenizer(name: str, chat_template: str | None = None) -> Tokenizer | None:
-    """None if the model comes without one. Tinker clients send token ids, so they need it only for stop strings."""
+    """Loads a model's tokenizer, or warns and returns None if it has no usable one.
+
+    Tinker clients send token ids, so they need a tokenizer only for stop strings.
+    """
     try:
-        # Where mistral_common is installed, its wrapper would be chosen, which has no Jinja template.
+        # Where mistral_common is installed, its wrapper would be chosen, which has no template.
         tokenizer = AutoTokenizer.from_pretrained(
             name, trust_remote_code=False, mistral_format=False
         )

@@ -15,7 +15,7 @@ from tinsmith.backends.ray.shard_reader import TensorSlice
 from tinsmith.backends.torch.device import zeros_like
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING
 from tinsmith.backends.torch.training.memory import DeviceMemory
-from tinsmith.backends.torch.training.train_states import TorchTrainStates
+from tinsmith.backends.torch.training.train_state import TorchTrainStates
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import ModelSpec
 from tinsmith.formats.parameter_layout import ParameterLayout, Shard, shard_slice

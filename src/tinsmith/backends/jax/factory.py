@@ -1,4 +1,4 @@
-"""Opens `--backend jax`, and its workers."""
+"""Opens `--backend jax` and its workers. JAX itself is imported only once it is needed."""
 
 import contextlib
 import functools
@@ -23,6 +23,7 @@ def describe_model(options: ModelOptions) -> BaseModelInfo:
 
 @contextlib.contextmanager
 def open_backend(options: ModelOptions) -> Iterator[LoadedBackend]:
+    """Loads the model, on this host alone or as process 0 of several."""
     settings = JaxSettings.from_mapping(options.backend_config)
     _check_installed()
     from tinsmith.backends.jax.backend import JaxBackend
@@ -33,28 +34,26 @@ def open_backend(options: ModelOptions) -> Iterator[LoadedBackend]:
         if options.spans_hosts:
             from tinsmith.backends.jax.multihost import startup
 
-            machine = stack.enter_context(startup.lead(options, settings))
+            runner = stack.enter_context(startup.open_leader(options, settings))
         else:
-            machine = ModelRunner(options.base_model, options.device, options.dtype, settings)
-        grid = machine.plan.grid
-        if grid.platform == "gpu" and options.inference_config.get("colocate"):
-            raise UserError(
-                "colocate is not offered with --backend jax, "
-                "which cannot give a GPU's memory back to vLLM"
-            )
-        gpus = (
-            [device.local_hardware_id for device in grid.mesh.local_devices]
-            if grid.platform == "gpu"
-            else [None]
-        )
-        sampler = functools.partial(JaxSampler, machine, settings)
+            runner = ModelRunner(options.base_model, options.device, options.dtype, settings)
+        mesh = runner.static.mesh
+        gpus = [None]
+        if mesh.platform == "gpu":
+            if options.inference_config.get("colocate"):
+                raise UserError(
+                    "colocate is not offered with --backend jax, "
+                    "which cannot give a GPU's memory back to vLLM"
+                )
+            gpus = [device.local_hardware_id for device in mesh.local_devices]
+        sampler = functools.partial(JaxSampler, runner, settings)
         yield LoadedBackend(
-            JaxBackend(machine, settings), sampler, list(map(DevicePlacement.local, gpus))
+            JaxBackend(runner, settings), sampler, list(map(DevicePlacement.local, gpus))
         )
 
 
 def work(address: str, count: int, index: int) -> None:
-    """Runs `tinsmith worker`, until process 0 stops."""
+    """Runs `tinsmith worker` as process `index` of `count`, until process 0 stops."""
     JaxSettings.from_mapping(
         {"coordinator_address": address, "num_processes": count}
     )  # checks them
@@ -65,11 +64,11 @@ def work(address: str, count: int, index: int) -> None:
     _check_installed()
     from tinsmith.backends.jax.multihost import startup
 
-    startup.work(address, count, index)
+    startup.run_follower(address, count, index)
 
 
 def _check_installed() -> None:
-    if not all(map(importlib.util.find_spec, ("jax", "flax", "optax"))):
+    if not all(importlib.util.find_spec(module) for module in ("jax", "flax", "optax")):
         raise UserError(
             "--backend jax needs pip install '.[jax]', or '.[gpu]' or '.[tpu]' for those devices"
         )

@@ -1,5 +1,6 @@
 """The one object that touches the devices."""
 
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,155 +10,186 @@ import jax
 from tinsmith.backends.common.host_memory import keep_freed_memory
 from tinsmith.backends.jax import devices
 from tinsmith.backends.jax.inference import lora_slots
-from tinsmith.backends.jax.inference.batching import Call
-from tinsmith.backends.jax.inference.kv_cache import Cache, Rows
-from tinsmith.backends.jax.inference.sampling import Dice
-from tinsmith.backends.jax.mesh import Grid
-from tinsmith.backends.jax.model.base_model import Model
+from tinsmith.backends.jax.inference.batching import StepBatch
+from tinsmith.backends.jax.inference.kv_cache import BatchRows, JaxKVCache, SampledRows
+from tinsmith.backends.jax.inference.sampling import SamplingInputs
+from tinsmith.backends.jax.mesh import JaxMesh
+from tinsmith.backends.jax.model.base_model import JaxBaseModel, Params
 from tinsmith.backends.jax.model.config import read_config
-from tinsmith.backends.jax.model.scope import Blueprint
+from tinsmith.backends.jax.model.scope import StaticConfig
 from tinsmith.backends.jax.settings import JaxSettings
 from tinsmith.backends.jax.training import optimizer
-from tinsmith.backends.jax.training.micro_batch import Sweep
-from tinsmith.backends.jax.training.sharded_jit import in_fp32, zeros_like
-from tinsmith.core.sampling import ScoredTokens
+from tinsmith.backends.jax.training.micro_batch import JaxMicroBatch
+from tinsmith.backends.jax.training.sharded_jit import copy_to_fp32, zeros_like
 from tinsmith.core.training import AdamParams, Array
 from tinsmith.core.weights import canonical_name
 from tinsmith.inference.prompt_logprobs import LogprobQuery, LogprobResult
-from tinsmith.packing.static_shapes import Chunk, Feed
+from tinsmith.packing.static_shapes import HeadChunk, PaddedPacks
 
 logger = logging.getLogger(__name__)
 
+_key_numbers = itertools.count()
+
+
+def new_key(kind: str) -> str:
+    """Returns a key for the `ModelRunner` that has never been used."""
+    return f"{kind}/{next(_key_numbers)}"
+
 
 class ModelRunner:
-    """Its methods take and return host values, and what stays on the devices goes by a key that the caller chooses.
+    """Holds everything that is on the devices, and runs the programs.
 
-    It decides nothing, so the same calls in the same order do the same in every process of a mesh. Its attributes only
-    describe the model.
+    Its methods take and return host values. What stays on the devices (`Params`, a KV cache or a
+    micro-batch) is referred to by a string key that the caller chooses. It makes no decisions, so
+    the same calls in the same order have the same effect in every process of a mesh. Its public
+    attributes only describe the model.
     """
 
     def __init__(self, name: str, device: str, dtype: str, settings: JaxSettings) -> None:
-        devices.configure()
-        found = devices.choose_devices(device)
-        dtype = devices.choose_dtype(dtype, found[0])
-        self.info, architecture = read_config(canonical_name(name))
-        grid = Grid.of(found, settings, architecture)
+        devices.configure_jax()
+        available_devices = devices.choose_devices(device)
+        dtype = devices.choose_dtype(dtype, available_devices[0])
+        self.info, config = read_config(canonical_name(name))
+        mesh = JaxMesh.create(available_devices, settings, config)
         logger.info(
             "Loading %s on %d of %d %s devices in %s",
             name,
-            grid.mesh.size,
-            len(found),
-            grid.platform,
+            mesh.size,
+            len(available_devices),
+            mesh.platform,
             dtype,
         )
-        self.plan = Blueprint(architecture, grid, dtype)
-        self._model = Model(self.info.name, self.plan)
-        self._held: dict[str, Any] = {}
+        self.static = StaticConfig(config, mesh, dtype)
+        self._model = JaxBaseModel(self.info.name, self.static)
+        self._objects: dict[str, Any] = {}  # by key
         self.metadata = self._model.metadata
-        if grid.platform == "cpu":
+        if mesh.on_cpu:
             keep_freed_memory()
 
     def free_memory(self) -> int:
-        """The bytes that each device has to spare."""
-        return devices.free_memory(self.plan.grid.mesh.local_devices)
+        """Returns the bytes that each device could allocate now."""
+        return devices.free_memory(self.static.mesh.local_devices)
 
-    def place(self, key: str, arrays: Mapping[str, Array], *, trained: bool) -> None:
-        """Adds to the `Tree` under `key`, which may be new. See `Model.place`."""
-        self._model.place(self._held.setdefault(key, self._model.empty()), arrays, trained=trained)
+    def elements_per_device(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
+        return self._model.elements_per_device(shapes)
+
+    def upload(self, key: str, arrays: Mapping[str, Array], *, for_training: bool) -> None:
+        """Adds tensors to the `Params` under `key`, which is created if need be."""
+        params = self._objects.setdefault(key, self._model.empty_params())
+        self._model.upload(params, arrays, for_training=for_training)
 
     def drop(self, *keys: str) -> None:
-        """Frees what is under those that exist."""
+        """Frees the objects under these keys. A key that has none is ignored."""
         for key in keys:
-            self._held.pop(key, None)
+            self._objects.pop(key, None)
 
-    def entries_on_a_device(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
-        return self._model.entries_on_a_device(shapes)
+    # Sampling: see `JaxKVCache` and `lora_slots`. `weights` is the key of `Params` or of LoRA
+    # slots.
 
-    # Sampling. See `Cache` and `bank`. `weights` is the key of a `Tree`, which may be a bank.
+    def create_kv_cache(self, key: str, capacity: int, max_step_rows: int) -> None:
+        self._objects[key] = JaxKVCache(self._model, capacity, max_step_rows)
 
-    def open_cache(self, key: str, capacity: int, step_rows: int) -> None:
-        self._held[key] = Cache(self._model, capacity, step_rows)
+    def run_batch(
+        self, cache: str, weights: str, rows: BatchRows, tokens: Array, batch: StepBatch
+    ) -> None:
+        self._kv_cache(cache).run_batch(self._objects[weights], rows, tokens, batch)
 
-    def run_rows(self, cache: str, weights: str, rows: Rows, tokens: Array, call: Call) -> None:
-        self._cache(cache).run(self._held[weights], rows, tokens, call)
+    def sample(
+        self, cache: str, weights: str, rows: BatchRows, inputs: SamplingInputs, top_logprobs: int
+    ) -> SampledRows:
+        return self._kv_cache(cache).sample(self._objects[weights], rows, inputs, top_logprobs)
 
-    def draw(
-        self, cache: str, weights: str, rows: Rows, dice: Dice, top_k: int
-    ) -> tuple[Array, Array, ScoredTokens | None]:
-        return self._cache(cache).draw(self._held[weights], rows, dice, top_k)
+    def prompt_logprobs(
+        self, cache: str, weights: str, rows: BatchRows, query: LogprobQuery
+    ) -> LogprobResult:
+        return self._kv_cache(cache).prompt_logprobs(self._objects[weights], rows, query)
 
-    def answer(self, cache: str, weights: str, rows: Rows, query: LogprobQuery) -> LogprobResult:
-        return self._cache(cache).answer(self._held[weights], rows, query)
+    def create_lora_slots(self, key: str, total_rank: int) -> None:
+        self._objects[key] = lora_slots.create(self._model, total_rank)
 
-    def open_bank(self, key: str, rank: int) -> None:
-        self._held[key] = lora_slots.empty_bank(self._model, rank)
+    def load_lora_slot(self, key: str, adapter: str, start: int, rank: int) -> None:
+        lora_slots.load(self._objects[key], self._objects[adapter], start, rank)
 
-    def seat(self, key: str, adapter: str, start: int, rank: int) -> None:
-        lora_slots.seat(self._held[key], self._held[adapter], start, rank)
+    # A train state's buffers, which are `Params`. Each call returns once its result exists.
 
-    def _cache(self, key: str) -> Cache:
-        cache: Cache = self._held[key]
-        return cache
+    def download(self, key: str, *, copy: bool) -> dict[str, Array]:
+        """Returns tensors in their device shapes.
 
-    # A tenant's state. Each key is a `Tree`'s, and a call returns when its result exists.
+        Without `copy`, they last until the next update.
+        """
+        arrays = {}
+        for name, tensor in self._model.named_tensors(self._objects[key]):
+            array = self.static.mesh.to_host_uncached(tensor)
+            arrays[name] = array.copy() if copy else array
+        return arrays
 
-    def fetch(self, key: str, *, copy: bool) -> dict[str, Array]:
-        """As the devices hold them. Unless they are copies, they last until the tree next changes."""
-        arrays = (
-            (name, self.plan.grid.fetch_lasting(each))
-            for name, each in self._model.named(self._held[key])
-        )
-        return {name: array.copy() if copy else array for name, array in arrays}
-
-    def copy_base(self, key: str) -> None:
-        self._hold(key, [in_fp32(tensors) for tensors in self._model.trainable()])
+    def copy_base_weights(self, key: str) -> None:
+        """Stores an fp32 copy of the weights that full fine-tuning trains."""
+        self._store(key, [copy_to_fp32(tensors) for tensors in self._model.trainable_params()])
 
     def zeros(self, key: str, *, like: str) -> None:
-        self._hold(key, [zeros_like(tensors) for tensors in self._held[like]])
+        self._store(key, [zeros_like(tensors) for tensors in self._objects[like]])
 
-    def merge(self, key: str, *, into: str) -> None:
-        """Adds one tree to another, which need not exist, and is left as it was by a failure. `key` is used up."""
-        tree = self._held.pop(key)
-        self._hold(into, optimizer.added(tree, self._held[into]) if into in self._held else tree)
+    def accumulate(self, key: str, *, into: str) -> None:
+        """Adds one buffer to another, which need not exist yet, and frees the first.
+
+        A failure leaves `into` as it was.
+        """
+        params = self._objects.pop(key)
+        if into in self._objects:
+            params = optimizer.add_in_place(params, self._objects[into])
+        self._store(into, params)
 
     def norm(self, key: str) -> float:
-        return optimizer.norm_of(self.plan.grid, self._held[key])
+        return optimizer.global_norm(self.static.mesh, self._objects[key])
 
     def adamw(
-        self, keys: Sequence[str], gradient: str, params: AdamParams, steps: int, scale: float
+        self, keys: Sequence[str], gradient: str, params: AdamParams, steps: int, grad_scale: float
     ) -> None:
-        trees = [self._held[key] for key in keys]
-        optimizer.adamw(self.plan.grid, trees, self._held[gradient], params, steps, scale)
-        jax.block_until_ready(trees)
+        """Takes an AdamW step. `keys` are those of the weights and of the two moments."""
+        buffers = [self._objects[key] for key in keys]
+        optimizer.adamw(
+            self.static.mesh, buffers, self._objects[gradient], params, steps, grad_scale
+        )
+        jax.block_until_ready(buffers)
 
     def wait(self, key: str) -> None:
-        """Raises whatever went wrong in making the tree."""
-        jax.block_until_ready(self._held[key])
+        """Waits for a buffer, and raises whatever went wrong in computing it."""
+        jax.block_until_ready(self._objects[key])
 
-    # A micro-batch. See `Sweep`.
+    # A training micro-batch: see `JaxMicroBatch`.
 
-    def begin(self, sweep: str, weights: str, feed: Feed) -> None:
-        self._held[sweep] = Sweep(self._model, self._held[weights], feed)
+    def begin_micro_batch(self, key: str, weights: str, packs: PaddedPacks) -> None:
+        self._objects[key] = JaxMicroBatch(self._model, self._objects[weights], packs)
 
-    def forward(self, sweep: str, layer: int, *, returns: bool, recompute: bool) -> None:
-        self._sweep(sweep).forward(layer, returns=returns, recompute=recompute)
+    def forward_layer(self, key: str, layer: int, *, needs_backward: bool, recompute: bool) -> None:
+        self._micro_batch(key).forward_layer(
+            layer, needs_backward=needs_backward, recompute=recompute
+        )
 
-    def score(
-        self, sweep: str, names: tuple[str, ...], chunks: Sequence[Chunk]
+    def forward_head(
+        self, key: str, names: tuple[str, ...], chunks: Sequence[HeadChunk]
     ) -> list[dict[str, Array]]:
-        return self._sweep(sweep).score(names, chunks)
+        return self._micro_batch(key).forward_head(names, chunks)
 
-    def turn(
-        self, sweep: str, gradient: str, chunks: Sequence[tuple[Chunk, Mapping[str, Array]]]
+    def backward_head(
+        self, key: str, gradient: str, chunks: Sequence[tuple[HeadChunk, Mapping[str, Array]]]
     ) -> None:
-        self._sweep(sweep).turn(self._held[gradient], chunks)
+        self._micro_batch(key).backward_head(self._objects[gradient], chunks)
 
-    def backward(self, sweep: str, gradient: str, layer: int) -> None:
-        self._sweep(sweep).backward(self._held[gradient], layer)
+    def backward_layer(self, key: str, gradient: str, layer: int) -> None:
+        self._micro_batch(key).backward_layer(self._objects[gradient], layer)
 
-    def _sweep(self, key: str) -> Sweep:
-        sweep: Sweep = self._held[key]
-        return sweep
+    def backward_embedding(self, key: str, gradient: str) -> None:
+        self._micro_batch(key).backward_embedding(self._objects[gradient])
 
-    def _hold(self, key: str, tree: Any) -> None:
-        self._held[key] = jax.block_until_ready(tree)
+    def _kv_cache(self, key: str) -> JaxKVCache:
+        cache: JaxKVCache = self._objects[key]
+        return cache
+
+    def _micro_batch(self, key: str) -> JaxMicroBatch:
+        micro_batch: JaxMicroBatch = self._objects[key]
+        return micro_batch
+
+    def _store(self, key: str, params: Params) -> None:
+        self._objects[key] = jax.block_until_ready(params)

@@ -27,7 +27,7 @@ from tinsmith.backends.torch.model import TorchModel
 from tinsmith.backends.torch.self_check.kernels import KernelChecks, ModelShapes
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING
 from tinsmith.backends.torch.training.memory import ActivationSizes, DeviceMemory, PackSizes
-from tinsmith.backends.torch.training.train_states import TorchTrainStates
+from tinsmith.backends.torch.training.train_state import TorchTrainStates
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
 from tinsmith.formats.parameter_layout import ParameterLayout, Shard

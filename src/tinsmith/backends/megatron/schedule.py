@@ -94,4 +94,4 @@ class PipelineRunner:
         if any(grad.any() for grad in loss.grads):
             loss.backward()
         self.accumulator.add(pack.members, *loss.report.read())
-        self.accumulator.computed += pack.tokens.size
+        self.accumulator.computed_tokens += pack.tokens.size

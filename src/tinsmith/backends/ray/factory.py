@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from tinsmith.backends.common.pretrained import read_model_info, translate_load_errors
+from tinsmith.backends.common.stored_tensors import list_tensors
 from tinsmith.backends.ray.actors import launch_on_ray
 from tinsmith.backends.ray.backend import RayBackend
 from tinsmith.backends.ray.launcher import Launcher
 from tinsmith.backends.ray.rank import Rank, RankInfo
 from tinsmith.backends.ray.recovery import WorkerSupervisor
-from tinsmith.backends.ray.shard_reader import check_files
 from tinsmith.backends.ray.worker import WorkerConfig
 from tinsmith.backends.torch.device import choose_dtype
 from tinsmith.backends.torch.inference.lazy_sampler import LazySampler
@@ -43,7 +43,7 @@ def open_workers(
     name = describe_for_workers(options).name
     if os.path.isdir(name):
         with translate_load_errors(name):
-            check_files(name)
+            list_tensors(name)
     # The workers' own log lines arrive only when they have loaded the model.
     logger.info("Starting %d worker(s) for %s", world_size, name)
     config = WorkerConfig(make_rank, name, os.getcwd())

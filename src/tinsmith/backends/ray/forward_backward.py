@@ -103,7 +103,7 @@ class RequestAttempt:
             assert result is not None
             sums = {name: value for name, value in result.metrics.items() if name.endswith(":sum")}
             accumulator.add(indices, _outputs_by_datum(result), sums)
-            accumulator.computed += result.computed_tokens
+            accumulator.computed_tokens += result.computed_tokens
         return accumulator
 
     def _start(self, pause: Pause | None) -> list[MicroBatchReply]:

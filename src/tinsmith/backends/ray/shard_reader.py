@@ -1,14 +1,17 @@
-"""Reads pieces of a model's tensors from its safetensors files, under the names that `transformers` gives them."""
+"""Reads a rank's shards of a `transformers` model from its safetensors files.
+
+The files may name and arrange tensors differently from the model, with one tensor for each expert
+for example. This module applies the conversions of `from_pretrained`, but to slices. It is the one
+place in the distributed backends that uses the internals of `transformers`' loader.
+"""
 
 import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -20,46 +23,53 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from tinsmith.backends.common.pretrained import weight_files
+from tinsmith.backends.common.stored_tensors import (
+    StoredTensor,
+    check_shape,
+    list_tensors,
+    missing_tensor_error,
+)
 
 
 @dataclass(frozen=True)
 class TensorSlice:
-    """A part of a tensor. It has a slice for every axis."""
+    """A rectangular part of a tensor of `full_shape`. `index` has a slice for every axis."""
 
-    whole: tuple[int, ...]
+    full_shape: tuple[int, ...]
     index: tuple[slice, ...]
 
     @classmethod
-    def around(cls, shape: tuple[int, ...]) -> "TensorSlice":
+    def full(cls, shape: tuple[int, ...]) -> "TensorSlice":
+        """Returns the slice that covers the whole of a tensor."""
         return cls(tuple(shape), tuple(slice(0, size) for size in shape))
 
-    def within(self, axis: int, part: slice) -> "TensorSlice":
-        """`part` counts from the start of this box."""
+    def narrow(self, axis: int, part: slice) -> "TensorSlice":
+        """Returns a part of this slice along one axis. `part` counts from this slice's start."""
         start = self.index[axis].start
         narrowed = slice(start + part.start, start + part.stop)
-        return TensorSlice(self.whole, (*self.index[:axis], narrowed, *self.index[axis + 1 :]))
+        return TensorSlice(self.full_shape, (*self.index[:axis], narrowed, *self.index[axis + 1 :]))
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(part.stop - part.start for part in self.index)
 
 
-class _Stored(NamedTuple):
-    file: str
-    key: str
-    shape: tuple[int, ...]
+class _Source(NamedTuple):
+    """A stored tensor that goes into one of the model's tensors."""
+
+    tensor: StoredTensor
     pattern: str | None  # of the converter that takes it, if one does
 
-    def read(self, box: TensorSlice | None = None) -> Tensor:
-        # Opened each time and copied, because the pages that were read count as ours while the file stays mapped.
-        with safe_open(self.file, "pt") as file:
-            tensor: Tensor = file.get_slice(self.key)[... if box is None else box.index]
-        return tensor.clone()
+    def read(self, index: tuple[slice, ...] | None = None) -> Tensor:
+        values: Tensor = self.tensor.read("pt", index)
+        return values
 
 
 class ShardReader:
-    """Raises `ValueError` or `OSError` for files that do not fit the model."""
+    """Reads slices of a model's tensors by their names in its `state_dict`.
+
+    It raises `ValueError` or `OSError` for files that do not fit the model.
+    """
 
     def __init__(self, name: str, model: Any) -> None:
         self._model = model
@@ -67,123 +77,124 @@ class ShardReader:
         renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._converters = {
-            pattern: each for each in converters for pattern in each.source_patterns
+            pattern: converter for converter in converters for pattern in converter.source_patterns
         }
-        self._sources: defaultdict[str, list[_Stored]] = defaultdict(list)
-        known, prefix = model.state_dict(), model.base_model_prefix
-        for stored in sorted(
-            _contents(name), key=lambda each: dot_natural_key(each.key)
-        ):  # so experts are in order
-            target, pattern = rename_source_key(stored.key, renamings, converters, prefix, known)
-            if target not in known and stored.key in known:
-                target, pattern = stored.key, None
-            if target in known:
-                self._sources[target].append(stored._replace(pattern=pattern))
-        # As after `from_pretrained`. It tells what the files call each tensor.
+        self._sources: defaultdict[str, list[_Source]] = defaultdict(list)  # by the model's name
+        state_dict = model.state_dict()
+        prefix = model.base_model_prefix
+        stored_tensors = list_tensors(name)
+        for key in sorted(stored_tensors, key=dot_natural_key):  # so that experts are in order
+            target, pattern = rename_source_key(key, renamings, converters, prefix, state_dict)
+            if target in state_dict:
+                self._sources[target].append(_Source(stored_tensors[key], pattern))
+            elif key in state_dict:
+                self._sources[key].append(_Source(stored_tensors[key], None))
+        # `from_pretrained` sets this too. It records what the files call each tensor.
         model._weight_conversions = [each for each in transforms if each.was_used()]
 
-    def fill(self, places: Mapping[str, Tensor], boxes: Mapping[str, TensorSlice]) -> None:
-        """Copies each box into its place. Tied tensors have one place, under their first name."""
-        firsts, filled = dict[Tensor, str](), set[str]()
-        tensors = self._model.state_dict(keep_vars=True)
-        first_names = {name: firsts.setdefault(tensor, name) for name, tensor in tensors.items()}
-        for name, piece in self.pieces(boxes):
-            place = places[first := first_names[name]]
-            if first in filled and not place.equal(piece.to(place)):
+    def fill(self, destinations: Mapping[str, Tensor], slices: Mapping[str, TensorSlice]) -> None:
+        """Copies each tensor's slice into its destination.
+
+        `slices` has every name in the model's `state_dict`. Tied tensors have one destination,
+        under their first name.
+        """
+        first_name_of_tensor: dict[Tensor, str] = {}
+        first_names = {
+            name: first_name_of_tensor.setdefault(tensor, name)
+            for name, tensor in self._model.state_dict(keep_vars=True).items()
+        }
+        filled: set[str] = set()
+        for name, shard in self._read_shards(slices):
+            first_name = first_names[name]
+            destination = destinations[first_name]
+            if first_name in filled and not destination.equal(shard.to(destination)):
                 raise ValueError(
                     f"its config ties {name!r} to another tensor, "
                     "but its files give them different values"
                 )
-            place.copy_(piece)
-            filled.add(first)
-        if missing := set(first_names.values()) - filled:
-            raise ValueError(f"its files lack the tensor {min(missing)!r}")
+            destination.copy_(shard)
+            filled.add(first_name)
+        missing = set(first_names.values()) - filled
+        if missing:
+            raise missing_tensor_error(min(missing))
 
-    def pieces(self, boxes: Mapping[str, TensorSlice]) -> Iterator[tuple[str, Tensor]]:
-        """Those that the files have, one at a time. `boxes` has every name in the model's `state_dict`."""
+    def _read_shards(self, slices: Mapping[str, TensorSlice]) -> Iterator[tuple[str, Tensor]]:
+        """Yields the name and the slice of each tensor that the files have, one at a time."""
         for target, sources in self._sources.items():
-            box = boxes[target]
+            wanted = slices[target]
             if sources[0].pattern is None:
-                _check_shape(target, sources[0].shape, box)
-                yield target, sources[0].read(box) if all(box.shape) else torch.empty(box.shape)
-            elif stacks := self._stacks(sources, box):
-                ours = [stored for stack in stacks for stored in stack[box.index[0]]]
-                fused = (
-                    self._converted(target, ours)[target]
-                    if ours
-                    else torch.empty(0, *box.whole[1:])
-                )
-                _check_shape(target, (box.whole[0], *fused.shape[1:]), box)
-                yield target, fused[:, *box.index[1:]]
-            else:  # a conversion that may move any entry anywhere, so this one tensor is read whole
-                for name, tensor in self._converted(target, sources).items():
-                    _check_shape(name, tuple(tensor.shape), boxes[name])
-                    yield name, tensor[boxes[name].index]
+                check_shape(target, sources[0].tensor.shape, wanted.full_shape)
+                if all(wanted.shape):
+                    yield target, sources[0].read(wanted.index)
+                else:
+                    yield target, torch.empty(wanted.shape)
+                continue
+            expert_lists = self._expert_lists(sources, wanted)
+            if expert_lists:
+                yield target, self._read_experts(target, expert_lists, wanted)
+                continue
+            # Any other conversion may move any entry anywhere, so this one tensor is read whole.
+            for name, tensor in self._convert(target, sources).items():
+                check_shape(name, tuple(tensor.shape), slices[name].full_shape)
+                yield name, tensor[slices[name].index]
 
-    def _stacks(self, sources: list[_Stored], box: TensorSlice) -> list[list[_Stored]] | None:
-        """Each pattern's tensors, if they are stored by expert and the conversion keeps the experts apart."""
-        stacks: defaultdict[str | None, list[_Stored]] = defaultdict(list)
-        for stored in sources:
-            stacks[stored.pattern].append(stored)
-        converter = self._converter(sources)
-        first, *rest = converter.operations
-        stacked = (
-            isinstance(first, MergeModulelist)
-            and first.dim == 0
+    def _expert_lists(self, sources: list[_Source], wanted: TensorSlice) -> list[list[_Source]]:
+        """Returns each pattern's tensors in the order of the experts.
+
+        The result is empty unless the files have a tensor for each expert, and the conversion
+        stacks those without mixing them.
+        """
+        converter = self._converter_of(sources)
+        first_operation, *later_operations = converter.operations
+        stacks_experts = (
+            isinstance(first_operation, MergeModulelist)
+            and first_operation.dim == 0
             and len(converter.target_patterns) == 1
         )
-        apart = all(isinstance(operation, Concatenate) and operation.dim > 0 for operation in rest)
-        if not (stacked and apart):
-            return None
-        for pattern in (
-            converter.source_patterns if rest else list(stacks)
-        ):  # those that are joined must all be there
-            if (count := len(stacks[pattern])) != box.whole[0]:
+        keeps_experts_apart = all(
+            isinstance(operation, Concatenate) and operation.dim > 0
+            for operation in later_operations
+        )
+        if not (stacks_experts and keeps_experts_apart):
+            return []
+        by_pattern: defaultdict[str | None, list[_Source]] = defaultdict(list)
+        for source in sources:
+            by_pattern[source.pattern].append(source)
+        # Patterns that are concatenated must all be there. Otherwise they are alternatives.
+        required_patterns = converter.source_patterns if later_operations else list(by_pattern)
+        num_experts = wanted.full_shape[0]
+        for pattern in required_patterns:
+            if len(by_pattern[pattern]) != num_experts:
                 raise ValueError(
-                    f"its files have {count} tensors like {pattern!r} beside {sources[0].key!r}, "
-                    f"but its config has {box.whole[0]} experts"
+                    f"its files have {len(by_pattern[pattern])} tensors like {pattern!r} "
+                    f"beside {sources[0].tensor.key!r}, but its config has {num_experts} experts"
                 )
-        return list(stacks.values())
+        return list(by_pattern.values())
 
-    def _converted(self, target: str, sources: list[_Stored]) -> dict[str, Tensor]:
-        converter = copy.deepcopy(self._converter(sources))
-        for stored in sources:
-            converter.add_tensor(target, stored.key, stored.pattern, stored.read)
-        made = converter.convert(target, model=self._model, config=self._model.config)
+    def _read_experts(
+        self, target: str, expert_lists: list[list[_Source]], wanted: TensorSlice
+    ) -> Tensor:
+        """Reads and stacks only the experts in `wanted`, and then slices the other axes."""
+        num_experts, *expert_shape = wanted.full_shape
+        experts, *other_axes = wanted.index
+        sources = [source for expert_list in expert_lists for source in expert_list[experts]]
+        if sources:
+            stacked = self._convert(target, sources)[target]
+        else:
+            stacked = torch.empty(0, *expert_shape)
+        check_shape(target, (num_experts, *stacked.shape[1:]), wanted.full_shape)
+        return stacked[:, *other_axes]
+
+    def _convert(self, target: str, sources: list[_Source]) -> dict[str, Tensor]:
+        """Runs a `transformers` converter on whole stored tensors, and returns what it makes."""
+        converter = copy.deepcopy(self._converter_of(sources))
+        for source in sources:
+            converter.add_tensor(target, source.tensor.key, source.pattern, source.read)
+        converted = converter.convert(target, model=self._model, config=self._model.config)
         return {
-            name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()
+            name: tensor[0] if isinstance(tensor, list) else tensor
+            for name, tensor in converted.items()
         }
 
-    def _converter(self, sources: list[_Stored]) -> Any:
+    def _converter_of(self, sources: list[_Source]) -> Any:
         return self._converters[sources[0].pattern or ""]
-
-
-def _check_shape(name: str, found: tuple[int, ...], box: TensorSlice) -> None:
-    if found != box.whole:
-        raise ValueError(
-            f"its files give {name!r} the shape {found}, but its config makes that {box.whole}"
-        )
-
-
-def check_files(name: str) -> None:
-    """Raises unless each is there and whole. A model on the Hub is downloaded, once for each node."""
-    _contents(name)
-
-
-def _contents(name: str) -> list[_Stored]:
-    found: dict[
-        str, _Stored
-    ] = {}  # if two files have a tensor, the later one counts, as in `transformers`
-    for path in weight_files(name):
-        try:
-            with safe_open(path, "pt") as file:
-                keys = file.keys()
-                found |= {
-                    key: _Stored(path, key, tuple(file.get_slice(key).get_shape()), None)
-                    for key in keys
-                }
-        except SafetensorError as error:
-            raise ValueError(
-                f"its file {Path(path).name} is damaged ({error}). Copy or download it again"
-            ) from None
-    return list(found.values())

@@ -20,9 +20,9 @@ import transformers
 from torch.distributed.constants import default_pg_timeout
 
 from tinsmith.backends.common.pretrained import translate_load_errors
+from tinsmith.backends.common.stored_tensors import list_tensors
 from tinsmith.backends.ray.launcher import DistributedConfig, WorkerGroupError, WorkerMemoryError
 from tinsmith.backends.ray.rank import Rank, RankInfo, ReplicaRole
-from tinsmith.backends.ray.shard_reader import check_files
 from tinsmith.backends.ray.state_transfer import (
     ShardChunk,
     StateHeader,
@@ -105,7 +105,7 @@ class Worker:
         with contextlib.suppress(OSError):
             os.chdir(config.working_dir)
         with error_prefix(worker_name), translate_load_errors(config.base_model):
-            check_files(config.base_model)
+            list_tensors(config.base_model)
 
     def open_store_port(self, host: str) -> int:
         """Binds and returns a port for the `TCPStore`, whose own would be on every interface."""

@@ -11,7 +11,7 @@ from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.backends.torch.training.forward_backward import ForwardBackward
 from tinsmith.backends.torch.training.memory import DeviceMemory
 from tinsmith.backends.torch.training.micro_batches import MicroBatchRunner
-from tinsmith.backends.torch.training.train_states import TorchTrainStates
+from tinsmith.backends.torch.training.train_state import TorchTrainStates
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Pause

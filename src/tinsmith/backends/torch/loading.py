@@ -72,7 +72,7 @@ def load_pretrained(name: str, dtype: Any) -> PreTrainedModel:
     }
     with construction_lock, translate_load_errors(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        quant_method = check_quantisation(config, known=UNPACKED_AT_LOAD)
+        quant_method = check_quantisation(config, supported=UNPACKED_AT_LOAD)
         if quant_method:
             quant_config_class = getattr(transformers, UNPACKED_AT_LOAD[quant_method])
             options["quantization_config"] = quant_config_class(dequantize=True)

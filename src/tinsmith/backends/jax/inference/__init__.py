@@ -1,1 +1,5 @@
-"""The JAX sampler. `sampler.py` and `tenants.py` decide, on the host; the `Machine` runs the rest."""
+"""Sampling in JAX.
+
+`sampler.py`, `batching.py` and `device_adapters.py` plan on the host. The `ModelRunner` runs the
+other modules on the devices.
+"""

@@ -1,6 +1,5 @@
-"""Decides which versions of the weights are on the devices, and which of them sit in the bank."""
+"""Decides which versions of the weights are on the devices, and which are in the LoRA slots."""
 
-import itertools
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -10,133 +9,136 @@ import jax.numpy as jnp
 import numpy as np
 
 from tinsmith.backends.jax.devices import is_out_of_memory
-from tinsmith.backends.jax.inference.lora_slots import bank_shapes
-from tinsmith.backends.jax.model_runner import ModelRunner
+from tinsmith.backends.jax.inference import lora_slots
+from tinsmith.backends.jax.model_runner import ModelRunner, new_key
 from tinsmith.core.weights import Weights
 from tinsmith.formats.parameter_layout import VALUE_NAMES, ParameterLayout
 from tinsmith.inference.adapter_cache import AdapterCache
 
-_BANK_RANKS = 64, 256, 1024
-_BANK_SHARE = 0.1  # of the memory that is free at start-up
-_FINITE = 1e38  # in bf16 too
-
-_numbers = itertools.count()
-
-
-def new_key() -> str:
-    return f"sampler/{next(_numbers)}"
+_SLOT_RANKS = 64, 256, 1024  # the total ranks that the LoRA slots may have
+_SLOT_MEMORY_SHARE = 0.1  # of the memory that is free at start-up
+_MAX_FINITE = 1e38  # a smaller number is finite in bf16 too
 
 
 @dataclass(frozen=True, eq=False)
-class Placed:
-    """Weights that the machine holds under `key`."""
+class JaxAdapter:
+    """A version of the weights, which the runner holds under `key`."""
 
     key: str
-    rank: int
-    kind: frozenset[str] = (
-        frozenset()
-    )  # its LoRA factors. Weights of one kind and rank run the same programs.
-    mixes: bool = False  # whether it can sit in a bank
+    rank: int  # 0 for full weights and for the base model
+    # Adapters with the same rank and the same names of LoRA factors run the same programs.
+    factor_names: frozenset[str] = frozenset()
+    fits_lora_slots: bool = False
 
 
-class DeviceWeights(AdapterCache[Placed]):
-    def __init__(self, machine: ModelRunner) -> None:
-        super().__init__(machine.free_memory())
-        self._machine = machine
-        self._dead: deque[str] = (
-            deque()
-        )  # filled by any thread, but only the sampler's may call the machine
+class JaxAdapterCache(AdapterCache[JaxAdapter]):
+    """Uploads versions of the weights, and frees each once its `JaxAdapter` has been collected."""
 
-    def sweep(self) -> None:
-        while self._dead:
-            self._machine.drop(self._dead.popleft())
+    def __init__(self, runner: ModelRunner) -> None:
+        super().__init__(runner.free_memory())
+        self._runner = runner
+        # Any thread may add to it, but only the sampler's thread may call the runner.
+        self._dead_keys: deque[str] = deque()
+
+    def drop_dead_adapters(self) -> None:
+        while self._dead_keys:
+            self._runner.drop(self._dead_keys.popleft())
 
     def device_bytes(self, weights: Weights) -> int:
-        return _bytes_of(
-            self._machine, ParameterLayout(weights.spec, self._machine.metadata).shapes
+        return _bytes_per_device(
+            self._runner, ParameterLayout(weights.spec, self._runner.metadata).shapes
         )
 
-    def _copy_to_device(self, weights: Weights) -> Placed | None:
-        self.sweep()
-        layout, key = ParameterLayout(weights.spec, self._machine.metadata), new_key()
-        factors = frozenset(layout.shapes.keys() - VALUE_NAMES if weights.spec.is_lora else ())
-        # In a bank, one adapter's NaN would reach the rows of the others.
-        mixes = bool(factors) and not any(target.stack for target in layout.targets)
+    def _copy_to_device(self, weights: Weights) -> JaxAdapter | None:
+        self.drop_dead_adapters()
+        layout = ParameterLayout(weights.spec, self._runner.metadata)
+        key = new_key("adapter")
+        factor_names = frozenset(layout.shapes.keys() - VALUE_NAMES if weights.spec.is_lora else ())
+        adapts_experts = any(target.stack for target in layout.targets)
+        fits_lora_slots = bool(factor_names) and not adapts_experts
         try:
             for name, array in layout.validated(weights.tensors):
-                if name not in VALUE_NAMES:
-                    mixes = mixes and bool(np.abs(array).max() < _FINITE)
-                    self._machine.place(key, {name: array}, trained=False)
+                if name in VALUE_NAMES:
+                    continue
+                # In the slots, one adapter's NaN or infinity would reach the rows of the others.
+                fits_lora_slots = fits_lora_slots and bool(np.abs(array).max() < _MAX_FINITE)
+                self._runner.upload(key, {name: array}, for_training=False)
         except Exception as error:
-            self._machine.drop(key)
+            self._runner.drop(key)
             if not is_out_of_memory(error):
                 raise
             return None
-        placed = Placed(key, weights.spec.rank, factors, mixes)
-        weakref.finalize(placed, self._dead.append, key)
-        return placed
+        adapter = JaxAdapter(key, weights.spec.rank, factor_names, fits_lora_slots)
+        weakref.finalize(adapter, self._dead_keys.append, key)
+        return adapter
 
 
-class Bank:
-    """Adapters keep their seats from step to step, and give them up to others once they miss one."""
+class LoRASlotAllocator:
+    """Gives adapters ranges of ranks in the LoRA slots.
 
-    def __init__(self, machine: ModelRunner) -> None:
-        self._machine = machine
-        room, most = (
-            _BANK_SHARE * machine.free_memory(),
-            256 if machine.plan.grid.platform == "cpu" else 1024,
-        )
-        sizes = {
-            rank: _bytes_of(machine, bank_shapes(machine.metadata, rank)) for rank in _BANK_RANKS
-        }
-        self._ranks = [rank for rank, size in sizes.items() if rank <= most and size <= room]
-        self.key = new_key()
-        self.rank = 0
-        self._seats: dict[str, range] = {}
+    Each keeps its range until it misses a step.
+    """
 
-    def seat(self, adapters: Sequence[Placed]) -> dict[str, range]:
-        """By key, the ranks of as many of the adapters as fit."""
-        if not (
-            adapters := [each for each in adapters if each.rank <= max(self._ranks, default=0)]
-        ):
+    def __init__(self, runner: ModelRunner) -> None:
+        self.key = new_key("lora_slots")
+        self.total_rank = 0  # while the slots do not exist
+        self._runner = runner
+        self._ranges: dict[str, range] = {}  # by the adapter's key
+        max_bytes = _SLOT_MEMORY_SHARE * runner.free_memory()
+        max_rank = 256 if runner.static.mesh.on_cpu else 1024
+        self._allowed_ranks = []
+        for rank in _SLOT_RANKS:
+            shapes = lora_slots.factor_shapes(runner.metadata, rank)
+            if rank <= max_rank and _bytes_per_device(runner, shapes) <= max_bytes:
+                self._allowed_ranks.append(rank)
+
+    def assign(self, adapters: Sequence[JaxAdapter]) -> dict[str, range]:
+        """Loads as many of the adapters as fit, and returns their ranges of ranks by key."""
+        max_rank = max(self._allowed_ranks, default=0)
+        adapters = [adapter for adapter in adapters if adapter.rank <= max_rank]
+        if not adapters:
             return {}
-        needed = sum(adapter.rank for adapter in adapters)
-        rank = next((rank for rank in self._ranks if rank >= needed), self._ranks[-1])
+        needed_rank = sum(adapter.rank for adapter in adapters)
+        total_rank = next((rank for rank in self._allowed_ranks if rank >= needed_rank), max_rank)
         try:
-            if rank > self.rank:
+            if total_rank > self.total_rank:
                 self.close()
-                self._machine.open_bank(self.key, rank)
-                self.rank = rank
-            self._seats = {
-                each.key: self._seats[each.key] for each in adapters if each.key in self._seats
-            }
-            for adapter in adapters:
-                if adapter.key not in self._seats and (ranks := self._gap(adapter.rank)):
-                    self._machine.seat(self.key, adapter.key, ranks.start, adapter.rank)
-                    self._seats[adapter.key] = ranks
+                self._runner.create_lora_slots(self.key, total_rank)
+                self.total_rank = total_rank
+            self._load(adapters)
         except Exception as error:
             self.close()
             if not is_out_of_memory(error):
                 raise
-            self._ranks = [each for each in self._ranks if each < rank]
-        return self._seats
+            self._allowed_ranks = [rank for rank in self._allowed_ranks if rank < total_rank]
+        return self._ranges
 
     def close(self) -> None:
-        if self.rank:
-            self._machine.drop(self.key)
-        self.rank, self._seats = 0, {}
+        """Frees the slots. The next `assign` creates them again."""
+        if self.total_rank:
+            self._runner.drop(self.key)
+        self.total_rank = 0
+        self._ranges = {}
 
-    def _gap(self, rank: int) -> range | None:
-        taken = sorted(self._seats.values(), key=lambda seat: seat.start)
-        gaps = zip(
-            [0, *(seat.stop for seat in taken)],
-            [*(seat.start for seat in taken), self.rank],
-            strict=True,
-        )
-        return next(
-            (range(start, start + rank) for start, stop in gaps if stop - start >= rank), None
-        )
+    def _load(self, adapters: Sequence[JaxAdapter]) -> None:
+        keys = [adapter.key for adapter in adapters]
+        self._ranges = {key: self._ranges[key] for key in keys if key in self._ranges}
+        for adapter in adapters:
+            if adapter.key in self._ranges:
+                continue
+            ranks = self._first_free_range(adapter.rank)
+            if ranks:
+                self._runner.load_lora_slot(self.key, adapter.key, ranks.start, adapter.rank)
+                self._ranges[adapter.key] = ranks
+
+    def _first_free_range(self, rank: int) -> range | None:
+        start = 0
+        for used in sorted(self._ranges.values(), key=lambda ranks: ranks.start):
+            if start + rank <= used.start:
+                break
+            start = used.stop
+        return range(start, start + rank) if start + rank <= self.total_rank else None
 
 
-def _bytes_of(machine: ModelRunner, shapes: dict[str, tuple[int, ...]]) -> int:
-    return int(machine.entries_on_a_device(shapes) * jnp.dtype(machine.plan.dtype).itemsize)
+def _bytes_per_device(runner: ModelRunner, shapes: dict[str, tuple[int, ...]]) -> int:
+    return int(runner.elements_per_device(shapes) * jnp.dtype(runner.static.dtype).itemsize)

@@ -1,4 +1,4 @@
-"""The KV cache on the devices, and the sampler's calls of the model. Host values go in and come out."""
+"""The KV cache on the devices, and the sampler's calls of the model, which use host arrays."""
 
 import functools
 from collections.abc import Sequence
@@ -8,172 +8,214 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tinsmith.backends.jax.inference.batching import Call
-from tinsmith.backends.jax.inference.paged_attention import CachedAttention
-from tinsmith.backends.jax.inference.sampling import Dice, draw, draw_many, look_up
-from tinsmith.backends.jax.model.base_model import ENDS, Model, Tensors, Tree
-from tinsmith.backends.jax.model.decoder import Ends
-from tinsmith.backends.jax.model.scope import OWN_RANKS, Blueprint, Scope
+from tinsmith.backends.jax.inference import sampling
+from tinsmith.backends.jax.inference.batching import StepBatch
+from tinsmith.backends.jax.inference.paged_attention import JaxPagedAttention
+from tinsmith.backends.jax.inference.sampling import SamplingInputs
+from tinsmith.backends.jax.model.base_model import (
+    EMBEDDING_AND_HEADS,
+    JaxBaseModel,
+    Params,
+    Tensors,
+)
+from tinsmith.backends.jax.model.decoder import EmbeddingAndHeads
+from tinsmith.backends.jax.model.scope import RANK_RANGES, Scope, StaticConfig
 from tinsmith.core.limits import MAX_TOP_LOGPROBS
 from tinsmith.core.sampling import ScoredTokens
 from tinsmith.core.training import Array
+from tinsmith.inference.paged_batch import pad_rows
 from tinsmith.inference.prompt_logprobs import LogprobQuery, LogprobResult
 
-_COLUMNS = 32  # tokens that one program scores or draws in each row
-_MOST_COLUMNS = 1024  # with more, fetching whole rows is faster than a call for each `_COLUMNS`
+_COLUMNS = 32  # tokens that one program scores or samples in each row
+_MAX_GATHERED_COLUMNS = 1024  # with more, fetching whole rows beats a call for each `_COLUMNS`
 
-_draw, _draw_many, _look_up = jax.jit(draw), jax.jit(draw_many), jax.jit(look_up)
+_sample = jax.jit(sampling.sample)
+_sample_at_quantiles = jax.jit(sampling.sample_at_quantiles)
+_gather_logprobs = jax.jit(sampling.gather_logprobs)
 _top_k = jax.jit(jax.lax.top_k, static_argnums=1)
 
 
-class Rows(NamedTuple):
-    """Some of a step's rows, in one call."""
+class BatchRows(NamedTuple):
+    """The rows of a step that one call works on."""
 
-    places: Array  # which they are
-    size: int  # with padding
-    own_ranks: Array | None  # [rows, 2] as for `OWN_RANKS`, if the call is on a bank of adapters
-
-
-def token_bytes(plan: Blueprint) -> int:
-    """What a slot takes on each device."""
-    model = plan.model
-    (heads,) = plan.grid.sharding("heads").shard_shape((model.kv_heads,))
-    return int(
-        len(model.sparse)
-        * heads
-        * (model.key_size + model.value_size)
-        * jnp.dtype(plan.dtype).itemsize
-    )
+    indices: Array  # among the step's rows
+    padded_size: int
+    rank_ranges: Array | None  # [rows, 2] as for `RANK_RANGES`, if the call runs on LoRA slots
 
 
-class Cache:
-    """Also keeps the last layer's output for each row of a step. It is of no use after a `run` that failed."""
+class SampledRows(NamedTuple):
+    """What was sampled for each row of a call."""
 
-    def __init__(self, model: Model, capacity: int, step_rows: int) -> None:
-        self._model, self._grid, self._capacity = model, model.plan.grid, capacity
-        sizes = model.plan.model
+    tokens: Array
+    logprobs: Array
+    top: ScoredTokens | None
 
-        def zeros(size: int) -> jax.Array:
-            return jnp.zeros(
-                (sizes.kv_heads, capacity, size),
-                model.plan.dtype,
-                device=self._grid.sharding("heads"),
-            )
 
-        self._pools = [(zeros(sizes.key_size), zeros(sizes.value_size)) for _ in sizes.sparse]
-        self._outputs = jnp.zeros(
-            (step_rows, sizes.width), model.plan.dtype, device=self._grid.sharding()
+def bytes_per_slot(static: StaticConfig) -> int:
+    """Returns the bytes that one token's keys and values take on each device."""
+    config = static.config
+    (local_kv_heads,) = static.mesh.sharding("heads").shard_shape((config.num_kv_heads,))
+    elements = config.num_layers * local_kv_heads * (config.qk_head_dim + config.v_head_dim)
+    return int(elements * jnp.dtype(static.dtype).itemsize)
+
+
+class JaxKVCache:
+    """Every layer's keys and values, and the last layer's output for each row of the current step.
+
+    The cache is updated in place, so it is unusable after a `run_batch` that failed.
+    """
+
+    def __init__(self, model: JaxBaseModel, capacity: int, max_step_rows: int) -> None:
+        self._model = model
+        self._mesh = model.static.mesh
+        self._capacity = capacity
+        config = model.static.config
+        dtype = model.static.dtype
+
+        def zeros(head_dim: int) -> jax.Array:
+            shape = config.num_kv_heads, capacity, head_dim
+            return jnp.zeros(shape, dtype, device=self._mesh.sharding("heads"))
+
+        self._layer_caches = [
+            (zeros(config.qk_head_dim), zeros(config.v_head_dim)) for _ in range(config.num_layers)
+        ]
+        self._step_hidden = jnp.zeros(
+            (max_step_rows, config.hidden_size), dtype, device=self._mesh.sharding()
         )
 
-    def run(self, own: Tree, rows: Rows, tokens: Array, call: Call) -> None:
-        size, tiles = rows.size, call.shape.most_tiles(self._capacity)
-        attend = CachedAttention(
-            self._grid,
-            self._put(call.written, size, self._capacity),
-            self._put(call.bounds, len(call.bounds)),
-            self._put(call.slots, tiles),
-            self._put(call.seen_by, tiles),
+    def run_batch(self, weights: Params, rows: BatchRows, tokens: Array, batch: StepBatch) -> None:
+        """Runs the layers on a batch, and stores its keys, values and outputs."""
+        size = rows.padded_size
+        max_tiles = batch.shape.max_tiles(self._capacity)
+        attention_fn = JaxPagedAttention(
+            self._mesh,
+            self._to_device(batch.write_slots, size, fill=self._capacity),
+            self._to_device(batch.tile_bounds, len(batch.tile_bounds)),
+            self._to_device(batch.read_slots, max_tiles),
+            self._to_device(batch.row_masks, max_tiles),
         )
-        inputs = self._put(tokens.astype(np.int32), size), self._put(call.positions, size)
-        hidden, self._pools = self._model.hidden(
-            self._for_rows(own, rows), *inputs, attend, self._pools
+        hidden_states, self._layer_caches = self._model.forward(
+            self._with_rank_ranges(weights, rows),
+            self._to_device(tokens.astype(np.int32), size),
+            self._to_device(batch.positions, size),
+            attention_fn,
+            self._layer_caches,
         )
-        places = self._put(rows.places, size, len(self._outputs))
-        # Waiting makes a failure this call's, before anyone counts on the slots.
-        self._outputs = _keep(self._model.plan, self._outputs, places, hidden).block_until_ready()
+        indices = self._to_device(rows.indices, size, fill=len(self._step_hidden))
+        self._step_hidden = _store_rows(
+            self._model.static, self._step_hidden, indices, hidden_states
+        )
+        # Waiting makes any failure surface in this call, before the scheduler relies on the slots.
+        self._step_hidden.block_until_ready()
 
-    def draw(
-        self, own: Tree, rows: Rows, dice: Dice, top_k: int
-    ) -> tuple[Array, Array, ScoredTokens | None]:
-        """A token for each row, its log-probability, and the likeliest tokens."""
-        logprobs = self._logprobs(own, rows)
-        tokens, chosen = _draw(
-            logprobs,
-            Dice(
-                *(
-                    self._put(each, rows.size, idle)
-                    for each, idle in zip(dice, (1, 0, 1, 1), strict=True)
-                )
-            ),
+    def sample(
+        self, weights: Params, rows: BatchRows, inputs: SamplingInputs, top_logprobs: int
+    ) -> SampledRows:
+        """Samples the next token for rows that have run in this step."""
+        logprobs = self._logprobs(weights, rows)
+        size = rows.padded_size
+        on_device = SamplingInputs(
+            self._to_device(inputs.temperature, size, fill=1),
+            self._to_device(inputs.top_k, size),
+            self._to_device(inputs.top_p, size, fill=1),
+            self._to_device(inputs.noise, size, fill=1),
         )
-        return (
-            self._fetch(tokens, rows),
-            self._fetch(chosen, rows),
-            self._top(logprobs, rows, top_k),
+        tokens, token_logprobs = _sample(logprobs, on_device)
+        return SampledRows(
+            self._to_host(tokens, rows),
+            self._to_host(token_logprobs, rows),
+            self._top_logprobs(logprobs, rows, top_logprobs),
         )
 
-    def answer(self, own: Tree, rows: Rows, query: LogprobQuery) -> LogprobResult:
-        logprobs, draws = self._logprobs(own, rows), None
-        if count := query.points.shape[1]:
-            temperature = self._grid.put(np.full(rows.size, query.temperature, np.float32))
-            parts = self._by_columns(query.points.astype(np.float32), rows)
-            tokens, chosen = zip(
-                *(_draw_many(logprobs, points, temperature) for points in parts), strict=True
-            )
-            draws = ScoredTokens(
-                self._joined(tokens, rows, count), self._joined(chosen, rows, count)
-            )
+    def prompt_logprobs(
+        self, weights: Params, rows: BatchRows, query: LogprobQuery
+    ) -> LogprobResult:
+        """Answers a query about rows that have run in this step."""
+        logprobs = self._logprobs(weights, rows)
+        alternatives = self._sample_alternatives(logprobs, rows, query)
         return LogprobResult(
-            self._scores(logprobs, rows, query.tokens),
-            self._top(logprobs, rows, query.top_k),
-            draws,
+            self._token_logprobs(logprobs, rows, query.tokens),
+            self._top_logprobs(logprobs, rows, query.top_k),
+            alternatives,
         )
 
-    def _for_rows(self, own: Tree, rows: Rows) -> Tree:
-        if rows.own_ranks is None:
-            return own
-        ranks = {OWN_RANKS: self._put(rows.own_ranks, rows.size)}
-        return [tensors | ranks for tensors in own]
+    def _with_rank_ranges(self, weights: Params, rows: BatchRows) -> Params:
+        if rows.rank_ranges is None:
+            return weights
+        rank_ranges = {RANK_RANGES: self._to_device(rows.rank_ranges, rows.padded_size)}
+        return [tensors | rank_ranges for tensors in weights]
 
-    def _logprobs(self, own: Tree, rows: Rows) -> jax.Array:
-        tensors = self._model.tensors(self._for_rows(own, rows), ENDS)
-        logprobs: jax.Array = _head(
-            self._model.plan, tensors, self._outputs, self._put(rows.places, rows.size)
+    def _logprobs(self, weights: Params, rows: BatchRows) -> jax.Array:
+        weights = self._with_rank_ranges(weights, rows)
+        tensors = self._model.layer_tensors(weights, EMBEDDING_AND_HEADS)
+        indices = self._to_device(rows.indices, rows.padded_size)
+        logprobs: jax.Array = _head_logprobs(
+            self._model.static, tensors, self._step_hidden, indices
         )
         return logprobs
 
-    def _scores(self, logprobs: jax.Array, rows: Rows, tokens: Array) -> Array:
-        if tokens.shape[1] > _MOST_COLUMNS:
-            return np.take_along_axis(self._fetch(logprobs, rows), tokens, 1)
-        parts = [_look_up(logprobs, ids) for ids in self._by_columns(tokens.astype(np.int32), rows)]
-        return self._joined(parts, rows, tokens.shape[1])
+    def _token_logprobs(self, logprobs: jax.Array, rows: BatchRows, tokens: Array) -> Array:
+        num_columns = tokens.shape[1]
+        if num_columns > _MAX_GATHERED_COLUMNS:
+            return np.take_along_axis(self._to_host(logprobs, rows), tokens, 1)
+        token_parts = self._split_columns(tokens.astype(np.int32), rows)
+        parts = [_gather_logprobs(logprobs, part) for part in token_parts]
+        return self._join_columns(parts, rows, num_columns)
 
-    def _top(self, logprobs: jax.Array, rows: Rows, count: int) -> ScoredTokens | None:
+    def _top_logprobs(
+        self, logprobs: jax.Array, rows: BatchRows, count: int
+    ) -> ScoredTokens | None:
         if not count:
             return None
-        values, tokens = _top_k(
-            logprobs, min(_COLUMNS if count <= _COLUMNS else MAX_TOP_LOGPROBS, logprobs.shape[1])
-        )
+        compiled_count = _COLUMNS if count <= _COLUMNS else MAX_TOP_LOGPROBS
+        values, tokens = _top_k(logprobs, min(compiled_count, logprobs.shape[1]))
+        top_tokens = self._to_host(tokens, rows)[:, :count].astype(np.int64)
+        return ScoredTokens(top_tokens, self._to_host(values, rows)[:, :count])
+
+    def _sample_alternatives(
+        self, logprobs: jax.Array, rows: BatchRows, query: LogprobQuery
+    ) -> ScoredTokens | None:
+        count = query.quantiles.shape[1]
+        if not count:
+            return None
+        temperature = self._mesh.to_device(np.full(rows.padded_size, query.temperature, np.float32))
+        quantile_parts = self._split_columns(query.quantiles.astype(np.float32), rows)
+        parts = [_sample_at_quantiles(logprobs, part, temperature) for part in quantile_parts]
+        token_parts, logprob_parts = zip(*parts, strict=True)
         return ScoredTokens(
-            self._fetch(tokens, rows)[:, :count].astype(np.int64),
-            self._fetch(values, rows)[:, :count],
+            self._join_columns(token_parts, rows, count),
+            self._join_columns(logprob_parts, rows, count),
         )
 
-    def _put(self, array: Array, size: int, padding: int = 0) -> jax.Array:
-        padded = np.full((size, *array.shape[1:]), padding, array.dtype)
-        padded[: len(array)] = array
-        return self._grid.put(padded)
+    def _to_device(self, array: Array, size: int, *, fill: int = 0) -> jax.Array:
+        """Pads an array to `size` rows, and replicates it on the devices."""
+        return self._mesh.to_device(pad_rows(array, size, fill))
 
-    def _fetch(self, x: jax.Array, rows: Rows) -> Array:
-        return self._grid.fetch(x)[: len(rows.places)]
+    def _to_host(self, x: jax.Array, rows: BatchRows) -> Array:
+        return self._mesh.to_host(x)[: len(rows.indices)]
 
-    def _by_columns(self, array: Array, rows: Rows) -> list[jax.Array]:
+    def _split_columns(self, array: Array, rows: BatchRows) -> list[jax.Array]:
+        """Returns device arrays of `_COLUMNS` columns each, so that any width runs one program."""
         padded = np.pad(array, ((0, 0), (0, -array.shape[1] % _COLUMNS)))
-        return [
-            self._put(part, rows.size) for part in np.split(padded, padded.shape[1] // _COLUMNS, 1)
-        ]
+        parts = np.split(padded, padded.shape[1] // _COLUMNS, 1)
+        return [self._to_device(part, rows.padded_size) for part in parts]
 
-    def _joined(self, parts: Sequence[jax.Array], rows: Rows, columns: int) -> Array:
-        return np.concatenate([self._fetch(part, rows) for part in parts], 1)[:, :columns]
+    def _join_columns(self, parts: Sequence[jax.Array], rows: BatchRows, num_columns: int) -> Array:
+        return np.concatenate([self._to_host(part, rows) for part in parts], 1)[:, :num_columns]
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="outputs")
-def _keep(plan: Blueprint, outputs: jax.Array, places: jax.Array, hidden: jax.Array) -> jax.Array:
-    return plan.grid.cut(outputs.at[places].set(hidden, mode="drop"))
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="step_hidden")
+def _store_rows(
+    static: StaticConfig, step_hidden: jax.Array, indices: jax.Array, hidden_states: jax.Array
+) -> jax.Array:
+    return static.mesh.constrain(step_hidden.at[indices].set(hidden_states, mode="drop"))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _head(plan: Blueprint, tensors: Tensors, outputs: jax.Array, places: jax.Array) -> jax.Array:
-    """A draw looks along a whole row many times, so no row is left cut."""
-    logits = Ends(Scope(plan, tensors)).logits(outputs[places])
-    return jax.nn.log_softmax(plan.grid.cut(logits, plan.grid.rows(len(places))))
+def _head_logprobs(
+    static: StaticConfig, tensors: Tensors, step_hidden: jax.Array, indices: jax.Array
+) -> jax.Array:
+    logits = EmbeddingAndHeads(Scope(static, tensors)).logits(step_hidden[indices])
+    # Sampling reads along a whole row many times, so the vocabulary is not left sharded.
+    logits = static.mesh.constrain(logits, static.mesh.token_axis(len(indices)))
+    return jax.nn.log_softmax(logits)

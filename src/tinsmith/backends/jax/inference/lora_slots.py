@@ -1,58 +1,59 @@
-"""A bank: several adapters laid side by side as one of a high rank, so that their rows can share a call."""
+"""LoRA slots: several adapters laid side by side as one of high rank, so that they share batches.
+
+Each token then uses only its own adapter's range of ranks; see `RANK_RANGES`.
+"""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 
-from tinsmith.backends.jax.model.base_model import Model, Tensors, Tree, locate
+from tinsmith.backends.jax.model.base_model import JaxBaseModel, Params, Tensors, split_name
 from tinsmith.core.model_metadata import ModelMetadata
 
 
-def bank_shapes(metadata: ModelMetadata, rank: int) -> dict[str, tuple[int, ...]]:
-    """It has every layer but the experts, whose rows are already parted by expert."""
+def factor_shapes(metadata: ModelMetadata, total_rank: int) -> dict[str, tuple[int, ...]]:
+    """Returns the slots' shapes. They leave out the experts, whose rows are grouped by expert."""
     shapes: dict[str, tuple[int, ...]] = {}
-    for name, _, inputs, outputs, stack in metadata.targets:
-        if not stack:
-            shapes |= {
-                f"{name}.lora_A.weight": (rank, inputs),
-                f"{name}.lora_B.weight": (outputs, rank),
-            }
+    for target in metadata.targets:
+        if not target.stack:
+            shapes[f"{target.name}.lora_A.weight"] = total_rank, target.in_features
+            shapes[f"{target.name}.lora_B.weight"] = target.out_features, total_rank
     return shapes
 
 
-def empty_bank(model: Model, rank: int) -> Tree:
-    bank = model.empty()
-    for name, shape in bank_shapes(model.metadata, rank).items():
-        index, short = locate(name)
-        bank[index][short] = jnp.zeros(
-            shape, model.plan.dtype, device=model.plan.grid.sharding(*model.slots[name].axes)
-        )
-    return bank
+def create(model: JaxBaseModel, total_rank: int) -> Params:
+    """Returns slots that hold no adapter."""
+    slots = model.empty_params()
+    for name, shape in factor_shapes(model.metadata, total_rank).items():
+        sharding = model.static.mesh.sharding(*model.specs[name].axes)
+        layer, local_name = split_name(name)
+        slots[layer][local_name] = jnp.zeros(shape, model.static.dtype, device=sharding)
+    return slots
 
 
-def seat(bank: Tree, own: Tree, start: int, rank: int) -> None:
-    """Writes an adapter over the bank's ranks from `start` on. The bank is of no use if that fails."""
-    for index, tensors in enumerate(own):
-        shardings = tuple(sorted((name, factor.sharding) for name, factor in bank[index].items()))
-        bank[index] = _seat(shardings, rank, bank[index], tensors, start)
-    jax.block_until_ready(bank)
+def load(slots: Params, adapter: Params, start: int, rank: int) -> None:
+    """Writes an adapter over the ranks from `start` on. A failure leaves the slots unusable."""
+    for layer, factors in enumerate(adapter):
+        shardings = tuple(sorted((name, factor.sharding) for name, factor in slots[layer].items()))
+        slots[layer] = _load_layer(shardings, rank, slots[layer], factors, start)
+    jax.block_until_ready(slots)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="bank")
-def _seat(
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="slots")
+def _load_layer(
     shardings: tuple[tuple[str, jax.sharding.Sharding], ...],
     rank: int,
-    bank: Tensors,
-    own: Tensors,
+    slots: Tensors,
+    factors: Tensors,
     start: int,
 ) -> Tensors:
-    seated = {}
+    updated = {}
     for name, sharding in shardings:
-        axis = int(name.endswith("lora_B.weight"))
-        unadapted = jnp.zeros_like(jax.lax.slice_in_dim(bank[name], 0, rank, axis=axis))
-        factor = jax.lax.dynamic_update_slice_in_dim(
-            bank[name], own.get(name, unadapted), start, axis
-        )
-        seated[name] = jax.lax.with_sharding_constraint(factor, sharding)
-    return seated
+        rank_axis = 1 if name.endswith("lora_B.weight") else 0
+        # Zeros erase the previous adapter from a layer that this one does not adapt.
+        zeros = jnp.zeros_like(jax.lax.slice_in_dim(slots[name], 0, rank, axis=rank_axis))
+        factor = factors.get(name, zeros)
+        loaded = jax.lax.dynamic_update_slice_in_dim(slots[name], factor, start, rank_axis)
+        updated[name] = jax.lax.with_sharding_constraint(loaded, sharding)
+    return updated

@@ -1,28 +1,31 @@
-"""The built-in sampler on JAX: turns each of the scheduler's steps into a few fixed shapes for the `ModelRunner`."""
+"""The built-in sampler on JAX, which runs each of the scheduler's steps in a few fixed shapes."""
 
 import functools
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tinsmith.backends.common.sampler_limits import cache_capacity, step_limits
+from tinsmith.backends.common.memory_budget import cache_capacity, step_limits
 from tinsmith.backends.common.settings import BackendSettings
 from tinsmith.backends.jax.devices import is_out_of_memory
 from tinsmith.backends.jax.inference.batching import (
-    Call,
-    Shape,
-    Span,
-    narrow_shapes,
-    plan_calls,
+    BatchShape,
+    SequenceRows,
+    StepBatch,
+    decode_shapes,
+    plan_step_batches,
     shape_for,
 )
-from tinsmith.backends.jax.inference.device_adapters import Bank, DeviceWeights, Placed, new_key
-from tinsmith.backends.jax.inference.kv_cache import Rows, token_bytes
-from tinsmith.backends.jax.inference.sampling import Dice
-from tinsmith.backends.jax.model_runner import ModelRunner
+from tinsmith.backends.jax.inference.device_adapters import (
+    JaxAdapter,
+    JaxAdapterCache,
+    LoRASlotAllocator,
+)
+from tinsmith.backends.jax.inference.kv_cache import BatchRows, bytes_per_slot
+from tinsmith.backends.jax.inference.sampling import SamplingInputs
+from tinsmith.backends.jax.model_runner import ModelRunner, new_key
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SampleResult, ScoredTokens
 from tinsmith.core.training import Array
@@ -35,219 +38,263 @@ from tinsmith.inference.request import SequenceOutput
 from tinsmith.inference.sampler import BuiltInSampler, Chunks, SamplerOutput
 from tinsmith.inference.sampling_batch import SamplingBatch
 
-_CPU_SHAPES = Shape(8, 1, 8, 128), Shape(32, 9, 8, 128), Shape(256, 129, 32, 128)
-_ACCELERATOR_SHAPES = Shape(32, 1, 8, 512), Shape(256, 33, 8, 512), Shape(1024, 257, 32, 512)
+_CPU_SHAPES = (
+    BatchShape(num_rows=8, min_rows=1, block_size=8, tile_size=128),
+    BatchShape(num_rows=32, min_rows=9, block_size=8, tile_size=128),
+    BatchShape(num_rows=256, min_rows=129, block_size=32, tile_size=128),
+)
+_ACCELERATOR_SHAPES = (
+    BatchShape(num_rows=32, min_rows=1, block_size=8, tile_size=512),
+    BatchShape(num_rows=256, min_rows=33, block_size=8, tile_size=512),
+    BatchShape(num_rows=1024, min_rows=257, block_size=32, tile_size=512),
+)
 
 
 class _Route(NamedTuple):
-    """The weights that a sequence runs on in this step."""
+    """The weights that a row runs on in this step."""
 
     key: str
-    ranks: range | None = None  # its own, if the key is the bank's
+    ranks: range | None = None  # its adapter's, if the key is that of the LoRA slots
 
 
-class JaxSampler(BuiltInSampler[Placed]):
+class JaxSampler(BuiltInSampler[JaxAdapter]):
+    """A `Sampler` on the same `ModelRunner`, and so the same base weights, as the trainer."""
+
     def __init__(
-        self, machine: ModelRunner, settings: BackendSettings, tokenizer: Tokenizer | None
+        self, runner: ModelRunner, settings: BackendSettings, tokenizer: Tokenizer | None
     ) -> None:
-        on_cpu, context = machine.plan.grid.platform == "cpu", machine.info.context_length
-        capacity = cache_capacity(
-            settings, machine.free_memory() // token_bytes(machine.plan), context, on_cpu=on_cpu
+        on_cpu = runner.static.mesh.on_cpu
+        context_length = runner.info.context_length
+        slots_that_fit = runner.free_memory() // bytes_per_slot(runner.static)
+        capacity = cache_capacity(settings, slots_that_fit, context_length, on_cpu=on_cpu)
+        max_sequences, prefill_tokens = step_limits(settings, on_cpu=on_cpu)
+        self._runner = runner
+        self._max_step_rows = max_sequences + prefill_tokens
+        shapes = _CPU_SHAPES if on_cpu else _ACCELERATOR_SHAPES
+        self._shapes = [shape for shape in shapes if shape.min_rows <= self._max_step_rows]
+        self._decode_shapes = decode_shapes(self._shapes)
+        self._radix_cache = RadixCache(capacity)
+        self._paged_scheduler: PagedScheduler[SequenceOutput[JaxAdapter]] = PagedScheduler(
+            self._radix_cache, max_sequences, prefill_tokens
         )
-        sequences, prefill = step_limits(settings, on_cpu=on_cpu)
-        self._machine, self._step_rows = machine, sequences + prefill
-        self._shapes = [
-            each
-            for each in (_CPU_SHAPES if on_cpu else _ACCELERATOR_SHAPES)
-            if each.least <= self._step_rows
-        ]
-        self._slots = RadixCache(capacity)
-        self._planner: PagedScheduler[SequenceOutput[Placed]] = PagedScheduler(
-            self._slots, sequences, prefill
-        )
-        self._placed, self._bank = DeviceWeights(machine), Bank(machine)
-        self._base, self._cache, self._cache_is_open = Placed(new_key(), 0), new_key(), False
-        self._compiled: set[tuple[int, frozenset[str] | None]] = set()
+        self._adapter_cache = JaxAdapterCache(runner)
+        self._lora_slots = LoRASlotAllocator(runner)
+        self._base_adapter = JaxAdapter(new_key("adapter"), rank=0)
+        self._kv_cache_key = new_key("kv_cache")
+        self._has_kv_cache = False
+        self._warmed_up: set[tuple[int, frozenset[str] | None]] = set()
         super().__init__(
-            self._planner,
-            self._placed,
+            self._paged_scheduler,
+            self._adapter_cache,
             tokenizer,
-            eos_tokens=machine.metadata.eos_tokens,
+            eos_tokens=runner.metadata.eos_tokens,
             capacity=capacity,
-            context_length=context,
+            context_length=context_length,
         )
-        machine.place(self._base.key, {}, trained=False)
-        if not on_cpu:  # now, before training counts on that memory
-            self._open_cache()
+        runner.upload(self._base_adapter.key, {}, for_training=False)
+        if not on_cpu:  # allocate it now, before training counts on that memory
+            self._ensure_kv_cache()
 
     def step(self) -> Mapping[int, SampleResult | Exception]:
         outcomes = super().step()
-        if not self._cache_is_open:
-            for state in self._requests.values():
-                self._planner.move(state.sequences, state.sequences[0].version)
-            for version in (BASE_VERSION, *self._live_versions):
-                self._slots.drop_version(version)
-        self._tidy()
+        if not self._has_kv_cache:
+            self._restart_sequences()
+        self._free_unused_weights()
         self.stats.cache_tokens = self.capacity
         return outcomes
 
     def cancel(self, request_id: int) -> None:
         super().cancel(request_id)
-        self._tidy()
+        self._free_unused_weights()
 
-    def _tidy(self) -> None:
-        self._placed.sweep()
+    def _restart_sequences(self) -> None:
+        """Has every sequence computed again, after a failed batch has destroyed the KV cache."""
+        for state in self._requests.values():
+            self._paged_scheduler.move(state.sequences, state.sequences[0].version)
+        for version in (BASE_VERSION, *self._live_versions):
+            self._radix_cache.drop_version(version)
+
+    def _free_unused_weights(self) -> None:
+        self._adapter_cache.drop_dead_adapters()
         if not self._requests:
-            self._bank.close()
+            self._lora_slots.close()
 
-    def _can_share_batch(self, adapter: Placed | None) -> bool:
-        """A step is always one batch, which `_routes` parts."""
-        return True
+    def _can_share_batch(self, adapter: JaxAdapter | None) -> bool:
+        return True  # `_launch` takes the whole step, and `_route` divides it
 
     def _drop_version(self, version: int) -> None:
-        self._slots.drop_version(version)
+        self._radix_cache.drop_version(version)
 
     def _is_out_of_memory(self, error: Exception) -> bool:
         return is_out_of_memory(error)
 
-    def _launch(self, chunks: Chunks[Placed]) -> Callable[[], SamplerOutput]:
-        self._open_cache()
-        routes, counts = self._routes(chunks), [len(chunk.tokens) for chunk in chunks]
-        starts = list(itertools.accumulate(counts, initial=0))
+    def _launch(self, chunks: Chunks[JaxAdapter]) -> Callable[[], SamplerOutput]:
+        self._ensure_kv_cache()
+        routes: list[_Route] = []  # for each row of the step
+        chunk_rows = []
+        for chunk, route in zip(chunks, self._route(chunks), strict=True):
+            chunk_rows.append(SequenceRows(len(routes), len(chunk.tokens), chunk.sequence.slots))
+            routes += [route] * len(chunk.tokens)
         tokens = np.array([token for chunk in chunks for token in chunk.tokens])
-        by_row = [route for route, count in zip(routes, counts, strict=True) for _ in range(count)]
-        spans = [
-            Span(start, len(chunk.tokens), chunk.sequence.slots)
-            for chunk, start in zip(chunks, starts, strict=False)
-        ]
-        for key in dict.fromkeys(route.key for route in routes):
-            for call in plan_calls(
-                [span for span in spans if by_row[span.row].key == key], self._shapes, self.capacity
-            ):
-                self._forward(key, _rows(call.rows, call.shape, by_row), tokens[call.rows], call)
-        self._planner.commit(chunks)
-        for chunk, start in zip(chunks, starts, strict=False):
-            self._score_prompt(chunk, functools.partial(self._answer, by_row, start))
-        last_rows = [
-            stop - 1 for chunk, stop in zip(chunks, starts[1:], strict=True) for _ in chunk.sampling
-        ]
-        output = self._sample(chunks, np.array(last_rows, np.int32), by_row)
+        self._run_layers(tokens, chunk_rows, routes)
+        self._paged_scheduler.commit(chunks)
+
+        sampled_rows = []
+        for chunk, rows in zip(chunks, chunk_rows, strict=True):
+            compute = functools.partial(self._prompt_logprobs, routes, rows.first_row)
+            self._score_prompt(chunk, compute)
+            sampled_rows += [rows.first_row + rows.count - 1] * len(chunk.sampling)
+        output = self._sample(chunks, np.array(sampled_rows, np.int32), routes)
         return lambda: output
 
-    def _routes(self, chunks: Chunks[Placed]) -> list[_Route]:
-        """Versions with few rows share calls, through the bank. Any other has calls of its own."""
-        adapters = [chunk.sequence.output.state.adapter or self._base for chunk in chunks]
-        counts: Counter[Placed] = Counter()
+    def _route(self, chunks: Chunks[JaxAdapter]) -> list[_Route]:
+        """Chooses each chunk's weights, and compiles for any that are new.
+
+        Adapters with few rows share batches through the LoRA slots. Others have batches of their
+        own.
+        """
+        adapters = [chunk.sequence.output.state.adapter or self._base_adapter for chunk in chunks]
+        row_counts: Counter[JaxAdapter] = Counter()
         for adapter, chunk in zip(adapters, chunks, strict=True):
-            counts[adapter] += len(chunk.tokens)
-        full = narrow_shapes(self._shapes)[-1].rows
-        few = [
-            each
-            for each, count in counts.items()
-            if count < full and (each.mixes or each is self._base)
-        ]
-        seats = dict(self._bank.seat([each for each in few if each.mixes])) if len(few) > 1 else {}
-        if self._base in few:
-            seats[self._base.key] = range(0)
-        if len(seats) < 2:
-            seats = {}
-        else:
-            self._compile(self._bank.key, self._bank.rank, None)
-        for adapter in counts:
-            if adapter.key not in seats:
-                self._compile(adapter.key, adapter.rank, adapter.kind)
-        return [
-            _Route(self._bank.key, seats[each.key]) if each.key in seats else _Route(each.key)
-            for each in adapters
-        ]
+            row_counts[adapter] += len(chunk.tokens)
+        rank_ranges = self._assign_lora_slots(row_counts)
+        if rank_ranges:
+            self._warm_up(self._lora_slots.key, self._lora_slots.total_rank, None)
+        routes = {}
+        for adapter in row_counts:
+            if adapter.key in rank_ranges:
+                routes[adapter] = _Route(self._lora_slots.key, rank_ranges[adapter.key])
+            else:
+                self._warm_up(adapter.key, adapter.rank, adapter.factor_names)
+                routes[adapter] = _Route(adapter.key)
+        return [routes[adapter] for adapter in adapters]
 
-    def _compile(self, key: str, rank: int, kind: frozenset[str] | None) -> None:
-        """Runs every shape once, on no rows, so that no later request waits for a program. The bank has no `kind`."""
-        if (rank, kind) in self._compiled:
+    def _assign_lora_slots(self, row_counts: Counter[JaxAdapter]) -> dict[str, range]:
+        """Returns the ranks of the adapters that will share batches: none, or at least two."""
+        full_batch = self._decode_shapes[-1].num_rows
+        small = [adapter for adapter, count in row_counts.items() if count < full_batch]
+        candidates = [adapter for adapter in small if adapter.fits_lora_slots]
+        includes_base = self._base_adapter in small
+        if len(candidates) + includes_base < 2:
+            return {}
+        rank_ranges = dict(self._lora_slots.assign(candidates))
+        if includes_base:
+            rank_ranges[self._base_adapter.key] = range(0)
+        return rank_ranges if len(rank_ranges) >= 2 else {}
+
+    def _warm_up(self, key: str, rank: int, factor_names: frozenset[str] | None) -> None:
+        """Runs every shape once on no rows, so that no later request waits for a compilation.
+
+        `factor_names` is None for the LoRA slots.
+        """
+        if (rank, factor_names) in self._warmed_up:
             return
-        self._compiled.add(
-            (rank, kind)
-        )  # even if a shape does not fit in memory, since smaller steps may
-        none = np.zeros(0, np.int32)
+        # It counts as done even if a shape runs out of memory, since smaller steps may still fit.
+        self._warmed_up.add((rank, factor_names))
+        no_rows = np.zeros(0, np.int32)
+        rank_ranges = no_rows.reshape(0, 2) if factor_names is None else None
+        no_settings = SamplingBatch.from_params([], [], [], 1)
         for shape in self._shapes:
-            rows = Rows(none, shape.rows, none.reshape(0, 2) if kind is None else None)
-            self._forward(key, rows, none, Call.empty(shape))
-            if shape in narrow_shapes(self._shapes):
-                self._machine.draw(
-                    self._cache,
-                    key,
-                    rows,
-                    self._dice(SamplingBatch.from_params([], [], [], 1), none),
-                    0,
-                )
+            rows = BatchRows(no_rows, shape.num_rows, rank_ranges)
+            self._run_batch(key, rows, no_rows, StepBatch.empty(shape))
+            if shape in self._decode_shapes:
+                inputs = self._sampling_inputs(no_settings, no_rows)
+                self._runner.sample(self._kv_cache_key, key, rows, inputs, 0)
 
-    def _open_cache(self) -> None:
-        if not self._cache_is_open:
-            self._machine.open_cache(self._cache, self.capacity, self._step_rows)
-            self._cache_is_open = True
+    def _ensure_kv_cache(self) -> None:
+        if not self._has_kv_cache:
+            self._runner.create_kv_cache(self._kv_cache_key, self.capacity, self._max_step_rows)
+            self._has_kv_cache = True
 
-    def _forward(self, key: str, rows: Rows, tokens: Array, call: Call) -> None:
+    def _run_layers(
+        self, tokens: Array, chunk_rows: list[SequenceRows], routes: Sequence[_Route]
+    ) -> None:
+        rows_by_key: dict[str, list[SequenceRows]] = {}
+        for rows in chunk_rows:
+            rows_by_key.setdefault(routes[rows.first_row].key, []).append(rows)
+        for key, sequences in rows_by_key.items():
+            for batch in plan_step_batches(sequences, self._shapes, self.capacity):
+                batch_rows = _batch_rows(batch.rows, batch.shape, routes)
+                self._run_batch(key, batch_rows, tokens[batch.rows], batch)
+
+    def _run_batch(self, key: str, rows: BatchRows, tokens: Array, batch: StepBatch) -> None:
         try:
-            self._machine.run_rows(self._cache, key, rows, tokens, call)
+            self._runner.run_batch(self._kv_cache_key, key, rows, tokens, batch)
         except Exception:
-            # The cache was given to the program to update in place, so `step` starts every sequence again.
-            self._cache_is_open = False
-            self._machine.drop(self._cache)
-            self._bank.close()
+            # The cache was donated to the failed program, so `step` starts every sequence again.
+            self._has_kv_cache = False
+            self._runner.drop(self._kv_cache_key)
+            self._lora_slots.close()
             raise
 
     def _sample(
-        self, chunks: Chunks[Placed], places: Array, by_row: Sequence[_Route]
+        self, chunks: Chunks[JaxAdapter], step_rows: Array, routes: Sequence[_Route]
     ) -> SamplerOutput:
-        sequences = [sequence for chunk in chunks for sequence in chunk.sampling]
-        settings = SamplingBatch.from_chunks(chunks, self._machine.info.vocab_size)
-        most = max(
-            (sequence.output.state.request.top_logprobs for sequence in sequences), default=0
-        )
-        tokens, logprobs = np.empty(len(sequences), np.int64), np.empty(len(sequences), np.float32)
-        top = ScoredTokens(
-            np.empty((len(sequences), most), np.int64), np.empty((len(sequences), most), np.float32)
-        )
-        for key, part, rows in self._head_calls(places, by_row):
-            dice = self._dice(settings, part)
-            tokens[part], logprobs[part], best = self._machine.draw(
-                self._cache, key, rows, dice, most
-            )
-            if best:
-                top.tokens[part], top.logprobs[part] = best.tokens, best.logprobs
+        """Samples a token for each sequence that needs one, from the output at its step row."""
+        requests = [
+            sequence.output.state.request for chunk in chunks for sequence in chunk.sampling
+        ]
+        settings = SamplingBatch.from_chunks(chunks, self._runner.info.vocab_size)
+        top_logprobs = max((request.top_logprobs for request in requests), default=0)
+        tokens = np.empty(len(requests), np.int64)
+        logprobs = np.empty(len(requests), np.float32)
+        top_shape = len(requests), top_logprobs
+        top = ScoredTokens(np.empty(top_shape, np.int64), np.empty(top_shape, np.float32))
+        for key, selected in self._head_batches(step_rows, routes):
+            rows = self._head_rows(step_rows[selected], routes)
+            inputs = self._sampling_inputs(settings, selected)
+            sampled = self._runner.sample(self._kv_cache_key, key, rows, inputs, top_logprobs)
+            tokens[selected] = sampled.tokens
+            logprobs[selected] = sampled.logprobs
+            if sampled.top:
+                top.tokens[selected] = sampled.top.tokens
+                top.logprobs[selected] = sampled.top.logprobs
         return SamplerOutput(tokens.tolist(), logprobs.tolist(), top)
 
-    def _dice(self, settings: SamplingBatch, rows: Array) -> Dice:
-        noise_keys, positions, temperature, top_k, top_p = (each[rows] for each in settings)
-        noise = exponential_noise(noise_keys, positions, self._machine.info.vocab_size)
-        return Dice(
-            temperature.astype(np.float32), top_k.astype(np.int32), top_p.astype(np.float32), noise
+    def _sampling_inputs(self, settings: SamplingBatch, selected: Array) -> SamplingInputs:
+        noise = exponential_noise(
+            settings.noise_keys[selected],
+            settings.positions[selected],
+            self._runner.info.vocab_size,
+        )
+        return SamplingInputs(
+            settings.temperature[selected].astype(np.float32),
+            settings.top_k[selected].astype(np.int32),
+            settings.top_p[selected].astype(np.float32),
+            noise,
         )
 
-    def _answer(
-        self, by_row: Sequence[_Route], start: int, asked: slice, query: LogprobQuery
+    def _prompt_logprobs(
+        self, routes: Sequence[_Route], first_row: int, chunk_rows: slice, query: LogprobQuery
     ) -> LogprobResult:
-        places = np.arange(start + asked.start, start + asked.stop, dtype=np.int32)
-        return LogprobResult.joined(
-            [
-                self._machine.answer(self._cache, key, rows, query.part(part))
-                for key, part, rows in self._head_calls(places, by_row)
-            ]
-        )
+        """Answers a query about some rows of the chunk that begins at the step's `first_row`."""
+        step_rows = first_row + np.arange(chunk_rows.start, chunk_rows.stop, dtype=np.int32)
+        results = []
+        for key, selected in self._head_batches(step_rows, routes):
+            rows = self._head_rows(step_rows[selected], routes)
+            part = query.select(selected)
+            results.append(self._runner.prompt_logprobs(self._kv_cache_key, key, rows, part))
+        return LogprobResult.concatenate(results)
 
-    def _head_calls(
-        self, places: Array, by_row: Sequence[_Route]
-    ) -> Iterator[tuple[str, Array, Rows]]:
-        """For each call that the output head needs: its weights, and which of the `places` it takes."""
-        keys = np.array([by_row[place].key for place in places])
+    def _head_batches(
+        self, step_rows: Array, routes: Sequence[_Route]
+    ) -> Iterator[tuple[str, Array]]:
+        """Yields each call of the LM head: the key of its weights, and indices into `step_rows`."""
+        keys = np.array([routes[row].key for row in step_rows])
         for key in dict.fromkeys(keys.tolist()):
-            left = np.flatnonzero(keys == key)
-            while len(left):
-                shape = shape_for(narrow_shapes(self._shapes), len(left))
-                part, left = left[: shape.rows], left[shape.rows :]
-                yield key, part, _rows(places[part], shape, by_row)
+            remaining = np.flatnonzero(keys == key)
+            while len(remaining):
+                size = shape_for(self._decode_shapes, len(remaining)).num_rows
+                yield key, remaining[:size]
+                remaining = remaining[size:]
+
+    def _head_rows(self, step_rows: Array, routes: Sequence[_Route]) -> BatchRows:
+        return _batch_rows(step_rows, shape_for(self._decode_shapes, len(step_rows)), routes)
 
 
-def _rows(places: Array, shape: Shape, by_row: Sequence[_Route]) -> Rows:
-    ranks = [(own.start, own.stop) for place in places if (own := by_row[place].ranks) is not None]
-    return Rows(places, shape.rows, np.array(ranks, np.int32) if ranks else None)
+def _batch_rows(step_rows: Array, shape: BatchShape, routes: Sequence[_Route]) -> BatchRows:
+    all_ranks = [routes[row].ranks for row in step_rows]
+    rank_ranges = [(ranks.start, ranks.stop) for ranks in all_ranks if ranks is not None]
+    return BatchRows(
+        step_rows, shape.num_rows, np.array(rank_ranges, np.int32) if rank_ranges else None
+    )

@@ -1,4 +1,4 @@
-"""The decoder of every family: a `Layer`, repeated between its `Ends`. Tokens lie on one flat axis."""
+"""The decoder of every family: a repeated `DecoderLayer`, between the embedding and the heads."""
 
 from typing import Any
 
@@ -6,78 +6,92 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from tinsmith.backends.jax.model.attention import Attend, Attention
-from tinsmith.backends.jax.model.layers import Linear, Mlp, Norm, product
-from tinsmith.backends.jax.model.moe import Experts
-from tinsmith.backends.jax.model.scope import Scope, Slot
+from tinsmith.backends.jax.model.attention import AttentionFn, SelfAttention
+from tinsmith.backends.jax.model.layers import MLP, Linear, RMSNorm, einsum
+from tinsmith.backends.jax.model.moe import SparseMoE
+from tinsmith.backends.jax.model.scope import Scope, WeightSpec
 from tinsmith.formats.parameter_layout import VALUE_NAMES
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
+EMBEDDING_NAME = "model.embed_tokens.weight"
+LM_HEAD_NAME = "lm_head.weight"
 
 
-class Layer(nnx.Module):
-    def __init__(self, scope: Scope, *, sparse: bool) -> None:
-        model, self.grid = scope.plan.model, scope.plan.grid
-        self.attention = Attention(scope["self_attn"])
-        self.mlp = (
-            Experts(scope["mlp"], model.mixture)
-            if sparse and model.mixture
-            else Mlp(scope["mlp"], model.units)
+class DecoderLayer(nnx.Module):
+    """One pre-norm transformer block, with either a dense MLP or a mixture of experts."""
+
+    def __init__(self, scope: Scope, *, is_moe: bool) -> None:
+        config = scope.config
+        self.mesh = scope.mesh
+        self.self_attn = SelfAttention(scope["self_attn"])
+        self.mlp: SparseMoE | MLP
+        if is_moe and config.moe:
+            self.mlp = SparseMoE(scope["mlp"], config.moe)
+        else:
+            self.mlp = MLP(scope["mlp"], config.intermediate_size)
+        self.input_layernorm = RMSNorm(scope["input_layernorm"], config.hidden_size)
+        self.post_attention_layernorm = RMSNorm(
+            scope["post_attention_layernorm"], config.hidden_size
         )
-        self.attention_norm = Norm(scope["input_layernorm"], model.width)
-        self.mlp_norm = Norm(scope["post_attention_layernorm"], model.width)
 
     def __call__(
-        self, x: jax.Array, turns: jax.Array, attend: Attend, state: Any
+        self, hidden_states: jax.Array, cos_sin: jax.Array, attention_fn: AttentionFn, cache: Any
     ) -> tuple[jax.Array, Any]:
-        rows = self.grid.rows(len(x))
-        mixed, state = self.attention(self.attention_norm(x), turns, attend, state)
-        x = self.grid.cut(x + mixed, rows)
-        return self.grid.cut(x + self.mlp(self.mlp_norm(x)), rows), state
+        """Returns the next hidden states, [tokens, hidden_size], and the layer's updated cache."""
+        token_axis = self.mesh.token_axis(len(hidden_states))
+        normalized = self.input_layernorm(hidden_states)
+        attention_output, cache = self.self_attn(normalized, cos_sin, attention_fn, cache)
+        hidden_states = self.mesh.constrain(hidden_states + attention_output, token_axis)
+
+        mlp_output = self.mlp(self.post_attention_layernorm(hidden_states))
+        return self.mesh.constrain(hidden_states + mlp_output, token_axis), cache
 
 
-class Ends(nnx.Module):
-    """All that is outside the layers. `logits` and `values` take the last layer's output."""
+class EmbeddingAndHeads(nnx.Module):
+    """All that is outside the layers: the embedding, the final norm, and the LM and value heads.
+
+    They are one module because the LM head may be tied to the embedding.
+    """
 
     def __init__(self, scope: Scope) -> None:
-        model = self.model = scope.plan.model
-        self.grid = scope.plan.grid
-        shape = model.vocabulary, model.width
-        self.embedding = scope.take(EMBEDDING, Slot(shape, ("vocabulary", None)))
-        self.norm = Norm(scope["model.norm"], model.width)
-        tied = self.embedding if model.tied else None
-        self.head = Linear(
-            scope["lm_head"], "train_unembed", shape, ("vocabulary", None), weight=tied
+        config = self.config = scope.config
+        self.mesh = scope.mesh
+        shape = config.vocab_size, config.hidden_size
+        self.embed_tokens = scope.param(EMBEDDING_NAME, WeightSpec(shape, ("vocab", None)))
+        self.norm = RMSNorm(scope["model.norm"], config.hidden_size)
+        tied_weight = self.embed_tokens if config.tie_word_embeddings else None
+        self.lm_head = Linear(
+            scope["lm_head"], "train_unembed", shape, ("vocab", None), tied_weight=tied_weight
         )
-        slots = value_slots(model.width).items()
+        value_specs = value_head_specs(config.hidden_size)
         self.value_head = nnx.List(
-            [scope.take(name, slot) for name, slot in slots if scope.has(name)]
+            [scope.param(name, spec) for name, spec in value_specs.items() if scope.has(name)]
         )
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The first layer's input, and the `turns` of every layer."""
-        x, rows = self.embedding[...][tokens], self.grid.rows(len(tokens))
-        if self.model.padding_token is not None:  # `transformers` never trains this one's embedding
-            x = jnp.where(
-                (tokens == self.model.padding_token)[:, None], jax.lax.stop_gradient(x), x
-            )
-        return self.grid.cut(x, rows), self.grid.cut(self.model.rope.turns(positions), rows)
+        """Returns the first layer's input, [tokens, hidden_size], and every layer's `cos_sin`."""
+        embeddings = self.embed_tokens[...][tokens]
+        if self.config.pad_token_id is not None:  # `transformers` never trains this token's row
+            is_padding = (tokens == self.config.pad_token_id)[:, None]
+            embeddings = jnp.where(is_padding, jax.lax.stop_gradient(embeddings), embeddings)
+        token_axis = self.mesh.token_axis(len(tokens))
+        embeddings = self.mesh.constrain(embeddings, token_axis)
+        return embeddings, self.mesh.constrain(self.config.rope.cos_sin(positions), token_axis)
 
-    def logits(self, hidden: jax.Array) -> jax.Array:
-        """[rows, vocabulary], in fp32."""
-        return self.grid.cut(
-            self.head(self.norm(hidden), jnp.float32), self.grid.rows(len(hidden)), "vocabulary"
-        )
+    def logits(self, hidden_states: jax.Array) -> jax.Array:
+        """Returns [tokens, vocab_size] in fp32, from the last layer's output."""
+        logits = self.lm_head(self.norm(hidden_states), jnp.float32)
+        return self.mesh.constrain(logits, self.mesh.token_axis(len(hidden_states)), "vocab")
 
-    def values(self, hidden: jax.Array) -> jax.Array:
-        weight, bias = (each[...] for each in self.value_head)
-        return product("ti,i->t", self.norm(hidden).astype(jnp.float32), weight[0]) + bias
+    def values(self, hidden_states: jax.Array) -> jax.Array:
+        """Returns a critic's values, [tokens] in fp32, from the last layer's output."""
+        weight, bias = (param[...] for param in self.value_head)
+        normalized = self.norm(hidden_states).astype(jnp.float32)
+        return einsum("ti,i->t", normalized, weight[0]) + bias
 
 
-def value_slots(width: int) -> dict[str, Slot]:
-    weight, bias = VALUE_NAMES
+def value_head_specs(hidden_size: int) -> dict[str, WeightSpec]:
+    weight_name, bias_name = VALUE_NAMES
     return {
-        weight: Slot((1, width), (None, None), precise=True),
-        bias: Slot((1,), (None,), precise=True),
+        weight_name: WeightSpec((1, hidden_size), (None, None), keep_fp32=True),
+        bias_name: WeightSpec((1,), (None,), keep_fp32=True),
     }

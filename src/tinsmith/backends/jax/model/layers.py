@@ -1,4 +1,4 @@
-"""The decoder's smallest parts: a product, a linear layer with its LoRA, a norm and an MLP."""
+"""The decoder's basic layers: a linear layer with its LoRA, RMSNorm and the gated MLP."""
 
 from collections.abc import Callable
 
@@ -9,30 +9,31 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from tinsmith.backends.jax.mesh import Axes
-from tinsmith.backends.jax.model.scope import Scope, Slot
+from tinsmith.backends.jax.model.scope import Scope, WeightSpec
 from tinsmith.core.weights import LORA_ALPHA, LayerGroup
 
-KEPT = "kept"
-_FEW_ROWS = 32
+SAVED_FOR_BACKWARD = "saved_for_backward"  # the name that the rematerialisation policy keeps
+_CPU_SMALL_BATCH = 32  # tokens
 
 
-def kept(x: jax.Array) -> jax.Array:
-    """Marks what is too dear to compute again. The backward pass makes all else anew from these."""
-    marked: jax.Array = checkpoint_name(x, KEPT)
+def save_for_backward(x: jax.Array) -> jax.Array:
+    """Marks a value that is costly to recompute. The backward pass recomputes all the others."""
+    marked: jax.Array = checkpoint_name(x, SAVED_FOR_BACKWARD)
     return marked
 
 
-def precision_of(x: jax.Array) -> jax.lax.Precision:
-    """By default, GPUs and TPUs round the factors of an fp32 product."""
+def matmul_precision(x: jax.Array) -> jax.lax.Precision:
+    """Returns full precision for fp32, whose factors GPUs and TPUs would round by default."""
     return jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
 
 
-def product(formula: str, a: jax.Array, b: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-    return jnp.einsum(formula, a, b, precision=precision_of(a), preferred_element_type=dtype)
+def einsum(formula: str, a: jax.Array, b: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+    """Returns `jnp.einsum` of two arrays at their own full precision, with a result in `dtype`."""
+    return jnp.einsum(formula, a, b, precision=matmul_precision(a), preferred_element_type=dtype)
 
 
 class Linear(nnx.Module):
-    """`shape` is [outputs, inputs]. Given a `weight`, it shares that one."""
+    """A linear layer, which adds a LoRA update if its scope has the factors."""
 
     def __init__(
         self,
@@ -42,59 +43,71 @@ class Linear(nnx.Module):
         axes: Axes,
         *,
         bias: bool = False,
-        weight: nnx.Param[jax.Array] | None = None,
+        tied_weight: nnx.Param[jax.Array] | None = None,
     ) -> None:
-        self.weight = scope.take("weight", Slot(shape, axes)) if weight is None else weight
-        self.bias = scope.take("bias", Slot(shape[:1], axes[:1])) if bias else None
-        self.factors = nnx.List(scope.factors(group, Slot(shape, axes)))
-        self.own_ranks = nnx.data(scope.own_ranks)
-        self.on_cpu = scope.plan.grid.platform == "cpu"
+        """`shape` is [out_features, in_features]. `group` is the setting that turns its LoRA on."""
+        spec = WeightSpec(shape, axes)
+        self.weight = scope.param("weight", spec) if tied_weight is None else tied_weight
+        self.bias = scope.param("bias", WeightSpec(shape[:1], axes[:1])) if bias else None
+        self.lora_factors = nnx.List(scope.lora_factors(group, spec))
+        self.rank_ranges = nnx.data(scope.rank_ranges)
+        self.on_cpu = scope.mesh.on_cpu
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-        y = self._unadapted(x, dtype)
-        if self.factors:
-            a, b = (factor[...] for factor in self.factors)
-            low = kept(self._scaled(product("ti,ri->tr", x, a)))
-            y += product("tr,or->to", low, b, dtype)
-        return kept(y if self.bias is None else y + self.bias[...])
+        y = self._base_matmul(x, dtype)
+        if self.lora_factors:
+            lora_a, lora_b = (factor[...] for factor in self.lora_factors)
+            low_rank = self._scale_lora(einsum("ti,ri->tr", x, lora_a))
+            y += einsum("tr,or->to", save_for_backward(low_rank), lora_b, dtype)
+        if self.bias is not None:
+            y += self.bias[...]
+        return save_for_backward(y)
 
-    def _unadapted(self, x: jax.Array, dtype: DTypeLike | None) -> jax.Array:
-        if not self.on_cpu or len(x) > _FEW_ROWS:
-            return product("ti,oi->to", x, self.weight[...], dtype)
-        # XLA repacks a product's second factor each time, so that had better be the small one. It would swap them back.
-        fixed: Callable[[jax.Array], jax.Array] = jax.lax.optimization_barrier
-        return fixed(product("oi,it->ot", self.weight[...], fixed(x.T), dtype)).T
+    def _base_matmul(self, x: jax.Array, dtype: DTypeLike | None) -> jax.Array:
+        if not self.on_cpu or len(x) > _CPU_SMALL_BATCH:
+            return einsum("ti,oi->to", x, self.weight[...], dtype)
+        # On a CPU, XLA repacks a matmul's second operand on every call, so that should be the
+        # small one. The barriers stop it from swapping the operands back.
+        barrier: Callable[[jax.Array], jax.Array] = jax.lax.optimization_barrier
+        y_transposed = einsum("oi,it->ot", self.weight[...], barrier(x.T), dtype)
+        return barrier(y_transposed).T
 
-    def _scaled(self, low: jax.Array) -> jax.Array:
-        if self.own_ranks is None:
-            return low * (LORA_ALPHA / low.shape[1])
-        ranks, (start, stop) = jnp.arange(low.shape[1]), jnp.split(self.own_ranks, 2, 1)
-        return jnp.where(
-            (start <= ranks) & (ranks < stop), low * (LORA_ALPHA / (stop - start)), 0
-        ).astype(low.dtype)
+    def _scale_lora(self, low_rank: jax.Array) -> jax.Array:
+        """Scales [tokens, rank] by alpha / rank. On LoRA slots it zeroes other adapters' ranks."""
+        total_rank = low_rank.shape[1]
+        if self.rank_ranges is None:
+            return low_rank * (LORA_ALPHA / total_rank)
+        ranks = jnp.arange(total_rank)
+        start, stop = jnp.split(self.rank_ranges, 2, 1)
+        is_own_rank = (start <= ranks) & (ranks < stop)
+        scaled = low_rank * (LORA_ALPHA / (stop - start))
+        return jnp.where(is_own_rank, scaled, 0).astype(low_rank.dtype)
 
 
-class Norm(nnx.Module):
+class RMSNorm(nnx.Module):
     def __init__(self, scope: Scope, size: int, eps: float | None = None) -> None:
-        self.weight = scope.take("weight", Slot((size,), (None,)))
-        self.eps = eps or scope.plan.model.norm_eps
+        self.weight = scope.param("weight", WeightSpec((size,), (None,)))
+        self.eps = eps or scope.config.rms_norm_eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        exact = x.astype(jnp.float32)
-        scale = jax.lax.rsqrt(jnp.mean(exact * exact, -1, keepdims=True) + self.eps)
-        return self.weight[...] * (exact * scale).astype(x.dtype)
+        x_fp32 = x.astype(jnp.float32)
+        variance = jnp.mean(x_fp32 * x_fp32, -1, keepdims=True)
+        normalized = x_fp32 * jax.lax.rsqrt(variance + self.eps)
+        return self.weight[...] * normalized.astype(x.dtype)
 
 
-class Mlp(nnx.Module):
-    def __init__(self, scope: Scope, units: int) -> None:
-        width, bias = scope.plan.model.width, scope.plan.model.mlp_bias
-        self.gate = Linear(
-            scope["gate_proj"], "train_mlp", (units, width), ("units", None), bias=bias
-        )
-        self.up = Linear(scope["up_proj"], "train_mlp", (units, width), ("units", None), bias=bias)
-        self.down = Linear(
-            scope["down_proj"], "train_mlp", (width, units), (None, "units"), bias=bias
-        )
+class MLP(nnx.Module):
+    """The gated feed-forward network (SwiGLU)."""
+
+    def __init__(self, scope: Scope, intermediate_size: int) -> None:
+        hidden_size = scope.config.hidden_size
+
+        def linear(name: str, shape: tuple[int, int], axes: Axes) -> Linear:
+            return Linear(scope[name], "train_mlp", shape, axes, bias=scope.config.mlp_bias)
+
+        self.gate_proj = linear("gate_proj", (intermediate_size, hidden_size), ("mlp", None))
+        self.up_proj = linear("up_proj", (intermediate_size, hidden_size), ("mlp", None))
+        self.down_proj = linear("down_proj", (hidden_size, intermediate_size), (None, "mlp"))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))

@@ -1,7 +1,7 @@
-"""Where a part of the decoder finds its tensors, under their Hugging Face names.
+"""Gives the decoder's modules their weights, by Hugging Face name.
 
-A part's constructor is the one statement of what it holds. In a program it runs on a `Scope` of real tensors, and at
-start-up on a `Survey`, which notes each shape.
+A module's constructor is the one statement of which weights it has. Inside a jitted function it
+runs on a `Scope` of real tensors. At start-up it runs on a `ShapeRecorder`, which notes each shape.
 """
 
 import copy
@@ -13,103 +13,111 @@ from typing import NamedTuple, Self
 import jax
 from flax import nnx
 
-from tinsmith.backends.jax.mesh import Axes, Grid
-from tinsmith.backends.jax.model.config import Architecture
+from tinsmith.backends.jax.mesh import Axes, JaxMesh
+from tinsmith.backends.jax.model.config import DecoderConfig
 from tinsmith.core.model_metadata import LoRATarget
 from tinsmith.core.weights import LayerGroup
 
-# Beside the tensors of a bank of adapters, [rows, 2]: where the ranks of each row's own adapter start and stop.
-OWN_RANKS = "own_ranks"
+# The name of an extra tensor for a batch that runs on LoRA slots. It is [tokens, 2]: the start and
+# the stop of the ranks that belong to each token's adapter.
+RANK_RANGES = "rank_ranges"
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    """All that a program depends on besides its arguments. Pass it as a static one."""
+class StaticConfig:
+    """All that a jitted function depends on besides its arrays. Pass it as a static argument."""
 
-    model: Architecture
-    grid: Grid
+    config: DecoderConfig
+    mesh: JaxMesh
     dtype: str
 
 
-class Slot(NamedTuple):
-    """A tensor as the devices hold it. Experts' gate and up halves have an axis of their own, to be cut alike."""
+class WeightSpec(NamedTuple):
+    """A weight's shape on the devices, and its logical axes.
+
+    The experts' `gate_up_proj` is [experts, 2, intermediate, hidden] there, so that both of its
+    halves are sharded alike. A checkpoint has it as [experts, 2 * intermediate, hidden].
+    """
 
     shape: tuple[int, ...]  # a LoRA factor has 0 for its rank
     axes: Axes
-    precise: bool = False  # fp32, whatever the model's dtype
-    trained: bool = True
+    keep_fp32: bool = False
+    trainable: bool = True
 
     @property
-    def saved_shape(self) -> tuple[int, ...]:
-        return (
-            (self.shape[0], 2 * self.shape[2], self.shape[3])
-            if len(self.shape) == 4
-            else self.shape
+    def checkpoint_shape(self) -> tuple[int, ...]:
+        if len(self.shape) < 4:
+            return self.shape
+        num_experts, _, intermediate_size, hidden_size = self.shape
+        return num_experts, 2 * intermediate_size, hidden_size
+
+    def device_shape(self, checkpoint_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns `shape`, with any LoRA rank worked out from the shape in a checkpoint."""
+        known_sizes = [size for size in self.shape if size]
+        rank = math.prod(checkpoint_shape) // math.prod(known_sizes)
+        return tuple(size or rank for size in self.shape)
+
+    def dtype(self, model_dtype: str) -> str:
+        return "float32" if self.keep_fp32 else model_dtype
+
+    def lora_specs(self) -> dict[str, "WeightSpec"]:
+        """Returns the specs of this matrix's LoRA factors, by the ends of their names."""
+        stack_dims = 1 if len(self.shape) > 2 else 0  # experts have a pair of factors each
+        lora_a = WeightSpec(
+            (*self.shape[:stack_dims], 0, self.shape[-1]),
+            (*self.axes[:stack_dims], None, self.axes[-1]),
         )
+        lora_b = WeightSpec((*self.shape[:-1], 0), (*self.axes[:-1], None))
+        return {"lora_A.weight": lora_a, "lora_B.weight": lora_b}
 
 
 class Scope:
-    def __init__(self, plan: Blueprint, tensors: Mapping[str, jax.Array]) -> None:
-        self.plan = plan
-        self.own_ranks = tensors.get(OWN_RANKS)
+    """The tensors whose names begin with one prefix. `scope["mlp"]` is the scope of a submodule."""
+
+    def __init__(self, static: StaticConfig, tensors: Mapping[str, jax.Array]) -> None:
+        self.config = static.config
+        self.mesh = static.mesh
+        self.dtype = static.dtype
+        self.rank_ranges = tensors.get(RANK_RANGES)
         self._tensors = tensors
-        self._path = ""
+        self._prefix = ""
 
     def __getitem__(self, name: str) -> Self:
         inner = copy.copy(self)
-        inner._path = f"{self._path}{name}."
+        inner._prefix = f"{self._prefix}{name}."
         return inner
 
     def has(self, name: str) -> bool:
-        return self._path + name in self._tensors
+        return self._prefix + name in self._tensors
 
-    def take(self, name: str, slot: Slot) -> nnx.Param[jax.Array]:
-        """In the dtype that it is used in, and gathered from the replicas."""
-        tensor = self._tensors[self._path + name].astype(
-            "float32" if slot.precise else self.plan.dtype
-        )
-        return nnx.Param(self.plan.grid.cut(tensor, *slot.axes))
+    def param(self, name: str, spec: WeightSpec) -> nnx.Param[jax.Array]:
+        """Returns a weight, cast to the dtype that it is used in and gathered from the replicas."""
+        tensor = self._tensors[self._prefix + name].astype(spec.dtype(self.dtype))
+        return nnx.Param(self.mesh.constrain(tensor, *spec.axes))
 
-    def factors(self, group: LayerGroup, matrix: Slot) -> list[nnx.Param[jax.Array]]:
-        """LoRA's A and B for the matrix that has this scope's name, if the tenant adapts it."""
-        return [
-            self.take(name, slot) for name, slot in factor_slots(matrix).items() if self.has(name)
-        ]
+    def lora_factors(self, group: LayerGroup, matrix: WeightSpec) -> list[nnx.Param[jax.Array]]:
+        """Returns LoRA's A and B for the matrix with this scope's name, or [] if it has none."""
+        specs = matrix.lora_specs()
+        return [self.param(name, spec) for name, spec in specs.items() if self.has(name)]
 
 
-class Survey(Scope):
-    def __init__(self, plan: Blueprint) -> None:
-        super().__init__(plan, {})
-        self.slots: dict[str, Slot] = {}  # of the base model
-        self.tenant_slots: dict[str, Slot] = {}  # that only a tenant has
+class ShapeRecorder(Scope):
+    """A scope with no tensors, which records the weights and LoRA targets that modules ask for."""
+
+    def __init__(self, static: StaticConfig) -> None:
+        super().__init__(static, {})
+        self.base_specs: dict[str, WeightSpec] = {}
+        self.lora_specs: dict[str, WeightSpec] = {}
         self.targets: list[LoRATarget] = []
 
-    def take(self, name: str, slot: Slot) -> nnx.Param[jax.Array]:
-        self.slots[self._path + name] = slot
-        return nnx.Param(jax.ShapeDtypeStruct(slot.shape, self.plan.dtype))  # type: ignore[arg-type]
+    def param(self, name: str, spec: WeightSpec) -> nnx.Param[jax.Array]:
+        self.base_specs[self._prefix + name] = spec
+        return nnx.Param(jax.ShapeDtypeStruct(spec.shape, self.dtype))  # type: ignore[arg-type]
 
-    def factors(self, group: LayerGroup, matrix: Slot) -> list[nnx.Param[jax.Array]]:
-        *stack, outputs, inputs = matrix.saved_shape
-        self.targets.append(LoRATarget(self._path[:-1], group, inputs, outputs, tuple(stack)))
-        self.tenant_slots.update(
-            {self._path + name: slot for name, slot in factor_slots(matrix).items()}
-        )
+    def lora_factors(self, group: LayerGroup, matrix: WeightSpec) -> list[nnx.Param[jax.Array]]:
+        *stack, out_features, in_features = matrix.checkpoint_shape
+        module_name = self._prefix.removesuffix(".")
+        self.targets.append(LoRATarget(module_name, group, in_features, out_features, tuple(stack)))
+        for name, spec in matrix.lora_specs().items():
+            self.lora_specs[self._prefix + name] = spec
         return []
-
-
-def held_shape(slot: Slot, saved: tuple[int, ...]) -> tuple[int, ...]:
-    """Of a tensor that is saved with this shape."""
-    return tuple(
-        size or math.prod(saved) // math.prod(filter(None, slot.shape)) for size in slot.shape
-    )
-
-
-def factor_slots(matrix: Slot) -> dict[str, Slot]:
-    stack = 1 if len(matrix.shape) > 2 else 0
-    return {
-        "lora_A.weight": Slot(
-            (*matrix.shape[:stack], 0, matrix.shape[-1]),
-            (*matrix.axes[:stack], None, matrix.axes[-1]),
-        ),
-        "lora_B.weight": Slot((*matrix.shape[:-1], 0), (*matrix.axes[:-1], None)),
-    }

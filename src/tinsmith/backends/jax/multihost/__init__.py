@@ -1,1 +1,1 @@
-"""Several hosts as one mesh. Process 0 decides everything, and the others repeat its calls of the `Machine`."""
+"""Several hosts as one mesh: process 0 decides everything, and the others repeat its calls."""

@@ -1,7 +1,6 @@
-"""Joins the processes through `jax.distributed`, carries their messages, and ends them all when one is lost."""
+"""Joins the processes through `jax.distributed`, carries their messages, and watches for a loss."""
 
 import contextlib
-import functools
 import logging
 import os
 import socket
@@ -12,207 +11,210 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import jax
-from jax._src import (
-    distributed,
-    xla_bridge,
-)  # the store's client and gloo's address have no public names
-from jaxlib import _jax
 
-from tinsmith.core.errors import UserError
+from tinsmith.backends.jax.multihost import jax_internals
+from tinsmith.core.errors import UserError, translate_os_errors
 from tinsmith.system.addresses import is_loopback
 
 logger = logging.getLogger(__name__)
 
-JOIN_SECONDS = 300
-_PULSE_SECONDS = 1
-_SILENT_PULSES = 15
-_JAX_SILENT_SECONDS = (
-    60  # then JAX aborts every process. It is the only watch while the model loads.
-)
-_HOUR = 3600
-_ENDING = "pulse/ending"
+_JOIN_SECONDS = 300
+_HEARTBEAT_SECONDS = 1
+_MAX_MISSED_HEARTBEATS = 15
+# After this silence JAX itself aborts every process. It is the only watch while the model loads.
+_JAX_HEARTBEAT_TIMEOUT_SECONDS = 60
+_HOUR_SECONDS = 3600
+# The reason is stored among the heartbeats, so that one read of the store returns both.
+_ABORT_REASON_KEY = "heartbeat/abort"
 
 
-class Link:
-    """A process has one for its whole life. JAX cannot go on without a host, so any failure here ends the process."""
+class HostConnection:
+    """One process's connection to the others, for its whole life.
 
-    def __init__(self, address: str, count: int, index: int) -> None:
-        self.count, self.index = count, index
-        self.is_loaded = False  # until then, a slow read of a file can hold up a process's pulse
-        self._client: Any = None
-        self._ending, self._closing = threading.Lock(), threading.Event()
+    JAX cannot go on without one of its hosts, so any failure here ends this process, and the
+    others then end too. Messages are values in the coordinator's key-value store.
+    """
+
+    def __init__(self, address: str, num_processes: int, process_id: int) -> None:
+        """Waits until all the processes have joined the coordinator at `address`."""
+        self.num_processes = num_processes
+        self.process_id = process_id
+        # Until all have loaded the model, a slow read of a file can hold up a heartbeat.
+        self.all_loaded = False
+        self._store: Any = None
+        self._abort_lock = threading.Lock()
+        self._closing = threading.Event()
         host, _, port = address.rpartition(":")
-        own = _own_address(host := host.strip("[]"), int(port))
-        if index == 0:
-            _check_port(own if is_loopback(host) else "", int(port))
-        _configure(host, own)
-        logger.info("Process %d is waiting for all %d to meet at %s", index, count, address)
-        self._join(address, bind=address if is_loopback(host) else None)
-        self._watcher = threading.Thread(target=self._watch, name="tinsmith-hosts", daemon=True)
-        self._watcher.start()
+        host = host.strip("[]")
+        own_address = _own_address(host, int(port))
+        if process_id == 0:
+            _check_port_is_free(own_address if is_loopback(host) else "", int(port))
+        _configure_network(host, own_address)
+        logger.info(
+            "Process %d is waiting for all %d to meet at %s", process_id, num_processes, address
+        )
+        self._join(address, bind_address=address if is_loopback(host) else None)
+        self._heartbeat_thread = threading.Thread(
+            target=self._exchange_heartbeats, name="tinsmith-hosts", daemon=True
+        )
+        self._heartbeat_thread.start()
 
     def put(self, key: str, value: bytes) -> None:
-        with self.vital():
-            self._client.key_value_set_bytes(f"tinsmith/{key}", value)
+        with self.abort_on_error():
+            self._store.key_value_set_bytes(f"tinsmith/{key}", value)
 
-    def get(self, key: str, seconds: float | None = None) -> bytes:
-        """Waits for it, for ever unless `seconds` are given. It is empty if they pass."""
-        with self.vital():
+    def get(self, key: str, timeout_seconds: float | None = None) -> bytes:
+        """Waits for a key's value, for ever by default. Returns b"" if the timeout passes."""
+        timeout_ms = round(1000 * (timeout_seconds or _HOUR_SECONDS))
+        with self.abort_on_error():
             while True:
                 try:
-                    return bytes(
-                        self._client.blocking_key_value_get_bytes(
-                            f"tinsmith/{key}", _ms(seconds or _HOUR)
-                        )
-                    )
+                    value = self._store.blocking_key_value_get_bytes(f"tinsmith/{key}", timeout_ms)
+                    return bytes(value)
                 except jax.errors.JaxRuntimeError as error:
                     if not str(error).startswith("DEADLINE_EXCEEDED"):
                         raise
-                    if seconds:
+                    if timeout_seconds:
                         return b""
 
-    def forget(self, folder: str) -> None:
-        with self.vital():
-            self._client.key_value_delete(f"tinsmith/{folder}/")
+    def delete_folder(self, folder: str) -> None:
+        """Deletes every key that begins with `folder` and a slash."""
+        with self.abort_on_error():
+            self._store.key_value_delete(f"tinsmith/{folder}/")
 
     @contextlib.contextmanager
-    def vital(self) -> Iterator[None]:
+    def abort_on_error(self) -> Iterator[None]:
+        """Ends every process if the block raises."""
         try:
             yield
         except KeyboardInterrupt:
-            self.end(f"process {self.index} was interrupted")
+            self._abort(f"process {self.process_id} was interrupted")
         except UserError as error:
-            self.end(f"process {self.index} on {socket.gethostname()}: {error}")
+            self._abort(f"process {self.process_id} on {socket.gethostname()}: {error}")
         except Exception as error:
-            self.fail(error)
+            self.abort_with(error)
 
-    def fail(self, error: Exception) -> NoReturn:
-        said = str(error).partition("\n")[0]
-        if any(sign in said.lower() for sign in ("unavailable", "gloo", "nccl")):
-            self.end(f"process {self.index} has lost another process ({said})")
-        logger.error("Process %d failed", self.index, exc_info=error)
-        self.end(
-            f"process {self.index} on {socket.gethostname()} failed ({type(error).__name__}: "
-            f"{said})"
+    def abort_with(self, error: Exception) -> NoReturn:
+        """Ends every process because of an unexpected error."""
+        summary = str(error).partition("\n")[0]
+        if any(sign in summary.lower() for sign in ("unavailable", "gloo", "nccl")):
+            self._abort(f"process {self.process_id} has lost another process ({summary})")
+        logger.error("Process %d failed", self.process_id, exc_info=error)
+        self._abort(
+            f"process {self.process_id} on {socket.gethostname()} failed "
+            f"({type(error).__name__}: {summary})"
         )
 
-    def end(self, reason: str) -> NoReturn:
-        """Like a crash, so no request is told, and the journal has them all for the next start."""
-        self._ending.acquire()
+    def close(self) -> None:
+        """Leaves in good order. Every process must call it."""
+        self._closing.set()
+        self._heartbeat_thread.join()
+        jax.distributed.shutdown()
+
+    def _abort(self, reason: str) -> NoReturn:
+        """Exits as in a crash, so no request fails and the journal has them all for a restart."""
+        self._abort_lock.acquire()  # never released, so that a second thread waits for the exit
         try:
-            with contextlib.suppress(Exception):  # the first process to give a reason has the cause
-                if self._client and "UNAVAILABLE" not in reason:  # that is the store itself
-                    with contextlib.suppress(jax.errors.JaxRuntimeError):
-                        self._client.key_value_set(_ENDING, reason)
-                    reason = self._client.key_value_try_get(_ENDING)
+            with contextlib.suppress(Exception):
+                reason = self._publish_reason(reason)
             logger.error("Stopping, and every process must be started again: %s", reason)
-            if self._client and self.index == 0:
-                time.sleep(2 * _PULSE_SECONDS)  # for the others to read it
+            if self._store and self.process_id == 0:
+                time.sleep(2 * _HEARTBEAT_SECONDS)  # so that the others can read the reason
         finally:
             os._exit(1)
 
-    def close(self) -> None:
-        """Every process must call it."""
-        self._closing.set()
-        self._watcher.join()
-        jax.distributed.shutdown()
+    def _publish_reason(self, reason: str) -> str:
+        """Returns the first reason that any process has published, which is the real cause."""
+        store_is_lost = "UNAVAILABLE" in reason
+        if not self._store or store_is_lost:
+            return reason
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # another process was first
+            self._store.key_value_set(_ABORT_REASON_KEY, reason)
+        return str(self._store.key_value_try_get(_ABORT_REASON_KEY))
 
-    def _join(self, address: str, bind: str | None) -> None:
+    def _join(self, address: str, bind_address: str | None) -> None:
+        # JAX's own timeout aborts with no word of what to do, so this thread keeps a shorter one.
         joined = threading.Event()
 
-        def join() -> None:
-            with self.vital():
+        def initialize() -> None:
+            with self.abort_on_error():
                 jax.distributed.initialize(
                     address,
-                    self.count,
-                    self.index,
+                    self.num_processes,
+                    self.process_id,
                     cluster_detection_method="deactivate",  # it would ask cloud metadata servers
-                    initialization_timeout=_HOUR,  # at which it aborts, with no word of what to do
-                    heartbeat_timeout_seconds=_JAX_SILENT_SECONDS,
-                    coordinator_bind_address=bind,
+                    initialization_timeout=_HOUR_SECONDS,
+                    heartbeat_timeout_seconds=_JAX_HEARTBEAT_TIMEOUT_SECONDS,
+                    coordinator_bind_address=bind_address,
                 )
             joined.set()
 
-        threading.Thread(target=join, daemon=True).start()
-        with self.vital():
-            joined.wait(JOIN_SECONDS)
+        threading.Thread(target=initialize, daemon=True).start()
+        with self.abort_on_error():
+            joined.wait(_JOIN_SECONDS)
         if not joined.is_set():
-            self.end(
-                f"the {self.count} processes did not all meet at {address} within {JOIN_SECONDS} "
-                "s. One must be the "
-                "server or the run, and each other `tinsmith worker --coordinator-address "
-                f"{address} "
-                f"--num-processes {self.count}` with its own --process-id, "
-                f"from 1 to {self.count - 1}"
+            count = self.num_processes
+            self._abort(
+                f"the {count} processes did not all meet at {address} within {_JOIN_SECONDS} s. "
+                "One must be the server or the run, and each other "
+                f"`tinsmith worker --coordinator-address {address} --num-processes {count}` "
+                f"with its own --process-id, from 1 to {count - 1}"
             )
-        self._client = distributed.global_state.client
+        self._store = jax_internals.key_value_store()
 
-    def _watch(self) -> None:
-        """Silence is counted in our own pulses, so a pause of this process blames no other."""
-        pulses: dict[str, str] = {}
-        silent: Counter[int] = Counter()
-        with self.vital():
-            while not self._closing.wait(_PULSE_SECONDS):
-                self._client.key_value_set(
-                    f"pulse/{self.index}", str(time.monotonic()), allow_overwrite=True
-                )
-                before, pulses = pulses, dict(self._client.key_value_dir_get("pulse/"))
-                if _ENDING in pulses:
-                    self.end(pulses[_ENDING])
-                for other in range(1, self.count) if self.index == 0 and self.is_loaded else ():
-                    key = f"pulse/{other}"
-                    silent[other] = silent[other] + 1 if pulses.get(key) == before.get(key) else 0
-                    if silent[other] >= _SILENT_PULSES:
-                        self.end(
-                            f"process 0 has lost process {other}, "
-                            f"silent for {_SILENT_PULSES * _PULSE_SECONDS} s"
-                        )
+    def _exchange_heartbeats(self) -> None:
+        """Sends this process's heartbeats. Process 0 also aborts if it misses another's.
 
+        Silence is counted in our own heartbeats, so a pause of this process blames no other.
+        """
+        previous: dict[str, str] = {}
+        missed: Counter[int] = Counter()
+        with self.abort_on_error():
+            while not self._closing.wait(_HEARTBEAT_SECONDS):
+                own_key = f"heartbeat/{self.process_id}"
+                self._store.key_value_set(own_key, str(time.monotonic()), allow_overwrite=True)
+                current = dict(self._store.key_value_dir_get("heartbeat/"))
+                if _ABORT_REASON_KEY in current:
+                    self._abort(current[_ABORT_REASON_KEY])
+                if self.process_id == 0 and self.all_loaded:
+                    self._check_heartbeats(previous, current, missed)
+                previous = current
 
-def _ms(seconds: float) -> int:
-    return round(1000 * seconds)
+    def _check_heartbeats(
+        self, previous: dict[str, str], current: dict[str, str], missed: Counter[int]
+    ) -> None:
+        for other in range(1, self.num_processes):
+            key = f"heartbeat/{other}"
+            missed[other] = missed[other] + 1 if current.get(key) == previous.get(key) else 0
+            if missed[other] >= _MAX_MISSED_HEARTBEATS:
+                seconds = _MAX_MISSED_HEARTBEATS * _HEARTBEAT_SECONDS
+                self._abort(f"process 0 has lost process {other}, silent for {seconds} s")
 
 
 def _own_address(host: str, port: int) -> str:
-    """The one from which this host reaches the coordinator. Connecting a datagram socket sends nothing."""
-    try:
+    """Returns the address from which this host reaches the coordinator."""
+    with translate_os_errors(f"there is no way to the coordinator's host {host!r}"):
         family, kind, _, _, target = min(socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM))
-        with socket.socket(family, kind) as probe:
-            probe.connect(target)
-            return str(probe.getsockname()[0])
-    except OSError as error:
-        raise UserError(
-            f"there is no way to the coordinator's host {host!r}: {error.strerror}"
-        ) from error
+        with socket.socket(family, kind) as datagram_socket:
+            datagram_socket.connect(target)  # which only chooses a route, and sends nothing
+            return str(datagram_socket.getsockname()[0])
 
 
-def _check_port(host: str, port: int) -> None:
-    """gRPC would share it with another coordinator, and each would get some of the workers."""
-    try:
-        socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        ).close()
-    except OSError as error:
-        raise UserError(
-            f"coordinator_address: cannot listen on port {port}: {error.strerror}"
-        ) from error
+def _check_port_is_free(host: str, port: int) -> None:
+    """Refuses a port in use. gRPC would share it, and two coordinators would split the workers."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with translate_os_errors(f"coordinator_address: cannot listen on port {port}"):
+        socket.create_server((host, port), family=family).close()
 
 
-def _configure(host: str, own: str) -> None:
+def _configure_network(coordinator_host: str, own_address: str) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
-    os.environ.setdefault("no_grpc_proxy", host)
+    os.environ.setdefault("no_grpc_proxy", coordinator_host)
     jax.config.update("jax_check_proxy_envs", False)  # it would warn of that very variable
-    if is_loopback(host):
+    if is_loopback(coordinator_host):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     elif "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        # Only process 0 writes to it, and GPUs that tune a program together would wait for one that had it already.
+        # Only process 0 writes to the cache. GPUs that autotune a program together would then wait
+        # for ever for the one that loaded it.
         jax.config.update("jax_enable_compilation_cache", False)
-    xla_bridge.register_backend_factory(
-        "cpu", functools.partial(_cpu_client, own), priority=0, fail_quietly=False
-    )
-
-
-def _cpu_client(own: str) -> Any:
-    """Left alone, gloo listens on whatever the host's name resolves to."""
-    client: Any = distributed.global_state.client
-    return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=own))
+    jax_internals.bind_cpu_collectives(own_address)

@@ -1,4 +1,4 @@
-"""The life of process 0 and of a worker: meet, load the same model, work, and part."""
+"""The life of process 0 and of a follower: they meet, load the same model, work, and leave."""
 
 import contextlib
 import hashlib
@@ -6,18 +6,18 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterator
-from typing import Any, cast
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, cast
 
 import jax
-from jax._src import xla_bridge
 
 import tinsmith
 from tinsmith.backends.common.pretrained import weight_files
 from tinsmith.backends.jax import devices
 from tinsmith.backends.jax.model_runner import ModelRunner
+from tinsmith.backends.jax.multihost import jax_internals
 from tinsmith.backends.jax.multihost.broadcast import Follower, Leader
-from tinsmith.backends.jax.multihost.connection import Link
+from tinsmith.backends.jax.multihost.connection import HostConnection
 from tinsmith.backends.jax.settings import MESH_KEYS, JaxSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
@@ -25,32 +25,42 @@ from tinsmith.core.weights import canonical_name
 
 logger = logging.getLogger(__name__)
 
-_SPOTS, _SPOT_BYTES = 256, 4096  # of each file, for its fingerprint
+# A fingerprint reads this many evenly spaced blocks of each file, since a fine-tuned model may
+# differ in only some layers.
+_FINGERPRINT_BLOCKS = 256
+_FINGERPRINT_BLOCK_BYTES = 4096
+
+
+class _ModelToLoad(NamedTuple):
+    """What process 0 tells the followers to load."""
+
+    name: str
+    device: str
+    dtype: str
+    backend_config: Mapping[str, Any]
 
 
 @contextlib.contextmanager
-def lead(options: ModelOptions, settings: JaxSettings) -> Iterator[ModelRunner]:
-    if xla_bridge.backends_are_initialized():
+def open_leader(options: ModelOptions, settings: JaxSettings) -> Iterator[ModelRunner]:
+    """Runs process 0. Yields a runner whose calls every host repeats, once all have loaded."""
+    if jax_internals.has_run():
         raise UserError(
             "JAX has already run in this process, so it cannot join other hosts. "
             "Start a new process"
         )
-    link = Link(str(settings.coordinator_address), settings.num_processes or 1, 0)
-    model = [
-        canonical_name(options.base_model),
-        options.device,
-        options.dtype,
-        dict(options.backend_config),
-    ]
-    link.put("versions", _versions().encode())
-    link.put("model", json.dumps(model).encode())
-    with link.vital():
-        machine = _load(link, *model)
-        link.put("fingerprint", _fingerprint(machine))
-        for index in range(1, link.count):
-            link.get(f"loaded/{index}")
-    link.is_loaded = True
-    leader, failed = Leader(link, machine), False
+    connection = HostConnection(str(settings.coordinator_address), settings.num_processes or 1, 0)
+    name = canonical_name(options.base_model)
+    model = _ModelToLoad(name, options.device, options.dtype, dict(options.backend_config))
+    connection.put("versions", _versions().encode())
+    connection.put("model", json.dumps(model).encode())
+    with connection.abort_on_error():
+        runner = _load(connection, model)
+        connection.put("fingerprint", _fingerprint(runner))
+        for process_id in range(1, connection.num_processes):
+            connection.get(f"loaded/{process_id}")
+    connection.all_loaded = True
+    leader = Leader(connection, runner)
+    failed = False
     try:
         yield cast(ModelRunner, leader)
     except Exception:
@@ -58,24 +68,27 @@ def lead(options: ModelOptions, settings: JaxSettings) -> Iterator[ModelRunner]:
         raise
     finally:
         leader.stop(failed=failed)
-        link.close()
+        connection.close()
 
 
-def work(address: str, count: int, index: int) -> None:
-    link = Link(address, count, index)
-    with link.vital():
-        if (theirs := link.get("versions").decode()) != _versions():
+def run_follower(address: str, num_processes: int, process_id: int) -> None:
+    """Loads the model of process 0, and repeats its calls until it stops."""
+    connection = HostConnection(address, num_processes, process_id)
+    with connection.abort_on_error():
+        leader_versions = connection.get("versions").decode()
+        if leader_versions != _versions():
             raise UserError(
-                f"it has {_versions()}, but process 0 has {theirs}. Install the same on every host"
+                f"it has {_versions()}, but process 0 has {leader_versions}. "
+                "Install the same on every host"
             )
-        machine = _load(link, *json.loads(link.get("model")))
-        if link.get("fingerprint") != _fingerprint(machine):
-            raise UserError(f"its files of {machine.info.name} differ from those of process 0")
-    link.put(f"loaded/{index}", b"yes")
-    logger.info("Process %d of %d is ready", index, count)
-    failed = Follower(link, machine).follow()
-    link.close()
-    if failed:
+        runner = _load(connection, _ModelToLoad(*json.loads(connection.get("model"))))
+        if connection.get("fingerprint") != _fingerprint(runner):
+            raise UserError(f"its files of {runner.info.name} differ from those of process 0")
+    connection.put(f"loaded/{process_id}", b"yes")
+    logger.info("Process %d of %d is ready", process_id, num_processes)
+    leader_failed = Follower(connection, runner).follow()
+    connection.close()
+    if leader_failed:
         raise UserError("process 0 has stopped with an error, which its own output shows")
     logger.info("Process 0 has stopped")
 
@@ -84,32 +97,35 @@ def _versions() -> str:
     return f"Tinsmith {tinsmith.__version__} with JAX {jax.__version__}"
 
 
-def _load(link: Link, *model: Any) -> ModelRunner:
-    name, device, dtype, config = model
-    settings = JaxSettings.from_mapping(config)
-    if settings.num_processes != link.count:
+def _load(connection: HostConnection, model: _ModelToLoad) -> ModelRunner:
+    settings = JaxSettings.from_mapping(model.backend_config)
+    if settings.num_processes != connection.num_processes:
         raise UserError(
-            f"--num-processes is {link.count}, but process 0 has {settings.num_processes}"
+            f"--num-processes is {connection.num_processes}, "
+            f"but process 0 has {settings.num_processes}"
         )
-    devices.configure()
-    found = jax.device_count(devices.choose_devices(device)[0].platform)
-    if (size := math.prod(getattr(settings, key) for key in MESH_KEYS)) != found:
+    devices.configure_jax()
+    num_devices = jax.device_count(devices.choose_devices(model.device)[0].platform)
+    mesh_size = math.prod(getattr(settings, key) for key in MESH_KEYS)
+    if mesh_size != num_devices:
         raise UserError(
-            f"{' x '.join(MESH_KEYS)} is {size}, "
-            f"but it must be the {found} devices of all the hosts"
+            f"{' x '.join(MESH_KEYS)} is {mesh_size}, "
+            f"but it must be the {num_devices} devices of all the hosts"
         )
-    return ModelRunner(name, device, dtype, settings)
+    return ModelRunner(model.name, model.device, model.dtype, settings)
 
 
-def _fingerprint(machine: ModelRunner) -> bytes:
-    """Each host reads its own copy, and shards of two models would train with no error."""
-    digest = hashlib.blake2b(repr((machine.plan.model, machine.plan.dtype)).encode())
-    for path in weight_files(machine.info.name):
+def _fingerprint(runner: ModelRunner) -> bytes:
+    """Returns a digest of this host's copy of the model.
+
+    Each host reads its own files, and shards of two different models would train with no error.
+    """
+    digest = hashlib.blake2b(repr((runner.static.config, runner.static.dtype)).encode())
+    for path in weight_files(runner.info.name):
+        size = os.path.getsize(path)
+        stride = max(size // _FINGERPRINT_BLOCKS, _FINGERPRINT_BLOCK_BYTES)
         with open(path, "rb") as file:
-            size = os.path.getsize(path)
-            for start in range(
-                0, size, max(size // _SPOTS, _SPOT_BYTES)
-            ):  # a fine-tune may change only some layers
+            for start in range(0, size, stride):
                 file.seek(start)
-                digest.update(file.read(_SPOT_BYTES))
+                digest.update(file.read(_FINGERPRINT_BLOCK_BYTES))
     return digest.digest()

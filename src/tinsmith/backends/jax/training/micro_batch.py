@@ -1,157 +1,221 @@
-"""One micro-batch on the devices: forward a layer at a time, through the head, and back."""
+"""One micro-batch on the devices: forward a layer at a time, through the head, and backward.
+
+Each layer's forward and backward passes are separate jitted calls, so that the caller can let the
+sampler run between them.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from tinsmith.backends.jax.model.base_model import ENDS, Model, Tensors, Tree, embed
-from tinsmith.backends.jax.model.decoder import Layer
-from tinsmith.backends.jax.model.layers import KEPT
-from tinsmith.backends.jax.model.scope import Blueprint, Scope
+from tinsmith.backends.jax.model.base_model import (
+    EMBEDDING_AND_HEADS,
+    JaxBaseModel,
+    Params,
+    Tensors,
+    embed,
+)
+from tinsmith.backends.jax.model.decoder import DecoderLayer
+from tinsmith.backends.jax.model.layers import SAVED_FOR_BACKWARD
+from tinsmith.backends.jax.model.scope import Scope, StaticConfig
 from tinsmith.backends.jax.training import head
-from tinsmith.backends.jax.training.sharded_jit import update, zeros_like
-from tinsmith.backends.jax.training.tree_attention import Tiles, attend_in_tree
+from tinsmith.backends.jax.training.sharded_jit import update_in_place, zeros_like
+from tinsmith.backends.jax.training.tree_attention import TreeMask, tree_attention
 from tinsmith.core.training import Array
-from tinsmith.packing.static_shapes import Chunk, Feed
+from tinsmith.packing.static_shapes import HeadChunk, PaddedPacks
+
+
+class LayerInputs(NamedTuple):
+    """The arrays that one layer's forward pass reads."""
+
+    base: Tensors
+    trained: Tensors
+    hidden_states: jax.Array
+    cos_sin: jax.Array
+    mask: TreeMask
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Tape:
-    """A layer's way back. It leaves out the layer's arguments, since a program that returned those would copy them."""
+class LayerVjp:
+    """A layer's VJP function, without those of its residuals that are the layer's own inputs.
 
-    made: list[jax.Array]
-    sources: tuple[int, ...] = dataclasses.field(
-        metadata={"static": True}
-    )  # among the arguments and then `made`
-    structure: Any = dataclasses.field(metadata={"static": True})
+    A jitted function that returned its inputs would copy them, and they include the weights.
+    """
+
+    activations: list[jax.Array]  # the other residuals
+    # For each residual, its index among the inputs' leaves followed by `activations`.
+    residual_indices: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    treedef: Any = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, pull: Callable[..., Any], arguments: Any) -> "Tape":
-        needed, structure = jax.tree.flatten(pull)
-        given = jax.tree.leaves(arguments)
-        made = list(
-            {id(leaf): leaf for leaf in needed if not any(leaf is each for each in given)}.values()
-        )
-        places = {id(leaf): index for index, leaf in enumerate(given + made)}
-        return cls(made, tuple(places[id(leaf)] for leaf in needed), structure)
+    def strip_inputs(cls, vjp: Callable[..., Any], inputs: LayerInputs) -> "LayerVjp":
+        residuals, treedef = jax.tree.flatten(vjp)
+        input_leaves = jax.tree.leaves(inputs)
+        input_ids = {id(leaf) for leaf in input_leaves}
+        activations_by_id = {id(leaf): leaf for leaf in residuals if id(leaf) not in input_ids}
+        activations = list(activations_by_id.values())
+        index_by_id = {id(leaf): index for index, leaf in enumerate(input_leaves + activations)}
+        return cls(activations, tuple(index_by_id[id(leaf)] for leaf in residuals), treedef)
 
-    def pull(self, arguments: Any, slope: jax.Array) -> Any:
-        leaves = jax.tree.leaves(arguments) + self.made
-        return jax.tree.unflatten(self.structure, [leaves[index] for index in self.sources])(slope)
+    def apply(self, inputs: LayerInputs, grad_output: jax.Array) -> Any:
+        """Returns the gradients of the layer's trained tensors and of its input hidden states."""
+        leaves = jax.tree.leaves(inputs) + self.activations
+        vjp = jax.tree.unflatten(self.treedef, [leaves[index] for index in self.residual_indices])
+        return vjp(grad_output)
 
 
-class Sweep:
-    def __init__(self, model: Model, own: Tree, feed: Feed) -> None:
-        self._model, self._own, self._plan = model, own, model.plan
-        self._tokens, self._positions, *tiles = self._put(feed)
-        self._tiles = Tiles(*tiles)
-        self._x, self._turns = embed(
-            model.plan, model.tensors(own, ENDS), self._tokens, self._positions
-        )
-        self._passed: dict[int, tuple[jax.Array, Tape | None]] = {}  # each layer's input
+class JaxMicroBatch:
+    """The activations of one pack for each replica.
 
-    def forward(self, layer: int, *, returns: bool, recompute: bool) -> None:
-        """If the backward pass `returns` here, it keeps the layer's input, and unless it will `recompute`, its tape."""
-        x = self._x
-        self._x, tape = self._run(layer, x)
-        if returns:
-            self._passed[layer] = x, None if recompute else tape
-        x.block_until_ready()  # with one layer queued, the device stays busy and a sampler does not wait behind many
+    Call its methods in the order they are listed.
+    """
 
-    def score(self, names: tuple[str, ...], chunks: Sequence[Chunk]) -> list[dict[str, Array]]:
-        tensors = self._model.tensors(self._own, ENDS)
-        found = [
-            head.score(self._plan, names, tensors, self._x, self._put(chunk)) for chunk in chunks
+    def __init__(self, model: JaxBaseModel, trained: Params, packs: PaddedPacks) -> None:
+        """Sends the packs to the devices and embeds them."""
+        self._model = model
+        self._static = model.static
+        self._trained = trained
+        on_device = self._to_device(packs)
+        self._tokens = on_device.tokens
+        self._positions = on_device.positions
+        self._mask = TreeMask(on_device.subtree_end, on_device.key_tiles, on_device.num_key_tiles)
+        tensors = model.layer_tensors(trained, EMBEDDING_AND_HEADS)
+        # From `backward_head` on, `_hidden` has the hidden states' gradient in their place.
+        self._hidden, self._cos_sin = embed(self._static, tensors, self._tokens, self._positions)
+        # By layer: its input, and its VJP unless that will be recomputed.
+        self._saved: dict[int, tuple[jax.Array, LayerVjp | None]] = {}
+
+    def forward_layer(self, layer: int, *, needs_backward: bool, recompute: bool) -> None:
+        """Runs a layer. With `recompute`, only its input is kept for the backward pass."""
+        layer_input = self._hidden
+        self._hidden, vjp = self._run_layer(layer, layer_input)
+        if needs_backward:
+            self._saved[layer] = layer_input, None if recompute else vjp
+        # With one layer queued, the device stays busy and the sampler does not wait behind many.
+        layer_input.block_until_ready()
+
+    def forward_head(
+        self, names: tuple[str, ...], chunks: Sequence[HeadChunk]
+    ) -> list[dict[str, Array]]:
+        """Returns each chunk's outputs on the host, as `head.forward` describes them."""
+        tensors = self._model.layer_tensors(self._trained, EMBEDDING_AND_HEADS)
+        outputs = [
+            head.forward(self._static, names, tensors, self._hidden, self._to_device(chunk))
+            for chunk in chunks
         ]
-        return [
-            {name: self._plan.grid.fetch(each) for name, each in outputs.items()}
-            for outputs in found
-        ]
+        fetched: list[dict[str, Array]] = jax.tree.map(self._static.mesh.to_host, outputs)
+        return fetched
 
-    def turn(self, gradient: Tree, chunks: Sequence[tuple[Chunk, Mapping[str, Array]]]) -> None:
-        """Back through the head. From here on, it holds the slope at a layer's output in the place of that output."""
-        sums = gradient[ENDS], zeros_like(self._x)
-        for chunk, slopes in chunks:
-            arguments = (
-                self._model.base[ENDS],
-                self._own[ENDS],
-                self._x,
-                self._put(chunk),
-                self._put(slopes),
+    def backward_head(
+        self, gradient: Params, chunks: Sequence[tuple[HeadChunk, Mapping[str, Array]]]
+    ) -> None:
+        """Adds the heads' gradient to `gradient`, given each chunk with its outputs' gradients."""
+        grad_sums = gradient[EMBEDDING_AND_HEADS], zeros_like(self._hidden)
+        for chunk, grad_outputs in chunks:
+            grad_sums = update_in_place(
+                head.backward,
+                self._static,
+                grad_sums,
+                self._model.params[EMBEDDING_AND_HEADS],
+                self._trained[EMBEDDING_AND_HEADS],
+                self._hidden,
+                self._to_device(chunk),
+                self._to_device(grad_outputs),
             )
-            sums = update(head.pull_back, self._plan, sums, *arguments)
-        gradient[ENDS], self._x = sums
+        gradient[EMBEDDING_AND_HEADS], self._hidden = grad_sums
 
-    def backward(self, gradient: Tree, layer: int) -> None:
-        """`ENDS` is the embedding."""
-        own = self._own[layer]
-        if layer == ENDS:
-            gradient[ENDS] = update(
-                _unembed, self._plan, gradient[ENDS], own, self._tokens, self._positions, self._x
-            )
-            return
-        x, tape = self._passed.pop(layer)
-        tape = tape or self._run(layer, x)[1]
-        self._x.block_until_ready()
-        gradient[layer], self._x = update(
-            _backward, self._plan, (gradient[layer], self._x), self._arguments(layer, x), tape
+    def backward_layer(self, gradient: Params, layer: int) -> None:
+        """Adds a layer's gradient to `gradient`, and frees what was saved for it."""
+        layer_input, vjp = self._saved.pop(layer)
+        if vjp is None:
+            vjp = self._run_layer(layer, layer_input)[1]
+        self._hidden.block_until_ready()
+        inputs = self._layer_inputs(layer, layer_input)
+        gradient[layer], self._hidden = update_in_place(
+            _backward_layer, self._static, (gradient[layer], self._hidden), inputs, vjp
         )
 
-    def _arguments(self, layer: int, x: jax.Array) -> tuple[Any, ...]:
-        return self._model.base[layer], self._own[layer], x, self._turns, self._tiles
+    def backward_embedding(self, gradient: Params) -> None:
+        gradient[EMBEDDING_AND_HEADS] = update_in_place(
+            _backward_embedding,
+            self._static,
+            gradient[EMBEDDING_AND_HEADS],
+            self._trained[EMBEDDING_AND_HEADS],
+            self._tokens,
+            self._positions,
+            self._hidden,
+        )
 
-    def _run(self, layer: int, x: jax.Array) -> tuple[jax.Array, Tape]:
-        """A pass with no way back runs the same program, so it compiles nothing more and gives the same bits."""
-        result: tuple[jax.Array, Tape] = _forward(
-            self._plan, self._plan.model.sparse[layer], self._arguments(layer, x)
+    def _layer_inputs(self, layer: int, hidden_states: jax.Array) -> LayerInputs:
+        base = self._model.params[layer]
+        return LayerInputs(base, self._trained[layer], hidden_states, self._cos_sin, self._mask)
+
+    def _run_layer(self, layer: int, hidden_states: jax.Array) -> tuple[jax.Array, LayerVjp]:
+        # A forward-only request runs this too, so it compiles nothing more and gives the same bits.
+        is_moe = self._static.config.is_moe_layer[layer]
+        result: tuple[jax.Array, LayerVjp] = forward_with_vjp(
+            self._static, is_moe, self._layer_inputs(layer, hidden_states)
         )
         return result
 
-    def _put(self, arrays: Any) -> Any:
-        return jax.tree.map(lambda array: self._plan.grid.put(array, "tokens"), arrays)
+    def _to_device(self, arrays: Any) -> Any:
+        """Shards a pytree of host arrays over the replicas, along each one's first axis."""
+        return jax.tree.map(lambda array: self._static.mesh.to_device(array, "tokens"), arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _forward(plan: Blueprint, sparse: bool, arguments: tuple[Any, ...]) -> tuple[jax.Array, Tape]:
-    # What is not marked is made again, so a tape never holds weights that were cast or gathered.
+def forward_with_vjp(
+    static: StaticConfig, is_moe: bool, inputs: LayerInputs
+) -> tuple[jax.Array, LayerVjp]:
+    """Returns a layer's output, and its VJP with respect to `trained` and `hidden_states`."""
+
+    # Only marked values are saved, so the VJP never holds weights that were cast or gathered.
     @functools.partial(
         jax.checkpoint,
-        policy=jax.checkpoint_policies.save_only_these_names(KEPT),
+        policy=jax.checkpoint_policies.save_only_these_names(SAVED_FOR_BACKWARD),
         prevent_cse=False,
     )
-    def run(base: Tensors, own: Tensors, x: jax.Array, turns: jax.Array, tiles: Tiles) -> jax.Array:
-        attend = functools.partial(attend_in_tree, plan.grid, tiles)
-        return Layer(Scope(plan, base | own), sparse=sparse)(x, turns, attend, None)[0]
+    def run_layer(inputs: LayerInputs) -> jax.Array:
+        layer = DecoderLayer(Scope(static, inputs.base | inputs.trained), is_moe=is_moe)
+        attention_fn = functools.partial(tree_attention, static.mesh, inputs.mask)
+        output, _ = layer(inputs.hidden_states, inputs.cos_sin, attention_fn, None)
+        return output
 
-    base, own, x, *others = arguments
-    y, pull = jax.vjp(lambda own, x: run(base, own, x, *others), own, x)
-    return y, Tape.of(pull, arguments)
+    def differentiated(trained: Tensors, hidden_states: jax.Array) -> Any:
+        return run_layer(inputs._replace(trained=trained, hidden_states=hidden_states))
 
-
-def _backward(
-    _: Blueprint, state: tuple[Tensors, jax.Array], arguments: tuple[Any, ...], tape: Tape
-) -> Any:
-    gradient, slope = state
-    own_slopes, slope = tape.pull(arguments, slope)
-    return jax.tree.map(jnp.add, gradient, own_slopes), slope
+    output, vjp = jax.vjp(differentiated, inputs.trained, inputs.hidden_states)
+    return output, LayerVjp.strip_inputs(vjp, inputs)
 
 
-def _unembed(
-    plan: Blueprint,
-    sums: Tensors,
-    own: Tensors,
+def _backward_layer(
+    _: StaticConfig, grads: tuple[Tensors, jax.Array], inputs: LayerInputs, vjp: LayerVjp
+) -> tuple[Tensors, jax.Array]:
+    """Turns (the layer's gradient so far, its output's gradient) into (that sum, its input's)."""
+    grad_sum, grad_output = grads
+    grad_trained, grad_input = vjp.apply(inputs, grad_output)
+    return jax.tree.map(jnp.add, grad_sum, grad_trained), grad_input
+
+
+def _backward_embedding(
+    static: StaticConfig,
+    grad_sum: Tensors,
+    trained: Tensors,
     tokens: jax.Array,
     positions: jax.Array,
-    slope: jax.Array,
+    grad_embeddings: jax.Array,
 ) -> Any:
-    """In fp32, because a common token's row sums thousands of slopes, and a sum in bf16 stops growing after 256."""
-    exact = dataclasses.replace(plan, dtype="float32")
-    (slopes,) = jax.vjp(lambda own: embed(exact, own, tokens, positions)[0], own)[1](
-        slope.astype(jnp.float32)
-    )
-    return jax.tree.map(jnp.add, sums, slopes)
+    """Returns `grad_sum` with the embedding's gradient added.
+
+    It works in fp32, because a common token's row is a sum of thousands of terms, and a sum in
+    bf16 stops growing after 256.
+    """
+    static_fp32 = dataclasses.replace(static, dtype="float32")
+    _, vjp = jax.vjp(lambda tensors: embed(static_fp32, tensors, tokens, positions)[0], trained)
+    (grad_trained,) = vjp(grad_embeddings.astype(jnp.float32))
+    return jax.tree.map(jnp.add, grad_sum, grad_trained)

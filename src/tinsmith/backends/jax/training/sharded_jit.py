@@ -1,4 +1,7 @@
-"""Runs programs whose results are cut over the mesh exactly as an argument is, whatever the compiler would choose."""
+"""Jits functions so that their results are sharded exactly as an argument is.
+
+Left to choose, the compiler may shard a result differently, and the next call would compile again.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,40 +10,47 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-State = TypeVar("State")
+Pytree = TypeVar("Pytree")
 
 
-def update(function: Callable[..., Any], static: Any, state: State, *arguments: Any) -> State:
-    """`function(static, state, *arguments)` gives the next state, in the memory of this one, which is used up."""
-    result: State = _program(function, *_layout(state), donated=(1,))(static, state, *arguments)
+def update_in_place(
+    function: Callable[..., Any], static: Any, state: Pytree, *arguments: Any
+) -> Pytree:
+    """Returns `function(static, state, *arguments)`, in the memory of `state`, which is donated."""
+    result: Pytree = _jit_like(function, state, donate=True)(static, state, *arguments)
     return result
 
 
-def zeros_like(tensors: State) -> State:
-    result: State = _program(_zeros, *_layout(tensors))(None, tensors)
+def zeros_like(tensors: Pytree) -> Pytree:
+    result: Pytree = _jit_like(_zeros_like, tensors, donate=False)(None, tensors)
     return result
 
 
-def in_fp32(tensors: State) -> State:
-    """Always a copy."""
-    result: State = _program(_widened, *_layout(tensors))(None, tensors)
+def copy_to_fp32(tensors: Pytree) -> Pytree:
+    """Returns a copy in fp32, even of tensors that are fp32 already."""
+    result: Pytree = _jit_like(_copy_to_fp32, tensors, donate=False)(None, tensors)
     return result
 
 
-def _layout(tensors: Any) -> tuple[Any, tuple[jax.sharding.Sharding, ...]]:
-    leaves, structure = jax.tree.flatten(tensors)
-    return structure, tuple(leaf.sharding for leaf in leaves)
+def _jit_like(function: Callable[..., Any], tensors: Any, *, donate: bool) -> Any:
+    leaves, treedef = jax.tree.flatten(tensors)
+    shardings = tuple(leaf.sharding for leaf in leaves)
+    return _cached_jit(function, treedef, shardings, donate)
 
 
 @functools.lru_cache(1024)
-def _program(function: Any, structure: Any, shardings: Any, donated: tuple[int, ...] = ()) -> Any:
-    results = jax.tree.unflatten(structure, shardings)
-    return jax.jit(function, static_argnums=0, donate_argnums=donated, out_shardings=results)
+def _cached_jit(function: Any, treedef: Any, shardings: Any, donate: bool) -> Any:
+    return jax.jit(
+        function,
+        static_argnums=0,
+        donate_argnums=(1,) if donate else (),
+        out_shardings=jax.tree.unflatten(treedef, shardings),
+    )
 
 
-def _zeros(_: None, tensors: Any) -> Any:
+def _zeros_like(_: None, tensors: Any) -> Any:
     return jax.tree.map(jnp.zeros_like, tensors)
 
 
-def _widened(_: None, tensors: Any) -> Any:
+def _copy_to_fp32(_: None, tensors: Any) -> Any:
     return jax.tree.map(lambda tensor: jnp.array(tensor, jnp.float32), tensors)

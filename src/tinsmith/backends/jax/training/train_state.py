@@ -1,132 +1,101 @@
-"""One tenant's training state. The tensors are the `ModelRunner`'s, and this has their keys."""
+"""A train state in JAX, where each buffer is the key of `Params` that the `ModelRunner` holds."""
 
-import itertools
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from typing import get_args
 
-import numpy as np
-
-from tinsmith.backends.jax.model.base_model import ENDS, locate
-from tinsmith.backends.jax.model_runner import ModelRunner
-from tinsmith.core.training import AdamParams, Array, OptimStepResult
-from tinsmith.core.weights import ModelState, OptimizerState, Weights
+from tinsmith.backends.common.train_state import BufferName, TrainState
+from tinsmith.backends.jax.model.base_model import EMBEDDING_AND_HEADS, split_name
+from tinsmith.backends.jax.model_runner import ModelRunner, new_key
+from tinsmith.core.training import AdamParams, Array
+from tinsmith.core.weights import ModelState
 from tinsmith.formats.parameter_layout import VALUE_NAMES, ParameterLayout, Shard
 
-_BATCH_BYTES = 2**26  # of a state that are read before they go to the devices
-_serials = itertools.count()
+# The weights, AdamW's two moments, the pending gradient and the running request's gradient.
+_PEAK_BUFFERS = 5
+_UPLOAD_BYTES = 2**26  # of a saved state that are read before they go to the devices
 
 
-class Tenant:
-    """Everything is fp32, whatever the base model's dtype. `close` frees it."""
+def peak_bytes(runner: ModelRunner, layout: ParameterLayout) -> int:
+    """Returns the most bytes that a train state takes on each device."""
+    return _PEAK_BUFFERS * 4 * runner.elements_per_device(layout.shapes)
+
+
+class JaxTrainState(TrainState[str]):
+    """One model's state, sharded as the base model is. Call `close` to free it."""
 
     def __init__(
-        self, machine: ModelRunner, layout: ParameterLayout, state: ModelState | None
+        self, runner: ModelRunner, layout: ParameterLayout, saved: ModelState | None
     ) -> None:
-        self.layout, self._machine = layout, machine
-        self.weights, self._gradient = self.new_key("weights"), self.new_key("pending")
-        self._moments = (
-            self.new_key("exp_avg"),
-            self.new_key("exp_avg_sq"),
-        )  # from the first step on
-        self._steps, self._has_gradient = 0, False
-        self.tree_bytes = tree_bytes(machine, layout)
+        self._runner = runner
+        self._keys = {name: new_key(name) for name in get_args(BufferName)}
+        super().__init__(layout, self._keys["weights"])
+        self.peak_bytes = peak_bytes(runner, layout)
         try:
-            self._restore(state) if state else self._create()
+            if saved:
+                self._upload("weights", saved.weights.tensors)
+                self._restore_optimizer(saved)
+            else:
+                self._initialize_weights()
         except BaseException:
             self.close()
             raise
 
-    @staticmethod
-    def new_key(what: str) -> str:
-        return f"{what}/{next(_serials)}"
-
     @property
-    def allocated_bytes(self) -> int:
-        """On each device."""
-        return (1 + 2 * bool(self._steps) + self._has_gradient) * self.tree_bytes
+    def buffer_bytes(self) -> int:
+        return self.peak_bytes // _PEAK_BUFFERS
 
-    @property
-    def way_back(self) -> list[int]:
-        """The layers that a gradient must cross: down to the lowest that is trained, or to the embedding."""
-        count = len(self._machine.plan.model.sparse)
-        lowest = min({locate(name)[0] for name in self.layout.shapes} - {ENDS}, default=count)
-        return [*reversed(range(lowest, count)), *([] if self.layout.spec.is_lora else [ENDS])]
+    def backward_layers(self) -> range:
+        """Returns the layers that the backward pass crosses, down to the lowest trained one."""
+        num_layers = self._runner.static.config.num_layers
+        trained = {split_name(name)[0] for name in self.layout.shapes} - {EMBEDDING_AND_HEADS}
+        return range(min(trained, default=num_layers), num_layers)[::-1]
+
+    def add_gradient(self, gradient: str) -> None:
+        self._runner.accumulate(gradient, into=self._keys["gradient"])
+        self._gradient = self._keys["gradient"]
 
     def close(self) -> None:
-        self._machine.drop(self.weights, self._gradient, *self._moments)
+        self._runner.drop(*self._keys.values())
 
-    def add_gradient(self, key: str) -> None:
-        self._machine.merge(key, into=self._gradient)
-        self._has_gradient = True
+    def _initialize_weights(self) -> None:
+        # Full weights are copied on the devices, so only a value head comes from the host.
+        host_layout = self.layout
+        if not self.layout.spec.is_lora:
+            self._runner.copy_base_weights(self.weights)
+            value_head = dict.fromkeys(VALUE_NAMES, Shard())
+            host_layout = ParameterLayout(self.layout.spec, self._runner.metadata, value_head)
+        no_base_weights: dict[str, Array] = {}
+        arrays = host_layout.arrays(host_layout.initial(no_base_weights.__getitem__))
+        self._runner.upload(self.weights, arrays, for_training=True)
 
-    def step(self, params: AdamParams) -> OptimStepResult:
-        if not self._has_gradient:
-            return OptimStepResult(grad_norm=0.0, had_gradient=False)
-        if math.isfinite(norm := self._machine.norm(self._gradient)):
-            for key in (
-                () if self._steps else self._moments
-            ):  # first, so that a lack of memory changes nothing
-                self._machine.zeros(key, like=self.weights)
-            scale = params.grad_clip_norm / norm if 0 < params.grad_clip_norm < norm else 1.0
-            self._machine.adamw(
-                (self.weights, *self._moments), self._gradient, params, self._steps, scale
-            )
-            self._steps += 1
-        self._machine.drop(self._gradient)
-        self._has_gradient = False
-        return OptimStepResult(norm, had_gradient=True)
+    def _upload(self, name: BufferName, arrays: Mapping[str, Array]) -> str:
+        key = self._keys[name]
+        batch = {}
+        batch_bytes = 0
+        for tensor_name, array in self.layout.validated(arrays):
+            batch[tensor_name] = array
+            batch_bytes += array.nbytes
+            if batch_bytes >= _UPLOAD_BYTES:
+                self._runner.upload(key, batch, for_training=True)
+                batch = {}
+                batch_bytes = 0
+        self._runner.upload(key, batch, for_training=True)
+        return key
 
-    def export(self, *, optimizer: bool, gradient: bool = False, copy: bool = True) -> ModelState:
-        """With `gradient`, the optimizer's state comes too if there is any."""
+    def _download(self, buffer: str, *, copy: bool) -> dict[str, Array]:
+        arrays = self._runner.download(buffer, copy=copy)
+        return {name: arrays[name].reshape(shape) for name, shape in self.layout.shapes.items()}
 
-        def arrays(key: str) -> dict[str, Array]:
-            found = self._machine.fetch(key, copy=copy)
-            return {name: found[name].reshape(shape) for name, shape in self.layout.shapes.items()}
+    def _zeros(self, name: BufferName) -> str:
+        self._runner.zeros(self._keys[name], like=self.weights)
+        return self._keys[name]
 
-        pending = arrays(self._gradient) if gradient and self._has_gradient else None
-        saved = None
-        if optimizer or pending is not None or (gradient and self._steps):
-            zeros = {
-                name: np.broadcast_to(np.float32(0), shape)
-                for name, shape in self.layout.shapes.items()
-            }
-            saved = OptimizerState(
-                self._steps, *(map(arrays, self._moments) if self._steps else (zeros, zeros))
-            )
-        return ModelState(Weights(self.layout.spec, arrays(self.weights)), saved, pending)
+    def _free(self, buffer: str) -> None:
+        self._runner.drop(buffer)
 
-    def _create(self) -> None:
-        fresh = self.layout
-        if not fresh.spec.is_lora:
-            self._machine.copy_base(self.weights)
-            fresh = ParameterLayout(
-                fresh.spec, self._machine.metadata, dict.fromkeys(VALUE_NAMES, Shard())
-            )
-        self._machine.place(
-            self.weights, fresh.arrays(fresh.initial(dict[str, Array]().__getitem__)), trained=True
-        )
+    def _norm(self, gradient: str) -> float:
+        return self._runner.norm(gradient)
 
-    def _restore(self, state: ModelState) -> None:
-        parts = {self.weights: state.weights.tensors}
-        if state.gradient is not None:
-            parts[self._gradient], self._has_gradient = state.gradient, True
-        if (saved := state.optimizer) and saved.steps:
-            parts.update(zip(self._moments, (saved.exp_avg, saved.exp_avg_sq), strict=True))
-            self._steps = saved.steps
-        for key, arrays in parts.items():
-            for batch in self._batches(arrays):
-                self._machine.place(key, batch, trained=True)
-
-    def _batches(self, arrays: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
-        batch, size = {}, 0
-        for name, array in self.layout.validated(arrays):
-            batch[name], size = array, size + array.nbytes
-            if size >= _BATCH_BYTES:
-                yield batch
-                batch, size = {}, 0
-        yield batch
-
-
-def tree_bytes(machine: ModelRunner, layout: ParameterLayout) -> int:
-    """What each device holds of the weights, or of anything else that has their shapes."""
-    return 4 * machine.entries_on_a_device(layout.shapes)
+    def _adamw(self, gradient: str, params: AdamParams, grad_scale: float) -> None:
+        keys = self.weights, *self._moments
+        self._runner.adamw(keys, gradient, params, self._steps, grad_scale)

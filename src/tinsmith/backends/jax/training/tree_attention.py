@@ -1,5 +1,10 @@
-"""Attention over a pack's prefix trees, a tile at a time. Its time follows the tiles that can see each other, and its
-memory only the tokens.
+"""Flash attention over a pack's prefix trees, in plain JAX.
+
+Each tile of queries visits only the tiles of keys that it can see, with an online softmax. So time
+follows the number of visible tiles, and memory only the number of tokens.
+
+Tiled arrays are [tiles, kv_heads, rows, head_dim]. For keys and values a row is a token. For
+queries it is a token and one of the query heads that share a key head.
 """
 
 import functools
@@ -8,131 +13,153 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tinsmith.backends.jax.mesh import Grid
-from tinsmith.backends.jax.model.layers import kept, product
+from tinsmith.backends.jax.mesh import JaxMesh
+from tinsmith.backends.jax.model.layers import einsum, save_for_backward
 
 _Carry = tuple[jax.Array, jax.Array, jax.Array]
 
 
-class Tiles(NamedTuple):
-    """As in `Feed`."""
+class TreeMask(NamedTuple):
+    """Says which keys each query sees. The fields are those of `PaddedPacks`, on the devices."""
 
     subtree_end: jax.Array
-    visits: jax.Array
-    counts: jax.Array
+    key_tiles: jax.Array
+    num_key_tiles: jax.Array
 
 
-def attend_in_tree(
-    grid: Grid, tiles: Tiles, q: jax.Array, k: jax.Array, v: jax.Array, scale: float, state: Any
+def tree_attention(
+    mesh: JaxMesh,
+    mask: TreeMask,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    scale: float,
+    cache: Any,
 ) -> tuple[jax.Array, Any]:
-    """An `Attend`, given its first two arguments. Each device has a whole pack and some heads, and needs no other."""
+    """Attends from each node to itself and its ancestors. It is an `AttentionFn` once `mesh` and
+    `mask` are bound.
 
-    def own_heads(tiles: Tiles, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        def tiled(x: jax.Array) -> jax.Array:
-            """[tiles, kv_heads, rows, size]. The query heads that share a key are further rows."""
-            return (
-                x.reshape(*leading, -1, x.shape[-1])
-                .swapaxes(1, 2)
-                .reshape(count, k.shape[1], -1, x.shape[-1])
-            )
+    Each device has a whole pack and some of the heads, so there is no communication.
+    """
 
-        count = len(tiles.counts)
-        leading = count, len(q) // count, k.shape[1]
-        mixed = _attend(scale, tiles, tiled(q), tiled(k), tiled(v))
-        return (
-            mixed.reshape(count, k.shape[1], leading[1], -1)
-            .swapaxes(1, 2)
-            .reshape(*q.shape[:2], -1)
-        )
+    def attend_locally(mask: TreeMask, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        num_tokens, num_heads, _ = q.shape
+        num_kv_heads = k.shape[1]
+        num_tiles = len(mask.num_key_tiles)
+        tile_size = num_tokens // num_tiles
 
-    heads = grid.spec("tokens", "heads")
-    return grid.locally(own_heads, (grid.spec("tokens"), heads, heads, heads), heads)(
-        tiles, q, k, v
-    ), state
+        def to_tiles(x: jax.Array) -> jax.Array:
+            head_dim = x.shape[-1]
+            x = x.reshape(num_tiles, tile_size, num_kv_heads, -1, head_dim).swapaxes(1, 2)
+            return x.reshape(num_tiles, num_kv_heads, -1, head_dim)
+
+        output = _tiled_attention(scale, mask, to_tiles(q), to_tiles(k), to_tiles(v))
+        output = output.reshape(num_tiles, num_kv_heads, tile_size, -1).swapaxes(1, 2)
+        return output.reshape(num_tokens, num_heads, -1)
+
+    by_head = mesh.spec("tokens", "heads")
+    in_specs = mesh.spec("tokens"), by_head, by_head, by_head
+    return mesh.shard_map(attend_locally, in_specs, by_head)(mask, q, k, v), cache
 
 
-def _scores(
-    scale: float, tiles: Tiles, queries: jax.Array, k: jax.Array, own: jax.Array, other: jax.Array
+def _masked_scores(
+    scale: float,
+    mask: TreeMask,
+    queries: jax.Array,
+    k: jax.Array,
+    query_tile: jax.Array,
+    key_tile: jax.Array,
 ) -> jax.Array:
-    """Of tile `own` of the queries against tile `other` of the keys."""
-    size, rows = k.shape[2], queries.shape[1]
-    nodes, keys = (
-        (own * size + jnp.arange(rows) // (rows // size))[:, None],
-        other * size + jnp.arange(size),
-    )
-    visible = (keys <= nodes) & (nodes < tiles.subtree_end.reshape(-1, size)[other])
-    return jnp.where(
-        visible, scale * product("hqd,hkd->hqk", queries, k[other], jnp.float32), -jnp.inf
-    )
+    """Returns one tile's scores, [kv_heads, query rows, keys], with -inf where a key is hidden."""
+    tile_size = k.shape[2]
+    num_rows = queries.shape[1]
+    heads_per_key = num_rows // tile_size
+    query_nodes = (query_tile * tile_size + jnp.arange(num_rows) // heads_per_key)[:, None]
+    key_nodes = key_tile * tile_size + jnp.arange(tile_size)
+    subtree_end = mask.subtree_end.reshape(-1, tile_size)[key_tile]
+    is_visible = (key_nodes <= query_nodes) & (query_nodes < subtree_end)
+    scores = scale * einsum("hqd,hkd->hqk", queries, k[key_tile], jnp.float32)
+    return jnp.where(is_visible, scores, -jnp.inf)
 
 
 def _forward(
-    scale: float, tiles: Tiles, q: jax.Array, k: jax.Array, v: jax.Array
+    scale: float, mask: TreeMask, q: jax.Array, k: jax.Array, v: jax.Array
 ) -> tuple[jax.Array, Any]:
-    def one_tile(own: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def visit(index: jax.Array, carry: _Carry) -> _Carry:
-            top, mass, mixed = carry
-            other = tiles.visits[own, index]
-            scores = _scores(scale, tiles, queries, k, own, other)
-            new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
-            shares, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-            added = product("hqk,hkd->hqd", shares.astype(v.dtype), v[other], jnp.float32)
-            return new_top, mass * fade + shares.sum(-1, keepdims=True), mixed * fade + added
+    def attend_from(query_tile: jax.Array) -> tuple[jax.Array, jax.Array]:
+        queries = q[query_tile]
 
-        queries, zeros = q[own], jnp.zeros((*q.shape[1:3], 1), jnp.float32)
-        # A finite start, since a query may see nothing in the first tiles.
-        start = (
-            zeros + jnp.finfo(jnp.float32).min,
-            zeros,
-            jnp.zeros((*q.shape[1:3], v.shape[-1]), jnp.float32),
+        def add_key_tile(index: jax.Array, carry: _Carry) -> _Carry:
+            row_max, row_sum, output = carry
+            key_tile = mask.key_tiles[query_tile, index]
+            scores = _masked_scores(scale, mask, queries, k, query_tile, key_tile)
+            new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
+            probs = jnp.exp(scores - new_max)
+            rescale = jnp.exp(row_max - new_max)
+            tile_output = einsum("hqk,hkd->hqd", probs.astype(v.dtype), v[key_tile], jnp.float32)
+            row_sum = row_sum * rescale + probs.sum(-1, keepdims=True)
+            return new_max, row_sum, output * rescale + tile_output
+
+        zeros = jnp.zeros((*q.shape[1:3], 1), jnp.float32)
+        # The maximum starts finite, since a query may see nothing in its first tiles.
+        lowest = zeros + jnp.finfo(jnp.float32).min
+        initial = lowest, zeros, jnp.zeros((*q.shape[1:3], v.shape[-1]), jnp.float32)
+        row_max, row_sum, output = jax.lax.fori_loop(
+            0, mask.num_key_tiles[query_tile], add_key_tile, initial
         )
-        top, mass, mixed = jax.lax.fori_loop(0, tiles.counts[own], visit, start)
-        return (mixed / mass).astype(v.dtype), top + jnp.log(mass)
+        return (output / row_sum).astype(v.dtype), row_max + jnp.log(row_sum)
 
-    mixed, normalisers = map(kept, jax.lax.map(one_tile, jnp.arange(len(q))))
-    return mixed, (tiles, q, k, v, mixed, normalisers)
+    output, logsumexp = jax.lax.map(attend_from, jnp.arange(len(q)))
+    output = save_for_backward(output)
+    logsumexp = save_for_backward(logsumexp)
+    return output, (mask, q, k, v, output, logsumexp)
 
 
 def _backward(
-    scale: float, saved: Any, slope: jax.Array
+    scale: float, residuals: Any, grad_output: jax.Array
 ) -> tuple[None, jax.Array, jax.Array, jax.Array]:
-    tiles, q, k, v, mixed, normalisers = saved
-    expected = (slope.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
+    mask, q, k, v, output, logsumexp = residuals
+    # The softmax's backward pass subtracts each row's mean of `grad_probs`, weighted by `probs`.
+    delta = (grad_output.astype(jnp.float32) * output).sum(-1, keepdims=True)
 
-    def add(sums: jax.Array, index: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-        total = sums[index] + product("hqk,hqd->hkd", a, b, sums.dtype)
-        return jax.lax.dynamic_update_slice_in_dim(sums, total[None], index, 0)
+    def add_to_tile(grad: jax.Array, key_tile: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        total = grad[key_tile] + einsum("hqk,hqd->hkd", a, b, grad.dtype)
+        return jax.lax.dynamic_update_slice_in_dim(grad, total[None], key_tile, 0)
 
-    def one_tile(
-        sums: tuple[jax.Array, jax.Array], own: jax.Array
+    def backward_from(
+        grad_kv: tuple[jax.Array, jax.Array], query_tile: jax.Array
     ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
-        def visit(index: jax.Array, carry: _Carry) -> _Carry:
-            dq, dk, dv = carry
-            other = tiles.visits[own, index]
-            shares = jnp.exp(_scores(scale, tiles, queries, k, own, other) - normalisers[own])
-            dshares = product("hqd,hkd->hqk", own_slope, v[other], jnp.float32)
-            dscores = (scale * shares * (dshares - expected[own])).astype(q.dtype)
-            dq += product("hqk,hkd->hqd", dscores, k[other], jnp.float32)
-            return (
-                dq,
-                add(dk, other, dscores, queries),
-                add(dv, other, shares.astype(q.dtype), own_slope),
-            )
+        queries = q[query_tile]
+        tile_grad_output = grad_output[query_tile]
 
-        queries, own_slope = q[own], slope[own]
-        dq, dk, dv = jax.lax.fori_loop(
-            0, tiles.counts[own], visit, (jnp.zeros(queries.shape, jnp.float32), *sums)
+        def add_key_tile(index: jax.Array, carry: _Carry) -> _Carry:
+            grad_q, grad_k, grad_v = carry
+            key_tile = mask.key_tiles[query_tile, index]
+            scores = _masked_scores(scale, mask, queries, k, query_tile, key_tile)
+            probs = jnp.exp(scores - logsumexp[query_tile])
+            grad_probs = einsum("hqd,hkd->hqk", tile_grad_output, v[key_tile], jnp.float32)
+            grad_scores = (scale * probs * (grad_probs - delta[query_tile])).astype(q.dtype)
+            grad_q += einsum("hqk,hkd->hqd", grad_scores, k[key_tile], jnp.float32)
+            grad_k = add_to_tile(grad_k, key_tile, grad_scores, queries)
+            grad_v = add_to_tile(grad_v, key_tile, probs.astype(q.dtype), tile_grad_output)
+            return grad_q, grad_k, grad_v
+
+        initial = jnp.zeros(queries.shape, jnp.float32), *grad_kv
+        grad_q, grad_k, grad_v = jax.lax.fori_loop(
+            0, mask.num_key_tiles[query_tile], add_key_tile, initial
         )
-        return (dk, dv), dq.astype(q.dtype)
+        return (grad_k, grad_v), grad_q.astype(q.dtype)
 
     zeros = jnp.zeros(k.shape, jnp.float32), jnp.zeros(v.shape, jnp.float32)
-    (dk, dv), dq = jax.lax.scan(one_tile, zeros, jnp.arange(len(q)))
-    return None, dq, dk.astype(k.dtype), dv.astype(v.dtype)
+    (grad_k, grad_v), grad_q = jax.lax.scan(backward_from, zeros, jnp.arange(len(q)))
+    return None, grad_q, grad_k.astype(k.dtype), grad_v.astype(v.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(scale: float, tiles: Tiles, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    return _forward(scale, tiles, q, k, v)[0]
+def _tiled_attention(
+    scale: float, mask: TreeMask, q: jax.Array, k: jax.Array, v: jax.Array
+) -> jax.Array:
+    output, _ = _forward(scale, mask, q, k, v)
+    return output
 
 
-_attend.defvjp(_forward, _backward)
+_tiled_attention.defvjp(_forward, _backward)

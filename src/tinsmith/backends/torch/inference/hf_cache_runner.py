@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tinsmith.backends.common.sampler_limits import cache_capacity, step_limits
+from tinsmith.backends.common.memory_budget import cache_capacity, step_limits
 from tinsmith.backends.torch.device import free_memory
 from tinsmith.backends.torch.inference.hf_cache import join_caches
 from tinsmith.backends.torch.inference.positions import PositionIds

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tinsmith.backends.common.sampler_limits import cache_capacity, step_limits
+from tinsmith.backends.common.memory_budget import cache_capacity, step_limits
 from tinsmith.backends.torch.attention.paged import PLAIN_TILES, DeviceBatch, PagedAttention
 from tinsmith.backends.torch.device import upload_all
 from tinsmith.backends.torch.inference.adapter_routing import StepAdapters

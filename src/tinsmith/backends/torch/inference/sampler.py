@@ -278,8 +278,8 @@ class TorchSampler(BuiltInSampler[Adapter]):
         routing = adapters.routing([version] * len(hidden))
         logprobs = model.head.logits(hidden, routing).log_softmax(1)
         token_ids = model.vision.vocabulary_ids(query.tokens) if model.vision else query.tokens
-        if query.points.size:
-            samples = sample_many(logprobs, query.points, query.temperature)
+        if query.quantiles.size:
+            samples = sample_many(logprobs, query.quantiles, query.temperature)
         else:
             samples = torch.as_tensor(token_ids[:, :0], dtype=torch.int64, device=model.device)
         at_tokens = logprobs.gather(1, upload(token_ids.astype(np.int64), model.device))
@@ -287,7 +287,7 @@ class TorchSampler(BuiltInSampler[Adapter]):
         read = download([at_tokens, samples, at_samples, *logprobs.topk(query.top_k)])
         token_logprobs, sampled_tokens, sampled_logprobs, top_logprobs, top_tokens = read()
         top = ScoredTokens(top_tokens, top_logprobs) if query.top_k else None
-        sampled = ScoredTokens(sampled_tokens, sampled_logprobs) if query.points.size else None
+        sampled = ScoredTokens(sampled_tokens, sampled_logprobs) if query.quantiles.size else None
         return LogprobResult(token_logprobs, top, sampled)
 
 

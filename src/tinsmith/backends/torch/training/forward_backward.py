@@ -93,7 +93,7 @@ class ForwardBackward:
     def result(self) -> ForwardBackwardResult:
         """Waits for the device, and returns the outputs of all micro-batches."""
         outputs = OutputAccumulator()
-        outputs.computed = self._computed_tokens
+        outputs.computed_tokens = self._computed_tokens
         for members, report in self._reports:
             outputs.add(members, *report.read())
         return outputs.result(self._loss.metrics, with_values=self.state.layout.spec.value_head)

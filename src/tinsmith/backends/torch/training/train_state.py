@@ -1,25 +1,28 @@
-"""One tenant's training state: its weights, its pending gradient and its AdamW moments."""
+"""Train states in PyTorch, where each buffer is one flat fp32 tensor."""
 
+import abc
 import math
 from collections.abc import Callable, Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from tinsmith.backends.common.train_state import BufferName, TrainState, TrainStates
 from tinsmith.backends.torch.device import recycle, zeros_like
 from tinsmith.backends.torch.lora.adapter_builder import split_flat
+from tinsmith.backends.torch.training.memory import DeviceMemory
 from tinsmith.core.training import AdamParams, Array, OptimStepResult
-from tinsmith.core.weights import ModelState, OptimizerState, Weights
-from tinsmith.formats.parameter_layout import ParameterLayout
+from tinsmith.core.weights import ModelState
+from tinsmith.formats.parameter_layout import ParameterLayout, bytes_in_training
+
+_NORM_CHUNK_SIZE = 2**16
 
 
-class TorchTrainState:
-    """Everything is one flat fp32 tensor in the order of `layout`, whatever the base model's dtype.
+class TorchTrainState(TrainState[Tensor]):
+    """A train state whose buffers are flat tensors in the order of `layout`.
 
-    It starts from a state, or else from the base model's parameters. Where workers each hold pieces
-    of it, `total` sums a number over all of them.
+    The optimizer's step is therefore one fused call, whatever the number of parameters.
     """
 
     def __init__(
@@ -27,55 +30,62 @@ class TorchTrainState:
         layout: ParameterLayout,
         device: torch.device,
         start: ModelState | Mapping[str, Tensor],
-        total: Callable[[float], float] | None = None,
+        all_reduce_sum: Callable[[float], float] | None = None,
     ) -> None:
-        def placed(arrays: Mapping[str, Array]) -> Tensor:
-            return torch.from_numpy(layout.flatten(arrays)).to(device)
+        """`start` is a saved state, or else the base model's parameters for a new model.
 
-        self.layout = layout
-        self._total = total
-        self._gradient: Tensor | None = None
-        self._moments: list[
-            Tensor
-        ] = []  # made at the first step, so that a model which only scores needs none
-        self._steps = 0
-        if not isinstance(start, ModelState):
-            self.weights = torch.from_numpy(
-                layout.initial(lambda name: start[name].cpu().float().numpy())
-            ).to(device)
-            return
-        self.weights = placed(start.weights.tensors)
-        if start.gradient is not None:
-            self._gradient = placed(start.gradient)
-        if (saved := start.optimizer) and saved.steps:
-            self._moments, self._steps = (
-                [placed(saved.exp_avg), placed(saved.exp_avg_sq)],
-                saved.steps,
-            )
+        Where each rank has only a shard of the state, `all_reduce_sum` sums a number over them.
+        """
+        self._device = device
+        self._all_reduce_sum = all_reduce_sum
+        if isinstance(start, ModelState):
+            flat_weights = layout.flatten(start.weights.tensors)
+        else:
+            flat_weights = layout.initial(lambda name: start[name].cpu().float().numpy())
+        super().__init__(layout, torch.from_numpy(flat_weights).to(device))
+        del flat_weights  # so that the host holds only one buffer at a time
+        if isinstance(start, ModelState):
+            self._restore_optimizer(start)
 
     @property
-    def allocated_bytes(self) -> int:
-        return (1 + len(self._moments) + (self._gradient is not None)) * self.weights.nbytes
+    def buffer_bytes(self) -> int:
+        return self.weights.nbytes
 
     def add_gradient(self, gradient: Tensor) -> None:
         self._gradient = gradient if self._gradient is None else self._gradient.add_(gradient)
 
-    def step(self, params: AdamParams) -> OptimStepResult:
-        if self._gradient is None:
-            return OptimStepResult(grad_norm=0.0, had_gradient=False)
-        # First, so that a lack of memory changes nothing.
-        self._moments = self._moments or [zeros_like(self.weights), zeros_like(self.weights)]
-        gradient, self._gradient = self._gradient, None
-        norm = self._norm(gradient)
-        if not math.isfinite(norm):
-            return OptimStepResult(norm, had_gradient=True)
-        if 0 < params.grad_clip_norm < norm:
-            gradient *= params.grad_clip_norm / norm
+    def _upload(self, name: BufferName, arrays: Mapping[str, Array]) -> Tensor:
+        return torch.from_numpy(self.layout.flatten(arrays)).to(self._device)
+
+    def _download(self, buffer: Tensor, *, copy: bool) -> dict[str, Array]:
+        return self.layout.arrays(buffer.to("cpu", copy=copy).numpy())
+
+    def _zeros(self, name: BufferName) -> Tensor:
+        return zeros_like(self.weights)
+
+    def _free(self, buffer: Tensor) -> None:
+        recycle(buffer)
+
+    def _norm(self, gradient: Tensor) -> float:
+        if self._all_reduce_sum is None:
+            return _total_norm([gradient])
+        # An entry that several ranks hold is counted only by the rank that owns it.
+        owned_shards = [
+            shard
+            for name, shard in split_flat(self.layout, gradient).items()
+            if self.layout.shards[name].owned
+        ]
+        return math.sqrt(self._all_reduce_sum(_total_norm(owned_shards) ** 2))
+
+    def _adamw(self, gradient: Tensor, params: AdamParams, grad_scale: float) -> None:
+        if grad_scale != 1:
+            gradient *= grad_scale
+        exp_avg, exp_avg_sq = self._moments
         adamw(
             [self.weights],
             [gradient],
-            self._moments[:1],
-            self._moments[1:],
+            [exp_avg],
+            [exp_avg_sq],
             max_exp_avg_sqs=[],
             state_steps=[torch.tensor(self._steps, dtype=torch.float32, device=gradient.device)],
             fused=True,
@@ -87,39 +97,52 @@ class TorchTrainState:
             eps=params.eps,
             maximize=False,
         )
-        self._steps += 1
-        recycle(gradient)
-        return OptimStepResult(norm, had_gradient=True)
 
-    def export(self, *, optimizer: bool, gradient: bool = False, copy: bool = True) -> ModelState:
-        """With `gradient`, the optimizer's state comes too if there is any."""
 
-        def arrays(flat: Tensor) -> dict[str, Array]:
-            return self.layout.arrays(flat.to("cpu", copy=copy).numpy())
+def _total_norm(tensors: list[Tensor]) -> float:
+    """Returns the L2 norm by chunks, because one fp32 sum over millions of squares loses digits."""
+    chunks = [chunk for tensor in tensors for chunk in tensor.flatten().split(_NORM_CHUNK_SIZE)]
+    return torch.nn.utils.get_total_norm(chunks).item()
 
-        pending = arrays(self._gradient) if gradient and self._gradient is not None else None
-        saved = None
-        if optimizer or pending is not None or (gradient and self._moments):
-            zeros = self.layout.arrays(np.broadcast_to(np.float32(0), self.layout.size))
-            saved = OptimizerState(
-                self._steps, *(map(arrays, self._moments) if self._moments else (zeros, zeros))
+
+class TorchTrainStates(TrainStates[TorchTrainState]):
+    """The train states of one PyTorch process, which share a memory pool with the KV cache."""
+
+    def __init__(
+        self, memory: DeviceMemory, all_reduce_sum: Callable[[float], float] | None = None
+    ) -> None:
+        """`all_reduce_sum` is given on a rank of a worker group, as for `TorchTrainState`."""
+        super().__init__(memory, "a worker" if all_reduce_sum else "the server")
+        self._memory = memory
+        self._all_reduce_sum = all_reduce_sum
+
+    def remove(self, model_id: str) -> None:
+        super().remove(model_id)
+        self._update_reservation()
+
+    def step(self, model_id: str, params: AdamParams) -> OptimStepResult:
+        result = super().step(model_id, params)
+        self._update_reservation()
+        return result
+
+    @abc.abstractmethod
+    def _base_parameters(self) -> Mapping[str, Tensor]:
+        """Returns this process's shards of the base model's parameters."""
+
+    def _peak_bytes(self, layout: ParameterLayout) -> int:
+        return bytes_in_training(layout)
+
+    def _add(self, model_id: str, layout: ParameterLayout, saved: ModelState | None) -> None:
+        start = self._base_parameters() if saved is None else saved
+        try:
+            self._update_reservation(self._peak_bytes(layout))
+            self._states[model_id] = TorchTrainState(
+                layout, self._memory.pool.device, start, self._all_reduce_sum
             )
-        weights = Weights(self.layout.spec, arrays(self.weights), text_names=self.layout.text_names)
-        return ModelState(weights, saved, pending)
+        finally:
+            self._update_reservation()
 
-    def _norm(self, gradient: Tensor) -> float:
-        if self._total is None:
-            return _norm_of([gradient])
-        owned = [
-            part
-            for name, part in split_flat(self.layout, gradient).items()
-            if self.layout.shards[name].owned
-        ]
-        return math.sqrt(self._total(_norm_of(owned) ** 2))
-
-
-def _norm_of(tensors: list[Tensor]) -> float:
-    """In parts, because one fp32 sum over millions of squares loses digits."""
-    return torch.nn.utils.get_total_norm(
-        [part for each in tensors for part in each.flatten().split(2**16)]
-    ).item()
+    def _update_reservation(self, extra_bytes: int = 0) -> None:
+        """Keeps the KV cache out of the memory that the states may still allocate."""
+        self._memory.pool.claim(self, self._reserved_bytes() + extra_bytes)
+        self._memory.pool.rebalance()
