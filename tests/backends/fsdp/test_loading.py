@@ -36,13 +36,14 @@ def rewrite(folder, change):
 def measured_rank(name, dtype, settings, rank_info):
     """Builds a rank. Rank 0 records the bytes that it reads, and its peak memory."""
     usage = {"read": 0}
-    read = shard_reader._Stored.read
+    read = shard_reader._Source.read
 
     def counted(*arguments):
-        usage["read"] += (tensor := read(*arguments)).nbytes
+        tensor = read(*arguments)
+        usage["read"] += tensor.nbytes
         return tensor
 
-    shard_reader._Stored.read = counted
+    shard_reader._Source.read = counted
     with memory.profile(rank_info) as loading:
         rank = FsdpRank(name, dtype, settings, rank_info)
     rank.create("full", ModelSpec(rank=0))

@@ -61,7 +61,7 @@ def load_sharded(name: str, dtype: str, mesh: FsdpMesh) -> ShardedModel:
     logger.info("Loading %s on %d workers in %s", name, mesh.world_size, dtype_name)
     with translate_load_errors(name):
         model = build_meta_model(name, torch_dtype)
-        files = ShardReader(name, model)
+        reader = ShardReader(name, model)
         buffers = initialize_buffers(model)
     try:
         full_targets = find_targets(*language_modules(model))  # before any layer is split
@@ -71,7 +71,7 @@ def load_sharded(name: str, dtype: str, mesh: FsdpMesh) -> ShardedModel:
             f"base model {name!r} ({model.config.model_type}) cannot run under fsdp: {error}"
         ) from error
     with translate_load_errors(name):
-        _read_weights(model, sharded, files, buffers)
+        _read_weights(model, sharded, reader, buffers)
     with torch.no_grad(), sharded.unsharding() as run_as_forward:
         base = run_as_forward(lambda: wrap_model(model, name, model_class=_FsdpBaseModel))
     sharded.freeze()
@@ -81,15 +81,15 @@ def load_sharded(name: str, dtype: str, mesh: FsdpMesh) -> ShardedModel:
     metadata = dataclasses.replace(
         base.metadata,
         targets=[target for target in full_targets if target.name in target_names],
-        parameters={key: sharded.boxes[key].whole for key in base.metadata.parameters},
+        parameters={key: sharded.local_slices[key].full_shape for key in base.metadata.parameters},
     )
     return ShardedModel(base, sharded, mesh, metadata)
 
 
 @torch.no_grad()
 def _read_weights(
-    model: nn.Module, sharded: ShardedParameters, files: ShardReader, buffers: dict[str, Tensor]
+    model: nn.Module, sharded: ShardedParameters, reader: ShardReader, buffers: dict[str, Tensor]
 ) -> None:
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)
-    files.fill(model.state_dict(keep_vars=True) | sharded.local_shards, sharded.boxes)
+    reader.fill(model.state_dict(keep_vars=True) | sharded.local_shards, sharded.local_slices)

@@ -46,12 +46,12 @@ class FsdpRank(TorchTrainStates):
         """Shards a parameter as the base model's is, and any other tensor on its longest axis."""
         shards = {}
         for name, shape in ParameterLayout(spec, self.metadata).shapes.items():
-            box = self._model.sharded.boxes.get(name)
-            if box is None:
+            local_slice = self._model.sharded.local_slices.get(name)
+            if local_slice is None:
                 axis = int(np.argmax(shape))
                 local_range = shard_slice(shape[axis], self._mesh.rank, self._mesh.world_size)
-                box = TensorSlice.full(shape).narrow(axis, local_range)
-            shards[name] = Shard(box.index)
+                local_slice = TensorSlice.full(shape).narrow(axis, local_range)
+            shards[name] = Shard(local_slice.index)
         return shards
 
     def forward_backward(
@@ -96,7 +96,7 @@ class FsdpRank(TorchTrainStates):
         name = head.bias_name if parameter == "bias" else head.weight_name
         if not name:
             return None
-        shard = Shard(self._model.sharded.boxes[name].index)
+        shard = Shard(self._model.sharded.local_slices[name].index)
         return shard, self._base_parameters()[name].cpu().float().numpy()
 
     def _layout(self, spec: ModelSpec) -> ParameterLayout:

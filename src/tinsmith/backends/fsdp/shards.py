@@ -44,20 +44,20 @@ class ShardedParameters:
     ) -> None:
         """Shards a model on the meta device, and leaves it with empty shards on the mesh's."""
         # Where this worker's part lies in each whole tensor. It has the whole of each buffer.
-        self.boxes = {
+        self.local_slices = {
             name: TensorSlice.full(tuple(tensor.shape))
             for name, tensor in model.state_dict().items()
         }
         self.tp_splits = apply_tensor_parallel(model, mesh)
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            box = self.boxes[name]
+            local_slice = self.local_slices[name]
             tp_split = self.tp_splits.get(_parent_name(name))
             if tp_split:
-                box = box.within(tp_split.axis, tp_split.local_range)
+                local_slice = local_slice.narrow(tp_split.axis, tp_split.local_range)
                 fsdp_rows = shard_slice(len(parameter), mesh.dp_rank, mesh.dp_size)
             else:
                 fsdp_rows = shard_slice(len(parameter), mesh.rank, mesh.world_size)
-            self.boxes[name] = box.within(0, fsdp_rows)
+            self.local_slices[name] = local_slice.narrow(0, fsdp_rows)
 
         self._root: Any = _RootModule(model)
         meshes = _choose_fsdp_units(model, self.tp_splits, lora_targets, mesh)

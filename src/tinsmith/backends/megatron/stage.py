@@ -156,18 +156,20 @@ def _read_shards(
     """Reads this worker's shards of the base model's parameters, and nothing else of its files."""
     shapes = {name: tuple(parameter.shape) for name, parameter in hf_model.named_parameters()}
     shards = groups.shards(shapes)
-    boxes = {}
+    local_slices = {}
     for name, shape in shapes.items():
         # A tensor of another stage gets no rows, so that it is checked but not read.
         leading_axes = shards[name].index if name in shards else (slice(0, 0),)
         trailing_axes = TensorSlice.full(shape).index[len(leading_axes) :]
-        boxes[name] = TensorSlice(shape, (*leading_axes, *trailing_axes))
+        local_slices[name] = TensorSlice(shape, (*leading_axes, *trailing_axes))
     tensors = {
-        name: torch.empty(box.shape, dtype=hf_model.dtype, device=device)
-        for name, box in boxes.items()
+        name: torch.empty(local_slice.shape, dtype=hf_model.dtype, device=device)
+        for name, local_slice in local_slices.items()
     }
-    boxes = {_HEAD_WEIGHT: boxes[EMBEDDING_WEIGHT]} | boxes  # A tied head may be in the files too.
-    ShardReader(base_model, hf_model).fill(tensors, boxes)
+    local_slices = {
+        _HEAD_WEIGHT: local_slices[EMBEDDING_WEIGHT]
+    } | local_slices  # A tied head may be in the files too.
+    ShardReader(base_model, hf_model).fill(tensors, local_slices)
     return {name: tensors[name] for name in shards}
 
 
