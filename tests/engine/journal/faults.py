@@ -1,7 +1,7 @@
 """Faults for a server process, each of which is on while a file with its name exists.
 
 fail, kill, stall   The model raises, kills the process or waits, if its input has the token below.
-                    While it waits, it keeps the file "stalled" in being.
+                    While it waits, it keeps touching the file "stalled".
 full                The disk is full for the writes whose name or arguments hold this file's text.
 fill                This file becomes "full" when a checkpoint named "latest" is written.
 
@@ -39,11 +39,11 @@ def _inject_model_faults(switches):
         return forward(self, tokens, *others)
 
     TorchModel.forward_packed = functools.partialmethod(faulty, TorchModel.forward_packed)
-    TorchModel.packed_text_hidden = functools.partialmethod(faulty, TorchModel.packed_text_hidden)
+    TorchModel.forward_packed_text = functools.partialmethod(faulty, TorchModel.forward_packed_text)
 
 
 def _inject_disk_faults(switches):
-    from tinsmith.store.checkpoints import files
+    from tinsmith.store.checkpoints import copying, files
     from tinsmith.store.journal import record_file
 
     full_switch = switches / "full"
@@ -65,5 +65,6 @@ def _inject_disk_faults(switches):
         write_checkpoint(folder, base_model, state, path)
 
     files.write_checkpoint = faulty_write_checkpoint
-    files.whole_folder = failing_when_full(files.whole_folder)
+    files.atomic_folder = failing_when_full(files.atomic_folder)
+    copying.atomic_folder = failing_when_full(copying.atomic_folder)
     record_file.append = failing_when_full(record_file.append)

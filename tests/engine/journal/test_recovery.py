@@ -284,7 +284,7 @@ def test_a_load_counts_only_once_it_is_written_down_and_then_outlives_its_checkp
     client.call("forward_backward")
     client.step()
     trained = client.scores(client.publish())
-    (tmp_path / "full").write_text("whole_folder")
+    (tmp_path / "full").write_text("atomic_folder")
     assert (
         "could not write down"
         in client.call("load_weights", path=path, optimizer=True).json()["error"]

@@ -181,13 +181,13 @@ def test_the_log_holds_no_key_password_or_path(tmp_path):
     script = f"""
 import logging
 from tinsmith.cli import log
-from tinsmith.store.keys import Keys
+from tinsmith.store.keys import KeyStore
 import pathlib
 
 log.configure()
 log.hide_path({str(tmp_path)!r}, "data-dir")
 try:
-    Keys(pathlib.Path({str(tmp_path)!r})).revoke(1)
+    KeyStore(pathlib.Path({str(tmp_path)!r})).revoke(1)
 except Exception:
     logging.exception("{key} {token}")
     logging.error("postgresql://team:hunter@2@127.0.0.1/db?password=hunter2")
@@ -195,9 +195,8 @@ except Exception:
     text = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stderr
-    assert [
-        word for word in ("tml-", "eyJ", "hunter", "2@", str(tmp_path), 'File "/') if word in text
-    ] == []
+    secrets = ("tml-", "eyJ", "hunter", "2@", str(tmp_path), 'File "/')
+    assert [word for word in secrets if word in text] == []
     assert all(
         part in text
         for part in ("no key 1 in <data-dir>", 'File "tinsmith/store/keys.py"', "127.0.0.1/db")
