@@ -24,6 +24,9 @@ os.environ.update(
     TINKER_BASE_URL="http://127.0.0.1:1", TINKER_API_KEY="tml-test", TINKER_TELEMETRY="0"
 )
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# The JAX tests spend most of their time in LLVM's optimiser, which tiny models do not need. One
+# test, of a real server, turns it back on.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="tinsmith-jax-")
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)

@@ -16,7 +16,7 @@ _FREE_PADDING_TOKENS = 128
 
 @dataclass(frozen=True, eq=False)
 class SharedCache:
-    """One of the model's cache objects. Its rows end together, so the shorter are left-padded."""
+    """A cache object of the model's. Its rows end together, so the shorter are left-padded."""
 
     state: Any
     rows: int

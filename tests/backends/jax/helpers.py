@@ -17,7 +17,7 @@ _YARN = {
     "factor": 8.0,
     "original_max_position_embeddings": 64,
 }
-# What each has beyond its tiny model, so that every feature of a config is in some test.
+# Overrides of each family's tiny model, so that every feature of a config is in some test.
 FAMILIES = {
     "llama3": {"attention_bias": True, "mlp_bias": True, "pad_token_id": 7},
     "qwen3": {"rope_parameters": _YARN, "tie_word_embeddings": True},
@@ -33,7 +33,7 @@ FAMILIES = {
 
 
 def save_tiny_model(folder, family="llama", dtype="float32", shard="1GB", **overrides):
-    """Its norms are not all 1, which would hide one that is left out."""
+    """Saves a tiny model whose norm weights are not all 1, since that would hide a missing norm."""
     model = tiny.model(family, **overrides)
     for name, parameter in model.state_dict().items():
         if "norm" in name or "correction" in name:
@@ -54,7 +54,7 @@ def sequences(seed, *lengths):
 
 @contextlib.contextmanager
 def compilations():
-    """The programs that were compiled, or loaded from the persistent cache."""
+    """Yields a list that fills with the programs that are compiled or loaded from the cache."""
     names = []
 
     def listen(event, seconds, **details):

@@ -41,7 +41,7 @@ def assert_as_transformers(backend, plain, data, tolerance):
     [("llama3", "full"), ("qwen3", "lora"), ("qwen3_moe", "lora"), ("deepseek_v3", "full")],
 )
 def test_a_family_equals_transformers_and_trains_as_on_pytorch(tmp_path, device, family, kind):
-    """From bf16 files in several parts, on a pack of several tiles."""
+    """The model is in several bf16 files, and the pack spans several tiles."""
     folder = save_tiny_model(tmp_path, family, "bfloat16", "100KB", **FAMILIES[family])
     assert len(list(folder.glob("*.safetensors"))) > 1
     backend = open_jax_backend(folder, device)
@@ -102,7 +102,7 @@ def test_bfloat16_loses_none_of_a_common_tokens_gradient(tmp_path, device):
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_a_group_of_rows_meets_only_its_own_expert(platform):
-    """The TPU's way runs on the CPU too.
+    """The TPU's `ragged_dot` runs on the CPU too.
 
     Groups are empty, within a tile and over several, and some rows are in none.
     """

@@ -2,19 +2,18 @@
 
 import contextlib
 import json
-import re
 import shutil
-import socket
-import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from tests import needs
+from tests import forking, needs
 
 needs.modules("jax", "flax", "optax", "tinker", "psutil")
 
@@ -22,6 +21,7 @@ import psutil
 from jax.errors import JaxRuntimeError
 
 from tests.engine.journal.restarting import until
+from tests.ports import free_port
 from tests.server import sdk
 from tests.serving import TINSMITH, serve
 from tinsmith.backends.jax.model_runner import ModelRunner
@@ -30,16 +30,8 @@ from tinsmith.backends.jax.multihost.serialization import CallSerializer
 from tinsmith.core.training import AdamParams
 from tinsmith.packing.static_shapes import HeadChunk
 
-SMALL = {
-    "max_batch_sequences": 4,
-    "prefill_tokens": 4,
-    "kv_cache_tokens": 256,
-}  # so the sampler has one shape
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+# With steps this small, the sampler compiles only one shape.
+SMALL = {"max_batch_sequences": 4, "prefill_tokens": 4, "kv_cache_tokens": 256}
 
 
 def config_of(port, **mesh):
@@ -50,25 +42,28 @@ def config_of(port, **mesh):
 
 @contextlib.contextmanager
 def worker(port, command=TINSMITH):
-    flags = [
-        "--coordinator-address",
-        f"127.0.0.1:{port}",
-        "--num-processes",
-        "2",
-        "--process-id",
-        "1",
-    ]
-    with subprocess.Popen(
-        [*command, "worker", *flags], stderr=subprocess.PIPE, text=True
-    ) as process:
+    """Yields `tinsmith worker` as process 1 of 2. Its `log` is the path of its output."""
+    flags = f"--coordinator-address 127.0.0.1:{port} --num-processes 2 --process-id 1".split()
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        forking.Process([*command, "worker", *flags], stdout=log, stderr=log) as process,
+    ):
+        process.log = Path(log.name)
         try:
             yield process
         finally:
             process.kill()
 
 
-def after(change):
-    return sys.executable, "-c", f"{change}\nfrom tinsmith.cli import main\nmain()"
+# The command line, in a process that looks for its model in a folder that does not exist.
+_WITHOUT_THE_MODEL = """
+import runpy
+from tinsmith.backends.jax.multihost import startup
+
+load = startup._load
+startup._load = lambda connection, model: load(connection, model._replace(name=model.name + "-no"))
+runpy.run_module("tinsmith", run_name="__main__")
+"""
 
 
 def listening(*processes):
@@ -83,7 +78,7 @@ def listening(*processes):
 
 
 def start(service, model):
-    # too large for JAX's store
+    # Weights of this rank are too large for the key-value store, so the devices broadcast them.
     trainer = service.create_lora_training_client(model, rank=128, seed=1).result()
     sdk.train(trainer)
     return trainer
@@ -104,7 +99,7 @@ def finish(trainer, pending):
 
 
 def on_one_host(model, data):
-    """On PyTorch, which has nothing to compile."""
+    """Returns the expected results, from PyTorch, which has nothing to compile."""
     with serve(model, data) as server, server.connect() as service:
         trainer = start(service, server.model)
         return finish(trainer, trainer.forward_backward([sdk.datum()], "cross_entropy"))
@@ -132,14 +127,14 @@ def test_two_hosts_do_as_one_does_and_lose_nothing_with_a_worker(model_folder, t
     with ThreadPoolExecutor() as pool:
         expected = pool.submit(on_one_host, model_folder, tmp_path / "one")
         with worker(port) as other, serve(*same) as server:
-            trainer = start(service := server.connect(), server.model)
+            service = server.connect()
+            trainer = start(service, server.model)
             assert listening(server.process, other) == {"127.0.0.1"}
             other.kill()
             pending = trainer.forward_backward([sdk.datum()], "cross_entropy")
             assert server.process.wait(60) == 1
-            assert re.search("started again: process 0 has lost", log := server.log.read_text()), (
-                log
-            )
+            log = server.log.read_text()
+            assert "started again: process 0 has lost" in log, log
         with worker(port) as other, serve(*same) as server:
             tokens, numbers = finish(trainer, pending)
             service.close("success").result()
@@ -152,15 +147,13 @@ def test_two_hosts_do_as_one_does_and_lose_nothing_with_a_worker(model_folder, t
 def test_a_worker_that_cannot_read_the_model_stops_both(model_folder, tmp_path):
     port = free_port()
     folder = shutil.copytree(model_folder, tmp_path / "model")
-    elsewhere = after(
-        "from tinsmith.backends.jax.multihost import roles\nload = roles._load\n"
-        "roles._load = lambda link, name, *others: load(link, name + '-absent', *others)"
-    )
+    command = sys.executable, "-c", _WITHOUT_THE_MODEL
     flags = "--backend", "jax", "--backend-config", config_of(port, tensor_parallel_size=2)
-    with worker(port, elsewhere) as other:
+    with worker(port, command) as other:
         with pytest.raises(AssertionError, match=r"process 1 on .*: cannot load base model"):
             serve(folder, tmp_path / "data", *flags).__enter__()
-        assert (other.wait(60), "cannot load base model" in other.stderr.read()) == (1, True)
+        assert other.wait(60) == 1
+        assert "cannot load base model" in other.log.read_text()
 
 
 def test_files_that_differ_only_far_from_their_ends_are_told_apart(tmp_path):
@@ -247,8 +240,10 @@ def leader_and_follower(first, second):
         with contextlib.suppress(Aborted):
             broadcast.Follower(FakeConnection(1, store), second).follow()
 
-    (thread := threading.Thread(target=follow, daemon=True)).start()
-    yield (leader := broadcast.Leader(FakeConnection(0, store), first)), store
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    leader = broadcast.Leader(FakeConnection(0, store), first)
+    yield leader, store
     leader.stop(failed=False)
     thread.join()
 

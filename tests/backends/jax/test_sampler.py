@@ -25,10 +25,8 @@ from tinsmith.backends.jax.model import base_model as jax_model
 from tinsmith.backends.jax.model_runner import ModelRunner
 from tinsmith.backends.jax.settings import JaxSettings
 
-SMALL_STEPS = {
-    "max_batch_sequences": 4,
-    "prefill_tokens": 4,
-}  # for which the smallest shape is enough
+# With steps this small, the sampler compiles only one shape.
+SMALL_STEPS = {"max_batch_sequences": 4, "prefill_tokens": 4}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +62,7 @@ def assert_own_logprobs(models, requests, results, tolerance=1e-4):
 
 
 def record(monkeypatch, runner, method):
-    """Fills up with the arguments of each call."""
+    """Returns a list that fills with the arguments of each call of a method."""
     calls = []
     run = getattr(runner, method)
     monkeypatch.setattr(runner, method, lambda *args, **kw: calls.append(args) or run(*args, **kw))

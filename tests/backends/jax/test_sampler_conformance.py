@@ -1,6 +1,4 @@
-"""The JAX sampler beside its trainer: under the suite that every sampler passes, and behind a real
-server.
-"""
+"""The JAX sampler beside its trainer: under the common suite, and behind a real server."""
 
 import contextlib
 
@@ -37,8 +35,9 @@ class TestSampler(SamplerSuite):
 
 
 def test_a_server_samples_what_the_sdk_has_trained_with_the_trainers_logprobs(
-    model_folder, tmp_path
+    model_folder, tmp_path, monkeypatch
 ):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "0")  # so it compiles as a user's does
     needs.modules("tinker")
     from tests.server import sdk
 

@@ -34,7 +34,7 @@ def models(model_folder):
 
 @pytest.fixture
 def open_with(model_folder):
-    """In the shapes of the conformance suite, whose programs these tests then share."""
+    """Opens the backend with the conformance suite's shapes, to share its compiled programs."""
     return lambda **config: open_jax_backend(
         model_folder, **{"micro_batch_tokens": 64, "loss_chunk_size": 16} | config
     )
@@ -50,7 +50,7 @@ def rollouts(seed, *lengths):
 
 
 def centred(ops, p, inputs, config):
-    """Any padding would change its mean."""
+    """Computes a loss that subtracts a sequence's mean, which any padding would change."""
     ratio = ops.exp(p - inputs["logprobs"])
     return -(ratio - ratio.sum() / len(ratio)) * inputs["advantages"]
 
@@ -198,7 +198,7 @@ def test_a_request_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone
     backward = micro_batch.JaxMicroBatch.backward_layer
 
     def out_of_memory(self, *arguments):
-        """It fails after the head's gradient has been added."""
+        """Fails on a large pack, after the head's gradient has been added."""
         if len(self._tokens) > 32:
             refused.append(True)
             jax.numpy.zeros(2**50, "int8").block_until_ready()
@@ -294,7 +294,8 @@ def test_a_second_process_compiles_nothing_and_neither_can_import_pytorch(model_
         )
         return tuple(map(int, printed.split()))
 
-    (programs, hits), second = programs_and_hits(), programs_and_hits()
+    programs, hits = programs_and_hits()
+    second = programs_and_hits()
     assert hits < programs
     assert second == (programs, programs)
     assert list(tmp_path.glob("**/tinsmith/jax/*"))
