@@ -8,7 +8,6 @@ import re
 import runpy
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -20,6 +19,7 @@ import httpx
 
 from tests.manual import checks
 from tests.manual.pages import RUNNABLE, commands, words
+from tests.ports import free_port
 from tinsmith import api, cli
 from tinsmith.trainer.config.loading import load_config
 
@@ -195,8 +195,7 @@ def _as_program(arguments, main):
 @contextlib.contextmanager
 def _stopped_once_ready(route):
     """Gives the flags for a free loopback port, and presses Ctrl-C when a server answers there."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     over = threading.Event()
     statuses = []
 
