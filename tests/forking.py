@@ -42,6 +42,7 @@ _PRELOADED_MODULES = [
     "tinsmith.backends.torch.factory",
     "tinsmith.cli.app",
     "tinsmith.server.serve",
+    "tests.warm_caches",
 ]
 # As it was before any test could change it.
 _INITIAL_ENVIRONMENT = dict(os.environ)

@@ -1,5 +1,6 @@
 """A real server that can be killed, and quickly started again on the same port and data."""
 
+import gc
 import multiprocessing
 import os
 import ssl
@@ -21,6 +22,7 @@ def _serve(arguments, log, setup):
 
     # Otherwise a progress bar's lock is reported as leaked.
     multiprocessing.set_start_method("fork", force=True)
+    gc.freeze()  # Otherwise the server's first collection would copy every preloaded object.
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     if setup:
