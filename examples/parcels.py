@@ -4,8 +4,9 @@ from tinsmith import Row
 
 
 def reward(reply: str, row: Row) -> float:
-    """1 for the bare answer, and less for a reply that buries it, so that there is a slope to climb
-    from the start.
+    """Returns 1 for the bare answer, and less for a longer reply that contains it.
+
+    This partial credit gives the model something to learn from before any reply is exactly right.
     """
     answer = row.answer.lower()
     return len(answer) / len(reply.strip()) if answer in reply.lower() else 0.0

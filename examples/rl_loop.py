@@ -31,18 +31,20 @@ with tinker.ServiceClient() as service:
             sampler.sample(tinker.ModelInput.from_ints(prompt), 8, params) for prompt in prompts
         ]
 
-        data, means = [], []
+        data = []
+        mean_rewards = []
         for prompt, future in zip(prompts, futures, strict=True):
             group = future.result().sequences
             rewards = [1 - len(sample.tokens) / MAX_TOKENS for sample in group]
-            means.append(statistics.mean(rewards))
-            unscored = [0.0] * (len(prompt) - 1)
+            mean_rewards.append(statistics.mean(rewards))
+            # The loss has an entry for each position, and the prompt's entries are zero.
+            prompt_zeros = [0.0] * (len(prompt) - 1)
             for sample, reward in zip(group, rewards, strict=True):
                 tokens = prompt + sample.tokens
                 inputs = {
                     "target_tokens": tokens[1:],
-                    "logprobs": unscored + sample.logprobs,
-                    "advantages": unscored + [reward - means[-1]] * len(sample.tokens),
+                    "logprobs": prompt_zeros + sample.logprobs,
+                    "advantages": prompt_zeros + [reward - mean_rewards[-1]] * len(sample.tokens),
                 }
                 data.append(
                     tinker.Datum(
@@ -50,10 +52,10 @@ with tinker.ServiceClient() as service:
                     )
                 )
 
-        passed = trainer.forward_backward(data, "importance_sampling")
-        stepped = trainer.optim_step(tinker.AdamParams(learning_rate=5e-4))
-        passed.result()
-        stepped.result()
-        print(f"step {step}: reward {statistics.mean(means):.2f}")
+        forward_backward = trainer.forward_backward(data, "importance_sampling")
+        optim_step = trainer.optim_step(tinker.AdamParams(learning_rate=5e-4))
+        forward_backward.result()
+        optim_step.result()
+        print(f"step {step}: reward {statistics.mean(mean_rewards):.2f}")
 
     print("saved", trainer.save_state("short-answers").result().path)

@@ -1,10 +1,12 @@
-"""Writes the data of tool_agent.toml and of its warm-up, which share the tool but no question or
-answer.
+"""Writes the data of tool_agent.toml and of its warm-up.
+
+The two share the tool, but no question or answer.
 """
 
 import csv
 import json
 import random
+from dataclasses import dataclass
 from pathlib import Path
 
 DATA = Path(__file__).parent / "data"
@@ -16,21 +18,48 @@ TOOL = {
     "type": "function",
     "function": {"name": "lookup", "description": "Finds a record.", "parameters": PARAMETERS},
 }
-# What the tool may be asked about, its reply, and the question on each gap in that.
-WARM_UP = [
-    ("lamp,desk,rug,vase,clock,sofa,kettle,mirror",
-     "The {} is {} and costs {} euros.",
-     {"What colour is the {}?": COLOURS, "How much is the {}?": "4 7 12 15 29 36 58 90"}),
-    ("Long Beach,Red Rock,Lake View,West End,Stone Bay,Elm Park",
-     "{} will be {} until {}.",
-     {"What will {} be like?": "foggy sunny windy rainy cold mild", "When does it change at {}?": DAYS}),
-    ("Sea Star,Blue Moon,North Wind,Old Glory,White Pearl,Swift",
-     "{} carries {} and sails on {}.",
-     {"What is on board {}?": "coal wheat timber salt oil wool", "Which day does {} leave?": DAYS}),
-    ("A,B,C,K,M,R,T,X",
-     "Box {} holds {} and has a {} lid.",
-     {"What is in box {}?": "nails socks maps candles spoons coins", "Which lid does box {} have?": COLOURS}),
-]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Topic:
+    """Something that the warm-up's conversations look up."""
+
+    subjects: str  # Separated by commas.
+    tool_reply: str  # It has a gap for the subject, and then one for each question's answer.
+    answers_by_question: dict[str, str]  # The possible answers, separated by spaces.
+
+
+WARM_UP_TOPICS = [
+    Topic(
+        "lamp,desk,rug,vase,clock,sofa,kettle,mirror",
+        "The {} is {} and costs {} euros.",
+        {"What colour is the {}?": COLOURS, "How much is the {}?": "4 7 12 15 29 36 58 90"},
+    ),
+    Topic(
+        "Long Beach,Red Rock,Lake View,West End,Stone Bay,Elm Park",
+        "{} will be {} until {}.",
+        {
+            "What will {} be like?": "foggy sunny windy rainy cold mild",
+            "When does it change at {}?": DAYS,
+        },
+    ),
+    Topic(
+        "Sea Star,Blue Moon,North Wind,Old Glory,White Pearl,Swift",
+        "{} carries {} and sails on {}.",
+        {
+            "What is on board {}?": "coal wheat timber salt oil wool",
+            "Which day does {} leave?": DAYS,
+        },
+    ),
+    Topic(
+        "A,B,C,K,M,R,T,X",
+        "Box {} holds {} and has a {} lid.",
+        {
+            "What is in box {}?": "nails socks maps candles spoons coins",
+            "Which lid does box {} have?": COLOURS,
+        },
+    ),
+]
 
 FIRST = "Ada Ben Cleo Dan Eva Finn Gina Hugo Iris Jon Kim Leo Mia Ned Olga Paul Rosa Sam Tess Vera"
 LAST = "Adams Brown Clark Davis Evans Ford Gray Hill Jones King Lane Moore Nash Owen Reed Scott"
@@ -46,42 +75,38 @@ QUESTIONS = {
 }
 
 
-def conversation(draw: random.Random) -> dict:
-    subjects, reply, questions = draw.choice(WARM_UP)
-    subject, question = draw.choice(subjects.split(",")), draw.choice(list(questions))
-    facts = {each: draw.choice(values.split()) for each, values in questions.items()}
+def conversation(rng: random.Random) -> dict:
+    """Returns a warm-up example: a question, a call of the tool, its reply, and the answer."""
+    topic = rng.choice(WARM_UP_TOPICS)
+    subject = rng.choice(topic.subjects.split(","))
+    question = rng.choice(list(topic.answers_by_question))
+    answers = {key: rng.choice(words.split()) for key, words in topic.answers_by_question.items()}
     call = {"function": {"name": "lookup", "arguments": {"query": subject}}}
     messages = [
         {"role": "user", "content": question.format(subject)},
         {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": reply.format(subject, *facts.values())},
-        {"role": "assistant", "content": facts[question]},
+        {"role": "tool", "content": topic.tool_reply.format(subject, *answers.values())},
+        {"role": "assistant", "content": answers[question]},
     ]
     return {"messages": messages, "tools": [TOOL]}
 
 
-def person(name: str, draw: random.Random) -> dict:
-    """The facts are drawn at random, so only the tool can tell them."""
-    facts = {key: draw.choice(values.split()) for key, values in FACTS.items()}
-    asked = draw.choice(list(FACTS))
-    return {
-        "question": draw.choice(QUESTIONS[asked]).format(name),
-        "answer": facts[asked],
-        "name": name,
-        **facts,
-    }
+def person(name: str, rng: random.Random) -> dict:
+    """Returns a row for RL. The person's details are random, so only the tool can tell them."""
+    details = {key: rng.choice(words.split()) for key, words in FACTS.items()}
+    asked_key = rng.choice(list(FACTS))
+    question = rng.choice(QUESTIONS[asked_key]).format(name)
+    return {"question": question, "answer": details[asked_key], "name": name, **details}
 
 
 def main() -> None:
-    draw = random.Random(0)
-    (DATA / "tool_calls.jsonl").write_text(
-        "".join(json.dumps(conversation(draw)) + "\n" for _ in range(64))
-    )
-    draw = random.Random(1)
-    names = draw.sample(
-        [f"{first} {last}" for first in FIRST.split() for last in LAST.split()], 160
-    )
-    people = [person(name, draw) for name in names]
+    rng = random.Random(0)
+    lines = [json.dumps(conversation(rng)) + "\n" for _ in range(64)]
+    (DATA / "tool_calls.jsonl").write_text("".join(lines))
+
+    rng = random.Random(1)
+    all_names = [f"{first} {last}" for first in FIRST.split() for last in LAST.split()]
+    people = [person(name, rng) for name in rng.sample(all_names, 160)]
     for file, rows in (("people_train.csv", people[:96]), ("people_test.csv", people[96:])):
         with (DATA / file).open("w", newline="") as out:
             table = csv.DictWriter(out, list(rows[0]), lineterminator="\n")

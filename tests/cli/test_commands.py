@@ -19,58 +19,79 @@ from tinsmith.core.limits import Limits
 from tinsmith.dashboard.runs import RunIndex
 from tinsmith.server.app import create_app
 
-MODEL_FLAGS = {"--base-model", "--device", "--dtype", "--backend-config"}
+MODEL_FLAGS = {"--base-model", "--device", "--dtype", "--backend", "--backend-config"}
 SKYRL_FLAGS = {
-    *(
-        "--backend",
-        "--checkpoints-base",
-        "--database-url",
-        "--session-timeout-sec",
-        "--session-cleanup-interval-sec",
-    ),
-    *("--external-inference-url", "--external-inference-api-key", "--external-inference-lora-base"),
+    "--checkpoints-base",
+    "--database-url",
+    "--session-timeout-sec",
+    "--session-cleanup-interval-sec",
+    "--external-inference-url",
+    "--external-inference-api-key",
+    "--external-inference-lora-base",
     "--forwarding-inference-max-connections",
 }
 
 
-def test_public_names_flags_and_settings():
-    assert {name for name in tinsmith.__all__ if getattr(tinsmith, name)} == {
-        *("__version__", "train", "train_async", "evaluate", "evaluate_async", "Run", "UserError"),
-        *(
-            "Row",
-            "Trajectory",
-            "Turn",
-            "Sandbox",
-            "Ran",
-            "ToolContext",
-            "GraderError",
-            "AdvisorTask",
-            "Score",
-        ),
+def parameters_by_command(group):
+    """Returns the flags and the arguments' names of each command in a group."""
+    parameters = {}
+    for name, command in group.commands.items():
+        parameters[name] = {parameter.opts[0] for parameter in command.params}
+    return parameters
+
+
+def test_public_names():
+    names = {name for name in tinsmith.__all__ if getattr(tinsmith, name)}
+    assert names == {
+        "__version__",
+        "train",
+        "train_async",
+        "evaluate",
+        "evaluate_async",
+        "Run",
+        "UserError",
+        "Row",
+        "Trajectory",
+        "Turn",
+        "Sandbox",
+        "Ran",
+        "ToolContext",
+        "GraderError",
+        "AdvisorTask",
+        "Score",
     }
-    commands = typer.main.get_command(app).commands
-    assert {
-        name: {each.opts[0] for each in command.params} for name, command in commands.items()
-    } == {
-        "serve": MODEL_FLAGS
-        | {"--port", "--host", "--data-dir", "--language-model-only", "--chat-template"}
-        | {"--session-retention-sec", "--snapshot-interval-sec"}
-        | {"--public-url", "--limit", "--inference-config", "--ray-address"}
-        | SKYRL_FLAGS,
-        "demo": MODEL_FLAGS | {"--steps", "--seed", "--out", "--backend"},
+
+
+def test_public_commands_and_flags():
+    root = typer.main.get_command(app)
+    assert parameters_by_command(root) == {
+        "serve": {
+            *MODEL_FLAGS,
+            *SKYRL_FLAGS,
+            "--port",
+            "--host",
+            "--data-dir",
+            "--language-model-only",
+            "--chat-template",
+            "--session-retention-sec",
+            "--snapshot-interval-sec",
+            "--public-url",
+            "--limit",
+            "--inference-config",
+            "--ray-address",
+        },
+        "demo": {*MODEL_FLAGS, "--steps", "--seed", "--out"},
         "dashboard": {"folders", "--port", "--host", "--key"},
         "export": {"path", "folder", "--merge", "--dtype", "--base-model", "--chat-template"},
         "train": {"config", "overrides"},
         "check": {"config", "overrides", "--reply", "--reply-column", "--rows", "--json"},
         "eval": {"config", "overrides", "--json", "--trajectories"},
         "worker": {"--coordinator-address", "--num-processes", "--process-id"},
+        "copy-database": {"target_url", "--from", "--data-dir"},
         "keys": set(),
         "data": set(),
     }
-    assert {
-        name: {each.opts[0] for each in command.params}
-        for name, command in commands["data"].commands.items()
-    } == {
+    assert parameters_by_command(root.commands["data"]) == {
         "show": {
             "source",
             "--json",
@@ -79,8 +100,6 @@ def test_public_names_flags_and_settings():
             "--subset",
             "--prompt-column",
             "--answer-column",
-        }
-        | {
             "--choices-column",
             "--ignore-column",
             "--ignore-field",
@@ -89,35 +108,36 @@ def test_public_names_flags_and_settings():
             "--max-row-mb",
         },
     }
-    assert {
-        name: {each.opts[0] for each in command.params}
-        for name, command in commands["keys"].commands.items()
-    } == {
+    assert parameters_by_command(root.commands["keys"]) == {
         "create": {"user", "--data-dir"},
         "list": {"--data-dir"},
         "revoke": {"key_id", "--data-dir"},
     }
+
+
+def test_public_limits_and_backend_settings():
     assert set(vars(Limits())) == {
-        *(
-            "pass_bytes",
-            "prompt_bytes",
-            "upload_bytes",
-            "request_tokens",
-            "samples",
-            "rank",
-            "image_pixels",
-        ),
-        *("queued_requests", "queued_samples", "queued_bytes"),
+        "pass_bytes",
+        "prompt_bytes",
+        "upload_bytes",
+        "request_tokens",
+        "samples",
+        "rank",
+        "image_pixels",
+        "queued_requests",
+        "queued_samples",
+        "queued_bytes",
     }
     assert set(vars(TorchSettings())) == {
-        *(
-            "micro_batch_tokens",
-            "gradient_checkpointing",
-            "kv_cache_tokens",
-            "max_batch_sequences",
-            "prefill_tokens",
-        ),
-        *("fused_decoding", "cuda_graphs", "flex_attention", "run_ahead"),
+        "micro_batch_tokens",
+        "gradient_checkpointing",
+        "kv_cache_tokens",
+        "max_batch_sequences",
+        "prefill_tokens",
+        "fused_decoding",
+        "cuda_graphs",
+        "flex_attention",
+        "run_ahead",
     }
 
 
@@ -125,46 +145,49 @@ def test_public_routes():
     served = create_app(mock.MagicMock())
     assert {path.removeprefix("/api/v1/") for path in served.openapi()["paths"]} == {
         "/metrics",
-        *(
-            "healthz",
-            "client/config",
-            "client/dynamic_config",
-            "telemetry",
-            "get_server_capabilities",
-        ),
-        *(
-            "create_session",
-            "session_heartbeat",
-            "sessions/{session_id}/finish",
-            "retrieve_future",
-            "cancel_future",
-        ),
-        *("create_model", "get_info", "forward_backward", "optim_step"),
-        *("save_weights", "save_weights_for_sampler", "load_weights", "weights_info"),
-        *(
-            "checkpoints",
-            "training_runs/{run}/checkpoints",
-            "training_runs/{run}/checkpoints/{kind}/{name}",
-        ),
+        "healthz",
+        "client/config",
+        "client/dynamic_config",
+        "telemetry",
+        "get_server_capabilities",
+        "create_session",
+        "session_heartbeat",
+        "sessions/{session_id}/finish",
+        "retrieve_future",
+        "cancel_future",
+        "create_model",
+        "get_info",
+        "forward_backward",
+        "optim_step",
+        "save_weights",
+        "save_weights_for_sampler",
+        "load_weights",
+        "weights_info",
+        "checkpoints",
+        "training_runs/{run}/checkpoints",
+        "training_runs/{run}/checkpoints/{kind}/{name}",
         "training_runs/{run}/checkpoints/{kind}/{name}/ttl",
-        *("create_sampling_session", "samplers/{sampler_id}", "asample"),
-        *(
-            "auth/token",
-            "auth/apikey/me",
-            "join_sampling_session",
-            "save_weights_external",
-            "copy_weights",
-        ),
-        *("sessions", "sessions/{session_id}", "sessions/search", "checkpoints/search"),
-        *(
-            "training_runs",
-            "training_runs/{run}",
-            "training_runs/{run}/checkpoints/{kind}/{name}/publish",
-        ),
+        "create_sampling_session",
+        "samplers/{sampler_id}",
+        "asample",
+        "auth/token",
+        "auth/apikey/me",
+        "join_sampling_session",
+        "save_weights_external",
+        "copy_weights",
+        "sessions",
+        "sessions/{session_id}",
+        "sessions/search",
+        "checkpoints/search",
+        "training_runs",
+        "training_runs/{run}",
+        "training_runs/{run}/checkpoints/{kind}/{name}/publish",
         "training_runs/{run}/checkpoints/{kind}/{name}/external_weights_urls",
         "training_runs/{run}/checkpoints/{kind}/{name}/archive",
-        *("external_weights_upload_start", "external_weights_upload_finish"),
-        *("downloads/{token}/{name}", "uploads/{upload_id}/{name}"),
+        "external_weights_upload_start",
+        "external_weights_upload_finish",
+        "downloads/{token}/{name}",
+        "uploads/{upload_id}/{name}",
     }
 
 
@@ -175,12 +198,9 @@ def test_help_imports_no_model_framework():
         text=True,
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert ("serve" in done.stdout, "typer" in imported, imported & {"torch", "transformers"}) == (
-        True,
-        True,
-        set(),
-    )
-    assert not imported & {"jax", "flax"}
+    assert "serve" in done.stdout
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "jax", "flax"}
 
 
 @pytest.fixture
@@ -188,9 +208,13 @@ def run(monkeypatch, model_folder, tmp_path):
     """Runs a command on the tiny model, and returns its exit status or message."""
 
     def run(command, *flags):
-        own = ["--data-dir", str(tmp_path / "data"), "--port", "0"] if command == "serve" else []
+        server_flags = (
+            ["--data-dir", str(tmp_path / "data"), "--port", "0"] if command == "serve" else []
+        )
         monkeypatch.setattr(
-            sys, "argv", ["tinsmith", command, "--base-model", str(model_folder), *own, *flags]
+            sys,
+            "argv",
+            ["tinsmith", command, "--base-model", str(model_folder), *server_flags, *flags],
         )
         monkeypatch.chdir(tmp_path)
         with pytest.raises(SystemExit) as stopped:
@@ -274,13 +298,17 @@ def test_a_broken_chat_template_is_refused_before_a_model_is_looked_for(
 
 
 def test_skyrls_variable_names_the_database_and_minus_one_means_never(run, monkeypatch):
-    given = []
+    captured = []
     monkeypatch.setattr(
-        "tinsmith.launch.serve", lambda models, options, ready: given.append(options)
+        "tinsmith.launch.serve", lambda models, options, ready: captured.append(options)
     )
     monkeypatch.setenv("SKYRL_DATABASE_URL", "sqlite:///named.db")
     assert run("serve", "--session-timeout-sec", "-1", "--session-cleanup-interval-sec", "-1") == 0
-    assert (given[0].database_url, given[0].session_timeout, given[0].cleanup_interval) == (
+    assert (
+        captured[0].database_url,
+        captured[0].session_timeout,
+        captured[0].cleanup_interval,
+    ) == (
         "sqlite:///named.db",
         None,
         None,

@@ -18,7 +18,7 @@ def _process(model_folder, tmp_path_factory):
 
 @pytest.fixture
 def server(_process):
-    """It has all its features, until a test sets quirks."""
+    """The shared server, with all its features until a test sets quirks."""
     quirks.set_quirks(_process.folder)
     return _process
 

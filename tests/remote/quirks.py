@@ -1,12 +1,12 @@
-"""Our server with features taken away, to stand for someone else's.
+"""Takes features away from our server, so that it stands for other Tinker servers.
 
-A file says which, so one process plays all.
+The server reads its quirks from a file at each request, so one process can stand for all of them.
 """
 
 import dataclasses
 import struct
 
-# Only the losses and inputs that Tinker documents, and no word of what else was asked for.
+# The hosted service has only what Tinker documents, and may silently ignore anything else.
 HOSTED = (
     "tinker_losses",
     "adapters_only",
@@ -22,26 +22,30 @@ def set_quirks(folder, *quirks):
     (folder / "passes").write_text("")
 
 
-def passes(folder):
-    """The loss of each backward pass since the quirks were set."""
+def backward_losses(folder):
+    """Returns the name of the loss of each backward pass since the quirks were set."""
     return (folder / "passes").read_text().split()
 
 
 def take_features_away(folder):
-    from tinsmith.core.errors import UserError, reject_unknown
+    """Patches the server, in its own process, to follow the quirks in this folder."""
+    from tinsmith.core.errors import NotFoundError, UserError, reject_unknown
     from tinsmith.core.training import Datum, LossSpec
     from tinsmith.engine.engine import Engine
     from tinsmith.engine.session_manager import SessionManager
     from tinsmith.engine.sessions import SessionRegistry
     from tinsmith.server.codecs import training
+    from tinsmith.server.futures import FutureRegistry
 
     def has(quirk):
         return quirk in (folder / "quirks").read_text().split()
 
     def replaces(owner):
+        """Replaces the owner's function of the same name, which becomes the first argument."""
+
         def decorate(new):
-            old = getattr(owner, new.__name__)
-            setattr(owner, new.__name__, lambda *args, **kwargs: new(old, *args, **kwargs))
+            original = getattr(owner, new.__name__)
+            setattr(owner, new.__name__, lambda *args, **kwargs: new(original, *args, **kwargs))
 
         return decorate
 
@@ -49,7 +53,7 @@ def take_features_away(folder):
         return {name: value for name, value in mapping.items() if name not in names}
 
     @replaces(Engine)
-    def forward_backward(old, engine, model_id, data, loss, *, backward):
+    def forward_backward(original, engine, model_id, data, loss, *, backward):
         data = list(data)
         if has("tinker_losses"):
             reject_unknown(
@@ -73,50 +77,54 @@ def take_features_away(folder):
         if backward:
             with (folder / "passes").open("a") as file:
                 print(loss.name, file=file)
-        return old(engine, model_id, data, loss, backward=backward)
+        return original(engine, model_id, data, loss, backward=backward)
 
     @replaces(Engine)
-    def create_model(old, engine, model_id, spec, to_learn=None):
+    def create_model(original, engine, model_id, spec, to_learn=None):
         plain = dataclasses.replace(spec, rank=spec.rank or 8, value_head=False)
-        return old(engine, model_id, plain if has("adapters_only") else spec, to_learn)
+        return original(engine, model_id, plain if has("adapters_only") else spec, to_learn)
 
     @replaces(Engine)
-    def sample(old, engine, policy, request, watch):
+    def sample(original, engine, policy, request, watch):
         whole = dataclasses.replace(
             request, scoring=dataclasses.replace(request.scoring, last_n=None)
         )
-        return old(engine, policy, whole if has("ignores_last_n") else request, watch)
+        return original(engine, policy, whole if has("ignores_last_n") else request, watch)
 
     @replaces(SessionRegistry)
-    def publish(old, sessions, model_id, number, *, in_flight):
+    def publish(original, sessions, model_id, number, *, in_flight):
         if in_flight and has("refuses_kind"):
             raise UserError("unknown field kind")
-        return old(sessions, model_id, number, in_flight=in_flight and not has("ignores_kind"))
+        return original(sessions, model_id, number, in_flight=in_flight and not has("ignores_kind"))
 
     @replaces(SessionManager)
-    def open_sampler(old, sessions, session_id, number, base_model, path):
+    def open_sampler(original, sessions, session_id, number, base_model, path):
         if path and path.kind != "sampler_weights" and has("sampler_weights_only"):
             raise UserError("model_path must name sampler weights")
-        return old(sessions, session_id, number, base_model, path)
+        return original(sessions, session_id, number, base_model, path)
+
+    @replaces(FutureRegistry)
+    def poll(original, futures, request_id, timeout):
+        if has("loses_requests"):
+            raise NotFoundError("the request is not known")
+        return original(futures, request_id, timeout)
 
     @replaces(training)
-    def encode_optim_step(old, result):
-        metrics = (
-            {}
-            if has("no_norm")
-            else {"skyrl.ai/grad_norm": result.grad_norm}
-            if has("other_norm")
-            else None
-        )
-        return old(result) if metrics is None else {"metrics": metrics}
+    def encode_optim_step(original, result):
+        if has("no_norm"):
+            return {"metrics": {}}
+        if has("other_norm"):
+            return {"metrics": {"skyrl.ai/grad_norm": result.grad_norm}}
+        return original(result)
 
     @replaces(training)
-    def encode_forward_backward(old, result):
-        reply = training.pb.ForwardBackwardOutput.FromString(old(result))
+    def encode_forward_backward(original, result):
+        reply = training.pb.ForwardBackwardOutput.FromString(original(result))
         if has("no_loss"):
             reply.metrics.clear()
         if has("loss_by_token"):
-            fields, count = reply.loss_fn_outputs[0].fields, sum(map(len, result.logprobs))
+            fields = reply.loss_fn_outputs[0].fields
+            count = sum(map(len, result.logprobs))
             fields["elementwise_loss"].CopyFrom(fields["logprobs"])
             fields["elementwise_loss"].data = (
                 struct.pack("<f", result.metrics["loss:sum"] / count) * count

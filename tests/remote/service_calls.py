@@ -23,7 +23,9 @@ PLAIN_STEP = AdamParams(learning_rate=1.0, eps=1000.0)
 tokenizer_of = functools.cache(load_tokenizer)
 
 
-def on(server, work):
+def run_on_server(server, work):
+    """Returns the result of `work(service)`, in a new session on the server."""
+
     async def run():
         async with connect(server.url, server.model, tokenizer_of) as service:
             return await work(service)
@@ -32,8 +34,13 @@ def on(server, work):
 
 
 def data_for(spec):
-    """The model's log-probabilities are near -6, so these ratios lie on both sides of each bound."""
-    rng, loss, data = np.random.default_rng(1), resolve_loss(spec), []
+    """Returns three data with the loss's inputs.
+
+    The model's log-probabilities are near -6, so the ratios lie on both sides of each bound.
+    """
+    rng = np.random.default_rng(1)
+    loss = resolve_loss(spec)
+    data = []
     for length in (9, 14, 11):
         tokens = tiny.tokens(rng, length + 1)
         inputs = {
@@ -53,17 +60,17 @@ async def train(training_client, loss=CROSS_ENTROPY, adam=PLAIN_STEP, data=None)
     return result, await training_client.optim_step(adam)
 
 
-async def scores(source):
-    return await source.score(TOKENS, len(TOKENS) - 1)
+async def scores(sampling_client):
+    return await sampling_client.score(TOKENS, len(TOKENS) - 1)
 
 
-async def scores_now(training_client):
+async def current_scores(training_client):
     return await scores(await training_client.publish(in_flight=False))
 
 
-def close(found, expected):
-    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5)
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5)
 
 
-def differ(found, other):
-    return np.abs(found - other).max() > 1e-3
+def differ(actual, other):
+    return np.abs(actual - other).max() > 1e-3

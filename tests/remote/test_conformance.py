@@ -1,6 +1,4 @@
-"""What every `Service` does: in this process, on our server, and on one that has only Tinker's
-features.
-"""
+"""What every `Service` does: in process, on our server, and on one with only Tinker's features."""
 
 import asyncio
 import dataclasses
@@ -16,12 +14,12 @@ from tests.remote.service_calls import (
     CROSS_ENTROPY,
     SPEC,
     TOKENS,
-    close,
+    assert_close,
+    current_scores,
     data_for,
     differ,
-    on,
+    run_on_server,
     scores,
-    scores_now,
     train,
 )
 from tinsmith.core.errors import UserError
@@ -35,7 +33,9 @@ ours_only = pytest.mark.parametrize("run", ["local", "served"], indirect=True)
 @pytest.fixture(params=["local", "served", "hosted"])
 def run(request, local, server):
     quirks.set_quirks(server.folder, *(quirks.HOSTED if request.param == "hosted" else ()))
-    return lambda work: asyncio.run(work(local)) if request.param == "local" else on(server, work)
+    return lambda work: (
+        asyncio.run(work(local)) if request.param == "local" else run_on_server(server, work)
+    )
 
 
 def logprobs_of(tokens):
@@ -49,20 +49,20 @@ def test_the_base_model_samples_and_scores_as_transformers_does(run, model_folde
         assert service.info == BaseModelInfo(
             str(model_folder), "llama", tiny.VOCABULARY, tiny.CONTEXT
         )
-        source, params = (
-            await service.create_sampling_client(),
-            SamplingParams(6, 0.8, 50, 0.9, seed=2**62, stop_at_eos=False),
+        sampling_client = await service.create_sampling_client()
+        params = SamplingParams(6, 0.8, 50, 0.9, seed=2**62, stop_at_eos=False)
+        sample, again = await asyncio.gather(
+            *(sampling_client.sample(TOKENS, params) for _ in range(2))
         )
-        sample, again = await asyncio.gather(*(source.sample(TOKENS, params) for _ in range(2)))
         assert (sample.tokens.tolist(), sample.stop_reason, len(sample.versions)) == (
             again.tokens.tolist(),
             "length",
             6,
         )
         whole = np.concatenate([TOKENS, sample.tokens])
-        close(sample.logprobs, logprobs_of(whole)[-6:])
+        assert_close(sample.logprobs, logprobs_of(whole)[-6:])
         for last_n in (1, 6, len(whole) - 1):
-            close(await source.score(whole, last_n), logprobs_of(whole)[-last_n:])
+            assert_close(await sampling_client.score(whole, last_n), logprobs_of(whole)[-last_n:])
 
     run(work)
 
@@ -70,8 +70,9 @@ def test_the_base_model_samples_and_scores_as_transformers_does(run, model_folde
 @ours_only
 def test_a_sample_ends_at_the_first_of_its_stops(run):
     async def work(service):
-        source, free = await service.create_sampling_client(), SamplingParams(30, seed=0)
-        tokens = (await source.sample(TOKENS, free)).tokens.tolist()
+        sampling_client = await service.create_sampling_client()
+        free = SamplingParams(30, seed=0)
+        tokens = (await sampling_client.sample(TOKENS, free)).tokens.tolist()
         texts = [service.tokenizer.decode([token], special=False) for token in tokens]
         first, second = [index for index, text in enumerate(texts) if text.isalnum()][:2]
         for strings, stops in [
@@ -84,7 +85,7 @@ def test_a_sample_ends_at_the_first_of_its_stops(run):
                 "stop_strings": tuple(texts[i] for i in strings),
                 "stop_tokens": tuple(tokens[i] for i in stops),
             }
-            sample = await source.sample(TOKENS, dataclasses.replace(free, **asked))
+            sample = await sampling_client.sample(TOKENS, dataclasses.replace(free, **asked))
             assert (sample.tokens.tolist(), sample.stop_reason) == (tokens[: first + 1], "stop")
             assert len(sample.logprobs) == first + 1
 
@@ -94,19 +95,17 @@ def test_a_sample_ends_at_the_first_of_its_stops(run):
 def test_only_what_was_published_in_flight_moves_on(run):
     async def work(service):
         training_client = await service.create_training_client(SPEC)
-        fixed, flying = (
-            await training_client.publish(in_flight=False),
-            await training_client.publish(in_flight=True),
-        )
+        fixed = await training_client.publish(in_flight=False)
+        in_flight_client = await training_client.publish(in_flight=True)
         for _ in range(2):
-            before = await scores(flying)
+            before = await scores(in_flight_client)
             await train(training_client)
-            now = await scores_now(training_client)
+            now = await current_scores(training_client)
             assert differ(now, before)
-            close(await scores(flying), before)
+            assert_close(await scores(in_flight_client), before)
             await training_client.publish(in_flight=True)
-            close(await scores(flying), now)
-        close(await scores(fixed), logprobs_of(TOKENS))
+            assert_close(await scores(in_flight_client), now)
+        assert_close(await scores(fixed), logprobs_of(TOKENS))
 
     run(work)
 
@@ -118,18 +117,18 @@ def test_a_checkpoint_brings_back_the_weights_and_the_optimizer(run, tmp_path):
         training_client = await service.create_training_client(SPEC)
         await train(training_client, adam=adam)
         await training_client.save(folder)
-        saved = await scores_now(training_client)
+        saved = await current_scores(training_client)
         await train(training_client, adam=adam)
-        return saved, await scores_now(training_client)
+        return saved, await current_scores(training_client)
 
     async def second(service):
-        close(await scores(await service.create_sampling_client(str(folder))), saved)
+        assert_close(await scores(await service.create_sampling_client(str(folder))), saved)
         for optimizer in (True, False):
             training_client = await service.create_training_client(
                 SPEC, str(folder), optimizer=optimizer
             )
             await train(training_client, adam=adam)
-            assert differ(await scores_now(training_client), later) != optimizer
+            assert differ(await current_scores(training_client), later) != optimizer
         for change, words in [
             ({"rank": 8}, "rank = 4, but rank = 8"),
             ({"train_mlp": False}, "train_mlp = true"),
@@ -153,10 +152,8 @@ def test_a_critic_learns_values_and_comes_back(run, tmp_path):
     data = data_for(loss)
 
     async def work(service):
-        critic, policy = (
-            await service.create_training_client(CRITIC),
-            await service.create_training_client(SPEC),
-        )
+        critic = await service.create_training_client(CRITIC)
+        policy = await service.create_training_client(SPEC)
         await critic.prepare(loss)
         first, _ = await train(critic, loss)
         # A new head gives zeros.
@@ -172,7 +169,7 @@ def test_a_critic_learns_values_and_comes_back(run, tmp_path):
             await each.forward_backward(data, loss, backward=False) for each in (critic, again)
         ]
         assert one.metrics["loss:sum"] < expected
-        close(np.concatenate(one.values), np.concatenate(other.values))
+        assert_close(np.concatenate(one.values), np.concatenate(other.values))
         with pytest.raises(UserError, match="no value head"):
             await policy.prepare(loss)
         with pytest.raises(UserError, match="it is a critic's"):
@@ -190,8 +187,8 @@ def test_rank_0_trains_the_whole_model(run, tmp_path):
         again = await service.create_training_client(
             ModelSpec(rank=0), str(tmp_path / "full"), optimizer=True
         )
-        close(await scores_now(again), await scores_now(training_client))
-        assert differ(await scores_now(again), logprobs_of(TOKENS))
+        assert_close(await current_scores(again), await current_scores(training_client))
+        assert differ(await current_scores(again), logprobs_of(TOKENS))
 
     run(work)
 
@@ -220,7 +217,7 @@ def test_preparing_leaves_no_gradient_and_bad_input_changes_nothing(run):
             await service.create_training_client(
                 ModelSpec(train_attn=False, train_mlp=False, train_unembed=False)
             )
-        close(await scores_now(training_client), logprobs_of(TOKENS))
+        assert_close(await current_scores(training_client), logprobs_of(TOKENS))
 
     run(work)
 

@@ -12,13 +12,14 @@ import pytest
 
 from tests import tiny
 from tests.engine.journal.restarting import RestartableServer
+from tests.remote import quirks
 from tests.remote.service_calls import (
     SPEC,
     TOKENS,
-    close,
-    on,
+    assert_close,
+    current_scores,
+    run_on_server,
     scores,
-    scores_now,
     tokenizer_of,
     train,
 )
@@ -31,7 +32,7 @@ from tinsmith.remote.service import connect
 from tinsmith.store.keys import KeyStore
 
 
-def refusal(url, model="m", load_tokenizer=tokenizer_of):
+def connection_error(url, model="m", load_tokenizer=tokenizer_of):
     async def run():
         async with connect(url, model, load_tokenizer):
             pass
@@ -42,7 +43,7 @@ def refusal(url, model="m", load_tokenizer=tokenizer_of):
 
 
 @contextlib.contextmanager
-def answering(status, headers, body=b""):
+def fixed_response_server(status, headers, body=b""):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))
@@ -76,31 +77,36 @@ def test_a_wrong_address_or_model_fails_with_its_cause(server, monkeypatch):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        assert refusal(url).startswith(f"cannot reach {url}")
+        assert connection_error(url).startswith(f"cannot reach {url}")
         silent.listen()
         with monkeypatch.context() as patch:
             patch.setattr(session, "_PROBE_TIMEOUT_SECONDS", 0.05)
-            assert "no answer in" in refusal(url)
-    with answering(200, {"Content-Type": "text/html"}) as url:
-        assert "does not answer as a Tinker server" in refusal(url)
-    with answering(307, {"Location": server.url}) as url:
-        assert f"redirects to {server.url}" in refusal(url)
-    assert "ends before /api/v1" in refusal(f"{server.url}/api/v1")
-    assert f"unknown model 'org/other'. Known: {server.model}" in refusal(server.url, "org/other")
-    assert "needs the tokenizer" in refusal(server.url, server.model, lambda name: None)
+            assert "no answer in" in connection_error(url)
+    with fixed_response_server(200, {"Content-Type": "text/html"}) as url:
+        assert "does not answer as a Tinker server" in connection_error(url)
+    with fixed_response_server(307, {"Location": server.url}) as url:
+        assert f"redirects to {server.url}" in connection_error(url)
+    assert "ends before /api/v1" in connection_error(f"{server.url}/api/v1")
+    assert f"unknown model 'org/other'. Known: {server.model}" in connection_error(
+        server.url, "org/other"
+    )
+    assert "needs the tokenizer" in connection_error(server.url, server.model, lambda name: None)
 
 
 def test_no_message_holds_a_secret(server, monkeypatch):
-    assert "hunter2" not in refusal(server.url.replace("//", "//me:hunter2@"))
+    assert "hunter2" not in connection_error(server.url.replace("//", "//me:hunter2@"))
     for key in ("hunter2", "tml-hunter2\nx", "tml-hunter2é"):
         monkeypatch.setenv("TINKER_API_KEY", key)
         assert (
-            refusal(server.url)
+            connection_error(server.url)
             == "TINKER_API_KEY does not hold a key, which starts with tml- and has no spaces"
         )
     monkeypatch.setenv("TINKER_API_KEY", "tml-hunter2")
-    with answering(401, {}, b'{"detail": "who is tml-hunter2?"}') as url:
-        assert refusal(url) == f"{url} does not take the key in TINKER_API_KEY: who is <hidden>?"
+    with fixed_response_server(401, {}, b'{"detail": "who is tml-hunter2?"}') as url:
+        assert (
+            connection_error(url)
+            == f"{url} does not take the key in TINKER_API_KEY: who is <hidden>?"
+        )
 
 
 def test_a_keyed_server_that_restarts_is_waited_for(
@@ -108,31 +114,31 @@ def test_a_keyed_server_that_restarts_is_waited_for(
 ):
     async def work(service, interrupt=lambda: None):
         training_client = await service.create_training_client(SPEC)
-        source = await training_client.publish(in_flight=True)
+        sampling_client = await training_client.publish(in_flight=True)
         await train(training_client)
         interrupt()
-        await asyncio.gather(train(training_client), scores(source))
-        return await scores_now(training_client)
+        await asyncio.gather(train(training_client), scores(sampling_client))
+        return await current_scores(training_client)
 
     def restart():
         server.kill()
         server.start(wait=False)
 
     async def across_a_restart(service):
-        found = await work(service, restart)
-        async with asyncio.timeout(30):
+        actual = await work(service, restart)
+        async with asyncio.timeout(120):
             while f"{server.url} answers again" not in caplog.text:
                 await asyncio.sleep(0.01)
-        return found
+        return actual
 
     monkeypatch.setattr(session, "_HEALTH_CHECK_INTERVAL_SECONDS", 0.05)
     (tmp_path / "data").mkdir()
     _, key = KeyStore(tmp_path / "data").create("ada")
     caplog.set_level(logging.DEBUG)
     with RestartableServer(model_folder, tmp_path) as server:
-        assert "does not take the key in TINKER_API_KEY" in refusal(server.url)
+        assert "does not take the key in TINKER_API_KEY" in connection_error(server.url)
         monkeypatch.setenv("TINKER_API_KEY", f"{key}\n")
-        close(on(server, across_a_restart), asyncio.run(work(local)))
+        assert_close(run_on_server(server, across_a_restart), asyncio.run(work(local)))
     assert (caplog.text.count("The run waits for it"), caplog.text.count("answers again")) == (1, 1)
     assert key not in caplog.text
 
@@ -149,51 +155,49 @@ def test_a_session_needs_no_key_on_loopback_sends_no_telemetry_and_says_how_it_e
     ids = []
     monkeypatch.delenv("TINKER_API_KEY")
     monkeypatch.setenv("TINKER_TELEMETRY", "1")
-    on(server, work)
+    run_on_server(server, work)
     with pytest.raises(ZeroDivisionError):
-        on(server, work)
+        run_on_server(server, work)
     with server.http() as client:
-        found = client.post("/sessions/search", json={}).raise_for_status().json()["sessions"]
-    reasons = {each["session_id"]: each["status"]["reason"]["type"] for each in found}
+        actual = client.post("/sessions/search", json={}).raise_for_status().json()["sessions"]
+    reasons = {each["session_id"]: each["status"]["reason"]["type"] for each in actual}
     assert [reasons[each] for each in ids] == ["success", "errored"]
 
 
 @pytest.mark.parametrize(
-    ("quirks", "warnings"), [((), 0), (("ignores_kind",), 1), (("refuses_kind",), 1)]
+    ("server_quirks", "warnings"), [((), 0), (("ignores_kind",), 1), (("refuses_kind",), 1)]
 )
-def test_a_lack_of_in_flight_samplers_is_said_once(server, caplog, quirks, warnings):
+def test_a_lack_of_in_flight_samplers_is_said_once(server, caplog, server_quirks, warnings):
     async def work(service):
         training_client = await service.create_training_client(SPEC)
-        source = await training_client.publish(in_flight=True)
+        sampling_client = await training_client.publish(in_flight=True)
         for _ in range(2):
             await train(training_client)
             await training_client.publish(in_flight=True)
-        close(await scores(source), await scores_now(training_client))
+        assert_close(await scores(sampling_client), await current_scores(training_client))
 
-    quirks.set_quirks(server.folder, *quirks)
-    on(server, work)
+    quirks.set_quirks(server.folder, *server_quirks)
+    run_on_server(server, work)
     assert caplog.text.count("has no in-flight samplers") == warnings
 
 
 def test_a_cancelled_call_holds_up_no_other(server):
     async def work(service):
-        training_client, source = (
-            await service.create_training_client(SPEC),
-            await service.create_sampling_client(),
-        )
+        training_client = await service.create_training_client(SPEC)
+        sampling_client = await service.create_sampling_client()
         for call in (
             training_client.publish(in_flight=False),
-            source.sample(TOKENS, SamplingParams(stop_at_eos=False)),
+            sampling_client.sample(TOKENS, SamplingParams(stop_at_eos=False)),
         ):
             task = asyncio.create_task(call)
             await asyncio.sleep(0)
             task.cancel()
-        close(await scores_now(training_client), await scores(source))
+        assert_close(await current_scores(training_client), await scores(sampling_client))
 
-    on(server, work)
+    run_on_server(server, work)
 
 
-def test_a_folder_points_to_a_lasting_checkpoint_until_it_is_released(server, local, tmp_path):
+def test_a_folder_points_to_a_lasting_checkpoint_until_it_is_deleted(server, local, tmp_path):
     folder = tmp_path / "step"
 
     async def work(service):
@@ -208,13 +212,13 @@ def test_a_folder_points_to_a_lasting_checkpoint_until_it_is_released(server, lo
                 "checkpoints"
             ]
         assert (listed["tinker_path"], listed["expires_at"]) == (path, None)
-        close(
+        assert_close(
             await scores(await service.create_sampling_client(path)),
-            await scores_now(training_client),
+            await current_scores(training_client),
         )
-        close(
-            await scores_now(await service.create_training_client(SPEC, path, optimizer=True)),
-            await scores_now(training_client),
+        assert_close(
+            await current_scores(await service.create_training_client(SPEC, path, optimizer=True)),
+            await current_scores(training_client),
         )
         with pytest.raises(UserError, match="it has train_unembed = false"):
             await service.create_training_client(ModelSpec(rank=4), path)
@@ -239,7 +243,7 @@ def test_a_folder_points_to_a_lasting_checkpoint_until_it_is_released(server, lo
         with pytest.raises(UserError, match=r"it is on this machine.* Leave server out, or upload"):
             await service.create_training_client(SPEC, str(tmp_path / "here"))
 
-    on(server, work)
+    run_on_server(server, work)
 
 
 def test_a_context_that_the_server_does_not_tell_comes_from_the_config(

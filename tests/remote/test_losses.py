@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 
 from tests.remote import quirks
-from tests.remote.service_calls import CRITIC, SPEC, close, data_for, differ, on, scores_now, train
+from tests.remote.service_calls import (
+    CRITIC,
+    SPEC,
+    assert_close,
+    current_scores,
+    data_for,
+    differ,
+    run_on_server,
+    train,
+)
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
@@ -17,7 +26,7 @@ CLIP = {"clip_low_threshold": 0.8, "clip_high_threshold": 1.28}
 CLIENT = "cross_entropy"  # which carries the gradient of a loss that runs in the client
 
 
-def own(ops, p, inputs, config):
+def custom_loss(ops, p, inputs, config):
     ratio = ops.exp(p - inputs["logprobs"])
     return (
         -ops.where(inputs["advantages"] > 0, 2.0, ops.clip(ratio, 0.5, None))
@@ -27,7 +36,7 @@ def own(ops, p, inputs, config):
     )
 
 
-# Each with the loss that a server is sent, if it has only Tinker's.
+# Each of our losses, with the name of the loss that is sent to a server that has only Tinker's.
 LOSSES = {
     "cross_entropy": (LossSpec("cross_entropy"), "cross_entropy"),
     "reinforce": (LossSpec("reinforce"), "cross_entropy"),
@@ -39,7 +48,7 @@ LOSSES = {
     "sapo": (LossSpec("sapo"), CLIENT),
     "dppo": (LossSpec("dppo", {"delta_low": 0.001, "delta_high": 0.001}), CLIENT),
     "kl": (LossSpec("ppo", {"kl_loss_coef": 0.5, "kl_estimator_type": "k2"}), CLIENT),
-    "own": (LossSpec("own", formula=own), CLIENT),
+    "custom_loss": (LossSpec("custom_loss", formula=custom_loss), CLIENT),
 }
 ENTROPY = LossSpec("ppo", {"entropy_loss_coef": 0.01})
 
@@ -50,19 +59,19 @@ def check_against_local(local, server, loss, data=None, *, has_norm=True):
 
     async def work(service):
         training_client = await service.create_training_client(SPEC)
-        before = await scores_now(training_client)
+        before = await current_scores(training_client)
         await training_client.prepare(loss)
         read = await training_client.forward_backward(data, loss, backward=False)
         result, step = await train(training_client, loss, data=data)
-        after = await scores_now(training_client)
+        after = await current_scores(training_client)
         assert differ(after, before)
         return (read, result), step, after
 
     (expected, _), local_step, local_scores = asyncio.run(work(local))
-    results, step, scores = on(server, work)
-    close(scores, local_scores)
+    results, step, scores = run_on_server(server, work)
+    assert_close(scores, local_scores)
     for result in results:
-        close(np.concatenate(result.logprobs), np.concatenate(expected.logprobs))
+        assert_close(np.concatenate(result.logprobs), np.concatenate(expected.logprobs))
         assert result.metrics == pytest.approx(expected.metrics, rel=1e-5)
     assert step.grad_norm == (pytest.approx(local_step.grad_norm, rel=1e-5) if has_norm else 0)
     return step
@@ -72,7 +81,7 @@ def check_against_local(local, server, loss, data=None, *, has_norm=True):
 def test_on_a_server_with_only_tinkers_losses(local, server, loss, sent):
     quirks.set_quirks(server.folder, "tinker_losses")
     assert check_against_local(local, server, loss).grad_norm
-    assert quirks.passes(server.folder) == [sent]
+    assert quirks.backward_losses(server.folder) == [sent]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +89,7 @@ def test_on_a_server_with_only_tinkers_losses(local, server, loss, sent):
 )
 def test_our_server_runs_our_losses_itself(local, server, loss):
     check_against_local(local, server, loss)
-    assert quirks.passes(server.folder) == [loss.name]
+    assert quirks.backward_losses(server.folder) == [loss.name]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +104,7 @@ def test_our_server_runs_our_losses_itself(local, server, loss):
 def test_a_loss_that_only_has_our_name_is_not_used(local, server, loss):
     quirks.set_quirks(server.folder, "ignores_settings")
     check_against_local(local, server, loss)
-    assert quirks.passes(server.folder) == [CLIENT]
+    assert quirks.backward_losses(server.folder) == [CLIENT]
 
 
 def test_a_negative_weight_is_not_folded_into_an_advantage(local, server):
@@ -117,7 +126,7 @@ def test_a_server_need_report_neither_loss_nor_norm(local, server, name):
 def test_the_loss_and_the_norm_are_found_under_skyrls_names(local, server):
     quirks.set_quirks(server.folder, "other_norm", "no_loss", "loss_by_token")
     assert check_against_local(local, server, LossSpec("ppo")).grad_norm
-    assert quirks.passes(server.folder) == ["ppo"]
+    assert quirks.backward_losses(server.folder) == ["ppo"]
 
 
 @pytest.mark.parametrize(
@@ -152,7 +161,7 @@ def test_what_a_server_cannot_do_is_refused_at_the_start(server, quirk, spec, lo
 
     quirks.set_quirks(server.folder, quirk)
     with pytest.raises(UserError, match=words):
-        on(server, work)
+        run_on_server(server, work)
 
 
 def test_a_users_broken_loss_fails_at_the_start_and_leaves_the_model_usable(server):
@@ -164,7 +173,7 @@ def test_a_users_broken_loss_fails_at_the_start_and_leaves_the_model_usable(serv
             )
         assert (await train(training_client))[1].grad_norm > 0
 
-    on(server, work)
+    run_on_server(server, work)
 
 
 def test_a_norm_that_the_server_does_not_report_is_left_out_of_the_metrics(server):
@@ -175,4 +184,4 @@ def test_a_norm_that_the_server_does_not_report_is_left_out_of_the_metrics(serve
         )
 
     quirks.set_quirks(server.folder, "no_norm")
-    assert on(server, work).keys() == {"loss", "tokens"}
+    assert run_on_server(server, work).keys() == {"loss", "tokens"}

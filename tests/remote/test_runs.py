@@ -6,7 +6,7 @@ import pytest
 
 import tinsmith
 from tests.trainer import user_code
-from tests.trainer.resume.test_integrity import check, zero_the_end
+from tests.trainer.resume.run_checks import check, zero_the_end
 from tinsmith import UserError
 from tinsmith.store.checkpoints.pointer import server_path
 from tinsmith.store.run_folder.layout import find_policy

@@ -5,6 +5,7 @@ from tests.trainer import user_code
 
 @pytest.fixture
 def config(model_folder, tmp_path):
+    """A short GRPO run on the tiny model."""
     return {
         "model": str(model_folder),
         "device": "cpu",

@@ -1,3 +1,5 @@
+"""Loading a config from a file and overrides, and the messages for its mistakes."""
+
 import pytest
 
 from tinsmith import UserError

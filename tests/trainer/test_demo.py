@@ -1,8 +1,12 @@
+"""The demo's task and reward."""
+
 import numpy as np
 import pytest
 
 from tinsmith import Row
+from tinsmith.system import plugins
 from tinsmith.trainer import demo
+from tinsmith.trainer.config.loading import load_config
 
 
 @pytest.mark.parametrize(
@@ -21,3 +25,9 @@ def test_training_never_sees_a_held_out_question():
         word.endswith("day")
         for word in {row["answer"] for row in seen} & {row["answer"] for row in held_out}
     )
+
+
+@pytest.mark.parametrize("module", ["demo", "parcels"])
+def test_each_name_that_stored_configs_have_for_the_reward_loads(module):
+    table = {"model": "m", "environment": {"reward": f"tinsmith.trainer.{module}:reward"}}
+    assert plugins.load(load_config(table, {}).environment.reward, "reward") is demo.reward

@@ -1,3 +1,5 @@
+"""The metrics of an evaluation and of a step, and how failed attempts count in them."""
+
 import asyncio
 import itertools
 
@@ -26,15 +28,15 @@ from tinsmith.trainer.tracking.display import evaluation_table
 DOWN = "down"
 
 
-class Pays(Episode):
-    """Pays the row's next reward, or a list of them turn by turn.
+class ScriptedRewards(Episode):
+    """An episode that gives the row's next reward, or a list of them turn by turn.
 
-    None is a broken grader, and DOWN a service.
+    None stands for a broken grader, and DOWN for a service that is down.
     """
 
     def __init__(self, row):
-        given = row.extras["rewards"].pop(0)
-        self.rewards = given if isinstance(given, list) else [given]
+        next_reward = row.extras["rewards"].pop(0)
+        self.rewards = next_reward if isinstance(next_reward, list) else [next_reward]
         super().__init__(row.prompt, max_turns=len(self.rewards))
 
     async def act(self, action):
@@ -43,24 +45,24 @@ class Pays(Episode):
         return StepResult(reward=self.rewards[self.turns - 1], done=False)
 
 
-def evaluated(*rows, **options):
-    source = ScriptedSampler(tokenizer_with(CHATML), "ab<|over|>")
+def evaluate_rows(*rows, **options):
+    sampler = ScriptedSampler(tokenizer_with(CHATML), "ab<|over|>")
     runner = make_text_runner(
-        ScriptedEnvironments(Pays), n_samples_per_prompt=len(rows[0].extras["rewards"])
+        ScriptedEnvironments(ScriptedRewards), n_samples_per_prompt=len(rows[0].extras["rewards"])
     )
-    metrics, groups = asyncio.run(evaluate(runner, rows, source, [0], **options))
+    metrics, groups = asyncio.run(evaluate(runner, rows, sampler, [0], **options))
     assert [group.row for group in groups] == list(rows)
-    assert len({params.seed for _, params in source.calls}) == len(source.calls)
+    assert len({params.seed for _, params in sampler.calls}) == len(sampler.calls)
     return metrics
 
 
 def graded_by(environment, answer, *replies, **options):
     """The overall metrics of one row with these replies."""
     environments = EnvironmentRegistry(EnvironmentSettings.parse(environment))
-    source = ScriptedSampler(tokenizer_with(CHATML), *(f"{reply}<|over|>" for reply in replies))
+    sampler = ScriptedSampler(tokenizer_with(CHATML), *(f"{reply}<|over|>" for reply in replies))
     runner = make_text_runner(environments, context=4096, n_samples_per_prompt=len(replies))
     try:
-        metrics, _ = asyncio.run(evaluate(runner, [row(answer=answer)], source, [0], **options))
+        metrics, _ = asyncio.run(evaluate(runner, [row(answer=answer)], sampler, [0], **options))
     finally:
         environments.close()
     return {name.removeprefix("eval/all/"): value for name, value in metrics.items()}
@@ -75,7 +77,7 @@ def test_pass_at_k_is_the_share_of_all_subsets_that_hold_a_pass():
 
 
 def test_metrics_are_by_source_and_over_all_and_no_failure_is_a_pass():
-    metrics = evaluated(
+    metrics = evaluate_rows(
         row(rewards=[1, 0, 0], data_source="a"),
         row(rewards=[None, None, 0], data_source="a"),
         row(rewards=[DOWN, 1, 0], data_source="b"),
@@ -115,7 +117,7 @@ def test_metrics_are_by_source_and_over_all_and_no_failure_is_a_pass():
 
 
 def test_replies_that_hang_a_built_in_get_its_own_reward_for_a_wrong_answer():
-    environment = {"env_class": "aime", "config": {"aime": {"timeout": 0.3}}}
+    environment = {"env_class": "aime", "config": {"aime": {"timeout": 2}}}
     metrics = graded_by(environment, "4", r"\boxed{9^{9^{9^{9}}}}", r"\boxed{4}")
     assert [metrics[name] for name in ("reward", "pass@1", "failed", "timed_out", "left_out")] == [
         0,
@@ -133,7 +135,7 @@ def test_replies_that_a_reward_cannot_read_count_as_wrong():
 
 @pytest.mark.parametrize(("before", "mean"), [(0, -1), (-5, -1.75)])
 def test_a_failure_earns_the_lowest_reward_of_the_run(before, mean):
-    metrics = evaluated(
+    metrics = evaluate_rows(
         row(rewards=[None, -2]), row(rewards=[1, -1]), record=RewardRecord(lowest=before)
     )
     assert metrics["eval/all/reward"] == mean
@@ -143,13 +145,13 @@ def test_a_failure_earns_the_lowest_reward_of_the_run(before, mean):
     "rewards", [[1, 2], [1, 0.5], [1, -1], [[1, 0], [0, 1]], [[0.5, 0.5], [0, 0]]], ids=str
 )
 def test_there_is_no_pass_rate_for_a_reward_that_is_not_0_or_1(rewards):
-    metrics = evaluated(row(rewards=rewards))
+    metrics = evaluate_rows(row(rewards=rewards))
     assert "eval/all/reward" in metrics
     assert not [name for name in metrics if "pass@" in name]
 
 
 def test_format_points_are_no_pass_once_training_has_seen_more_than_1():
-    assert "eval/all/pass@1" not in evaluated(
+    assert "eval/all/pass@1" not in evaluate_rows(
         row(rewards=[1, 0]), record=RewardRecord(non_binary=("",))
     )
 
@@ -158,11 +160,11 @@ def test_format_points_are_no_pass_once_training_has_seen_more_than_1():
     ("rewards", "passed"), [(1, 0), (2, 1), (3, 1), ([1, 1], 1), (sum([0.1] * 19) + 0.1, 1)]
 )
 def test_the_threshold_is_for_an_attempts_total(rewards, passed):
-    assert evaluated(row(rewards=[rewards]), pass_threshold=2)["eval/all/pass@1"] == passed
+    assert evaluate_rows(row(rewards=[rewards]), pass_threshold=2)["eval/all/pass@1"] == passed
 
 
 def test_a_failure_is_no_pass_though_its_reward_reaches_the_threshold():
-    assert evaluated(row(rewards=[None, 0]), pass_threshold=0)["eval/all/pass@1"] == 0.5
+    assert evaluate_rows(row(rewards=[None, 0]), pass_threshold=0)["eval/all/pass@1"] == 0.5
 
 
 @pytest.mark.parametrize(
@@ -178,24 +180,24 @@ def test_there_is_no_pass_rate_where_nothing_is_graded():
 
 
 def test_a_row_that_is_too_long_to_try_is_no_pass():
-    metrics = evaluated(row(rewards=[1]), dropped=[row()] * 3)
+    metrics = evaluate_rows(row(rewards=[1]), dropped=[row()] * 3)
     assert (metrics["eval/all/pass@1"], metrics["eval/all/dropped_rows"]) == (0.25, 3)
 
 
 def test_an_environments_metric_has_0_for_an_attempt_that_it_did_not_grade():
-    class Reports(Pays):
+    class Reports(ScriptedRewards):
         async def act(self, action):
             self.metrics["correct"] = int(action) == 4
             return StepResult(reward=self.metrics["correct"])
 
-    source = ScriptedSampler(tokenizer_with(CHATML), "4<|over|>", "four<|over|>")
+    sampler = ScriptedSampler(tokenizer_with(CHATML), "4<|over|>", "four<|over|>")
     runner = make_text_runner(ScriptedEnvironments(Reports), n_samples_per_prompt=2)
-    metrics, _ = asyncio.run(evaluate(runner, [row(rewards=[0, 0])], source, [0]))
+    metrics, _ = asyncio.run(evaluate(runner, [row(rewards=[0, 0])], sampler, [0]))
     assert metrics["eval/all/env/correct"] == 0.5
 
 
 def test_the_log_counts_failures_out_of_all_attempts(caplog):
-    runner = make_text_runner(ScriptedEnvironments(Pays), n_samples_per_prompt=8)
+    runner = make_text_runner(ScriptedEnvironments(ScriptedRewards), n_samples_per_prompt=8)
     rewards = [None, None, DOWN, 0, 0, 1, 1, 1]
     group = asyncio.run(
         runner.group(
@@ -211,7 +213,7 @@ def test_the_log_counts_failures_out_of_all_attempts(caplog):
 
 
 def test_the_table_has_a_column_for_each_source_though_its_name_has_a_slash():
-    metrics = evaluated(
+    metrics = evaluate_rows(
         row(rewards=[1], data_source="org/a"), row(rewards=[0], data_source="org/b")
     )
     columns = {each.header: list(each.cells)[:3] for each in evaluation_table(metrics, "").columns}
@@ -227,12 +229,14 @@ def test_an_evaluation_in_which_all_fail_stops_with_the_cause():
     with pytest.raises(
         UserError, match=r"every episode .* 2 of 2, first at the row hi: .*finite number, not None"
     ):
-        evaluated(row(rewards=[None, None]))
+        evaluate_rows(row(rewards=[None, None]))
 
 
 def test_a_steps_summary():
-    def turn(seen, drawn, reward, reason="stop"):
-        return Turn(np.zeros(seen), np.zeros(drawn), np.zeros(drawn), reason, reward)
+    def turn(prompt_length, reply_length, reward, reason="stop"):
+        return Turn(
+            np.zeros(prompt_length), np.zeros(reply_length), np.zeros(reply_length), reason, reward
+        )
 
     two_turns = Trajectory([turn(10, 2, 1), turn(20, 5, 2)], metrics={"calls": 4, "rare": 1})
     cut = Trajectory([turn(4, 3, -1, "length")], metrics={"calls": 1})

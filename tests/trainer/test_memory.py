@@ -12,7 +12,7 @@ import tinsmith
 from tests.trainer import user_code
 from tinsmith.backends.torch import factory
 
-_HOARD = """
+_FREE_IN_A_THREAD = """
 import threading, psutil
 from tinsmith.backends.common.host_memory import keep_freed_memory, return_freed_memory
 
@@ -29,15 +29,17 @@ print(kept - psutil.Process().memory_info().rss)
 
 @pytest.mark.parametrize("call", [tinsmith.train, tinsmith.evaluate])
 def test_the_model_is_gone_when_the_call_returns(call, config, monkeypatch):
-    loaded, load = weakref.WeakSet(), factory.load_model
+    loaded = weakref.WeakSet()
+    load = factory.load_model
 
-    def watched(*given, **named):
-        loaded.update((model := load(*given, **named)).decoder.parameters())
+    def recording_load(*args, **kwargs):
+        model = load(*args, **kwargs)
+        loaded.update(model.decoder.parameters())
         counts.append(len(loaded))
         return model
 
     counts = []
-    monkeypatch.setattr(factory, "load_model", watched)
+    monkeypatch.setattr(factory, "load_model", recording_load)
     gc.disable()
     try:
         call(config, steps=1, eval={"data": [{"source": user_code.ROWS[:1]}]})
@@ -51,4 +53,7 @@ def test_the_model_is_gone_when_the_call_returns(call, config, monkeypatch):
     platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep freed memory"
 )
 def test_what_a_finished_thread_freed_goes_back_to_the_system():
-    assert int(subprocess.check_output([sys.executable, "-c", _HOARD], timeout=60)) > 150 * 2**20
+    assert (
+        int(subprocess.check_output([sys.executable, "-c", _FREE_IN_A_THREAD], timeout=60))
+        > 150 * 2**20
+    )

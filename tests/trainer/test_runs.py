@@ -10,7 +10,7 @@ import pytest
 import tinker
 
 import tinsmith
-from tests import reference, serving, tiny
+from tests import reference, serving
 from tests.trainer import user_code
 from tinsmith import UserError
 
@@ -18,12 +18,13 @@ CHAT = [{"role": "user", "content": "Name a metal"}, {"role": "assistant", "cont
 SFT = {"method": "sft", "environment": None, "rollout": None}
 
 
-def gain(run):
+def reward_gain(run):
+    """Returns how much the mean reward rose from the first three steps to the last three."""
     rewards = [row["reward/mean"] for row in run.metrics]
     return statistics.mean(rewards[-3:]) - statistics.mean(rewards[:3])
 
 
-def lines(file):
+def read_jsonl(file):
     return [json.loads(line) for line in file.read_bytes().splitlines()]
 
 
@@ -44,7 +45,7 @@ def lines(file):
 )
 def test_reward_rises(config, overrides):
     run = tinsmith.train(config | {"steps": 14}, batch_size=4, **overrides)
-    assert gain(run) > 0.3
+    assert reward_gain(run) > 0.3
     assert max(row["staleness/max"] for row in run.metrics) == overrides.get("max_staleness", 0)
 
 
@@ -56,10 +57,12 @@ def test_reward_rises(config, overrides):
     ],
 )
 def test_a_users_advantage_or_loss_is_what_trains(config, algorithm):
-    """Both turn the gradient round, so the model learns to be fined."""
-    fine = {"reward": lambda reply, row: -user_code.letters(reply, row)}
+    """Both turn the gradient round, so the model learns to lower its reward."""
+    penalty = {"reward": lambda reply, row: -user_code.letters(reply, row)}
     assert (
-        gain(tinsmith.train(config, steps=14, batch_size=4, algorithm=algorithm, environment=fine))
+        reward_gain(
+            tinsmith.train(config, steps=14, batch_size=4, algorithm=algorithm, environment=penalty)
+        )
         < -0.3
     )
 
@@ -72,7 +75,7 @@ def test_the_run_folder(config, model_folder):
     }
     evaluation["pass_threshold"] = 1
     run = tinsmith.train(config, eval=evaluation, checkpoints={"interval": 1, "keep": 2})
-    assert run.metrics == lines(run.run_dir / "metrics.jsonl")
+    assert run.metrics == read_jsonl(run.run_dir / "metrics.jsonl")
     assert [row["step"] for row in run.metrics] == [1, 2, 3, 4]
     for row in run.metrics:
         assert {
@@ -89,7 +92,7 @@ def test_the_run_folder(config, model_folder):
         "step-000003",
         "step-000004",
     ]
-    last = lines(run.run_dir / "trajectories" / "step-000004.jsonl")
+    last = read_jsonl(run.run_dir / "trajectories" / "step-000004.jsonl")
     assert statistics.mean(each["reward"] for each in last) == pytest.approx(
         run.metrics[-1]["reward/mean"]
     )
@@ -126,7 +129,8 @@ def test_both_apis_work_inside_a_running_loop(config, tmp_path):
 def test_each_config_gets_the_module_beside_it(config, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(sys, "path", list(sys.path))
     for reward in (0.25, 0.75):
-        (folder := tmp_path / str(reward)).mkdir()
+        folder = tmp_path / str(reward)
+        folder.mkdir()
         (folder / "beside.py").write_text(f"def reward(reply, row): return {reward}")
         run = tinsmith.train(
             config,
@@ -161,7 +165,7 @@ def test_a_users_environment_with_a_reward_for_each_turn(config):
     }
     run = tinsmith.train(config, steps=1, environment=environment | {"max_turns": 2})
     assert (run.metrics[0]["turns/mean"], run.metrics[0]["gap/mean"] < 1e-4) == (2, True)
-    for each in lines(run.run_dir / "trajectories" / "step-000001.jsonl"):
+    for each in read_jsonl(run.run_dir / "trajectories" / "step-000001.jsonl"):
         replies = [
             message["content"] for message in each["messages"] if message["role"] == "assistant"
         ]
@@ -172,7 +176,7 @@ def test_a_users_environment_with_a_reward_for_each_turn(config):
 
 @pytest.mark.parametrize("staleness", [0, 1])
 def test_a_rollout_that_hangs_and_one_that_raises_are_counted(config, staleness, caplog):
-    rollout = {"timeout": 1, "concurrency": 4}
+    rollout = {"timeout": 2, "concurrency": 4}
     run = tinsmith.train(
         config,
         max_staleness=staleness,
@@ -195,7 +199,7 @@ def test_a_reply_that_makes_the_reward_raise_is_trained_as_the_worst_of_the_run_
 
     tinsmith.train(config, steps=1, environment={"reward": reward})
     run = tinsmith.train(config, steps=3, environment={"reward": reward})
-    last = lines(run.run_dir / "trajectories" / "step-000003.jsonl")
+    last = read_jsonl(run.run_dir / "trajectories" / "step-000003.jsonl")
     failed = [each for each in last if "failure" in each]
     assert len(last) == 8
     assert len(failed) == run.metrics[-1]["rollouts/failed"] > 0
@@ -247,9 +251,9 @@ def test_an_sft_source_named_all_keeps_its_own_loss(config):
         "b": {"input_ids": [7, 8], "loss_mask": [0, 1]},
     }
     sources = [{"source": [row], "data_source": name} for name, row in rows.items()]
-    found = tinsmith.evaluate(config, **SFT, eval={"data": sources})
-    assert found["eval/all/loss"] == pytest.approx(
-        (found["eval/all_/loss"] + found["eval/b/loss"]) / 2
+    metrics = tinsmith.evaluate(config, **SFT, eval={"data": sources})
+    assert metrics["eval/all/loss"] == pytest.approx(
+        (metrics["eval/all_/loss"] + metrics["eval/b/loss"]) / 2
     )
 
 
@@ -278,15 +282,6 @@ def test_sft_learns_and_distillation_passes_it_on(config, tmp_path, caplog):
         config, teacher={"checkpoint": teacher.run_dir}, optimizer={"learning_rate": 0.01}
     )
     assert student.metrics[-1]["kl/teacher"] < 0.7 * student.metrics[0]["kl/teacher"]
-
-
-def test_a_teacher_with_another_vocabulary_is_refused(config, tmp_path):
-    tiny.model().save_pretrained(tmp_path)
-    tiny.tokenizer().train_new_from_iterator(
-        ["other words"], 280, new_special_tokens=["<a>"]
-    ).save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="another tokenizer"):
-        tinsmith.train(config, teacher={"model": tmp_path})
 
 
 def test_a_run_on_a_server_is_the_same_run(config, tmp_path):

@@ -8,19 +8,22 @@ ROWS = [{"question": f"Say something {index}", "answer": str(index)} for index i
 
 
 def letters(reply, row):
-    """A tiny random model can learn this."""
+    """Rewards ASCII letters, which even a tiny random model can learn to write."""
     return sum(letter.isascii() and letter.isalpha() for letter in reply) / 6
 
 
 def signalling(reply, row):
-    """Sends the signal in SIGNAL to this process, when it grades the row in AT."""
-    if row.answer == os.environ.get("AT") and (name := os.environ.pop("SIGNAL", None)):
-        os.kill(os.getpid(), getattr(signal, name))
-        threading.Event().wait()
+    """Sends this process the signal named in $SIGNAL, once, at the row whose answer is $AT."""
+    if row.answer == os.environ.get("AT"):
+        signal_name = os.environ.pop("SIGNAL", None)
+        if signal_name:
+            os.kill(os.getpid(), getattr(signal, signal_name))
+            threading.Event().wait()
     return letters(reply, row)
 
 
 def unreliable(reply, row):
+    """Hangs on row 2, and raises on row 5."""
     if row.answer == "2":
         threading.Event().wait()
     return 1 / (int(row.answer) - 5) * letters(reply, row)
@@ -32,7 +35,8 @@ def broken(reply, row):
 
 class TwoTurns:
     def __init__(self, env_config, extras):
-        self.turns, self.scale = 0, env_config["scale"]
+        self.turns = 0
+        self.scale = env_config["scale"]
 
     def init(self, prompt):
         return prompt, {}
@@ -48,9 +52,11 @@ class TwoTurns:
 
 
 def against_the_group(group):
+    """An advantage estimator with the wrong sign."""
     mean = sum(each.reward for each in group) / len(group)
     return [mean - each.reward for each in group]
 
 
 def backwards(ops, logprobs, inputs, config):
+    """A policy loss with the wrong sign."""
     return logprobs * inputs["advantages"]

@@ -73,7 +73,7 @@ def serve(
         float,
         typer.Option(
             help="How often to look for silent sessions and expired checkpoints. "
-            "-1 parks no session."
+            "-1 offloads no session."
         ),
     ] = 60,
     session_retention_sec: Annotated[

@@ -19,7 +19,7 @@ _LISTING_TIMEOUT_SECONDS = 10  # The SDK would retry a "not implemented" answer 
 
 
 def _text_config_keys(*names: str) -> AliasChoices:
-    """Returns aliases for a config's key, first under `text_config`, where vision models have it."""
+    """Returns aliases for a key, first under `text_config`, where vision models have it."""
     nested = [AliasPath("text_config", name) for name in names]
     return AliasChoices(*nested, *names)
 

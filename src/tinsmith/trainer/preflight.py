@@ -121,6 +121,7 @@ class _Preflight:
     stack: contextlib.AsyncExitStack
 
     async def run(self, open_model: ModelOpener, progress: ProgressCallback) -> PreflightResult:
+        """Makes the checks, the quick ones first, and raises all their errors together."""
         rows, unread_columns = await plugins.call(self._read_data)
         run = await self._open_run(rows)
         starting_points = await self._find_starting_points(run)

@@ -13,7 +13,7 @@ from tinsmith.trainer.algorithms.corrections import CorrectionSettings
 from tinsmith.trainer.algorithms.objective import reduction_weights
 from tinsmith.trainer.algorithms.settings import AlgorithmSettings
 
-OF_A_GROUP = [
+GROUP_ESTIMATORS = [
     {},
     {"grpo_norm_by_std": False},
     {"advantage_estimator": "rloo"},
@@ -22,20 +22,21 @@ OF_A_GROUP = [
 
 
 def estimate(table, *groups, values=None):
-    """A list for each trajectory, of its tokens' advantages; and the returns."""
-    settings, flat = AlgorithmSettings.parse(table), [each for group in groups for each in group]
+    """Returns a list of token advantages for each trajectory, and the returns."""
+    settings = AlgorithmSettings.parse(table)
+    flat = [each for group in groups for each in group]
     rewards = {each: advantages.token_rewards(settings, each, 10) for each in flat}
-    found, returns = asyncio.run(advantages.estimate(settings, groups, rewards, values))
-    return [found[each].tolist() for each in flat], returns
+    result, returns = asyncio.run(advantages.estimate(settings, groups, rewards, values))
+    return [result[each].tolist() for each in flat], returns
 
 
-def of_rewards(table, *groups):
-    return [
-        first
-        for (first,) in estimate(
-            table, *([episode(each, 1) for each in group] for group in groups)
-        )[0]
-    ]
+def advantages_of(table, *reward_groups):
+    """Returns the advantage of a one-token trajectory for each of these rewards."""
+    groups = []
+    for rewards in reward_groups:
+        groups.append([episode(reward, 1) for reward in rewards])
+    token_advantages, _ = estimate(table, *groups)
+    return [advantage for (advantage,) in token_advantages]
 
 
 @pytest.mark.parametrize(
@@ -57,23 +58,29 @@ def of_rewards(table, *groups):
     ],
 )
 def test_the_estimators_of_a_group(table, rewards, expected):
-    assert of_rewards(table, rewards) == pytest.approx(expected, abs=2e-5)
+    assert advantages_of(table, rewards) == pytest.approx(expected, abs=2e-5)
 
 
-@pytest.mark.parametrize("table", OF_A_GROUP)
+@pytest.mark.parametrize("table", GROUP_ESTIMATORS)
 def test_uneven_groups_in_any_order_are_each_their_own_baseline(table):
-    found = of_rewards(table, [1, 0, 0, 0], [5, 5, 5], [0, 2, 4, 6], [7])
-    assert found == [*of_rewards(table, [1, 0, 0, 0]), 0, 0, 0, *of_rewards(table, [0, 2, 4, 6]), 0]
-    assert of_rewards(table, [7], [6, 4, 2, 0], [5, 5, 5], [0, 0, 0, 1]) == found[::-1]
+    result = advantages_of(table, [1, 0, 0, 0], [5, 5, 5], [0, 2, 4, 6], [7])
+    assert result == [
+        *advantages_of(table, [1, 0, 0, 0]),
+        0,
+        0,
+        0,
+        *advantages_of(table, [0, 2, 4, 6]),
+        0,
+    ]
+    assert advantages_of(table, [7], [6, 4, 2, 0], [5, 5, 5], [0, 0, 0, 1]) == result[::-1]
 
 
-@pytest.mark.parametrize("table", [*OF_A_GROUP, {"advantage_estimator": "reinforce++"}])
+@pytest.mark.parametrize("table", [*GROUP_ESTIMATORS, {"advantage_estimator": "reinforce++"}])
 @pytest.mark.parametrize("rewards", [[0.1] * 3, [0.35] * 8, [0.3, [0.1, 0.2]], [0, 0], [5]])
 def test_equal_rewards_give_exactly_zero(table, rewards):
     group = [episode(each, 1) for each in rewards]
-    if (
-        table.get("advantage_estimator") == "reinforce++"
-    ):  # whose returns fall once a turn has been paid
+    if table.get("advantage_estimator") == "reinforce++":
+        # Its returns fall after each turn's reward, so the rewards are put in a single turn.
         group = [episode(each.reward, 1) for each in group]
     assert not np.concatenate(estimate(table, group)[0]).any()
 
@@ -86,19 +93,20 @@ def test_every_token_of_every_turn_gets_its_trajectorys_advantage():
 def test_reinforce_discounts_each_turns_reward_and_whitens_over_the_batch():
     """The returns are 1, 2 and 2, then 3: their mean is 2 and their variance 2/3."""
     table = {"advantage_estimator": "reinforce++", "gamma": 0.5}
-    found, _ = estimate(table, [episode([1, 2], [2, 1])], [episode(3, 1)])
-    assert np.concatenate(found) == pytest.approx(np.array([-1, 0, 0, 1]) * math.sqrt(1.5))
+    result, _ = estimate(table, [episode([1, 2], [2, 1])], [episode(3, 1)])
+    assert np.concatenate(result) == pytest.approx(np.array([-1, 0, 0, 1]) * math.sqrt(1.5))
 
 
 def test_gae_bootstraps_from_the_next_sampled_token():
     """The errors are 0 + 1 - 1, 1 + 2 - 2 and 2 - 4, so the advantages are 1/8, 1/2 and -2 before
     whitening.
     """
-    trajectory, raw = episode([1, 2], [2, 1]), np.array([0.125, 0.5, -2])
+    trajectory = episode([1, 2], [2, 1])
+    raw = np.array([0.125, 0.5, -2])
     table = {"advantage_estimator": "gae", "gamma": 0.5, "lambd": 0.5}
-    (found,), returns = estimate(table, [trajectory], values={trajectory: np.array([1.0, 2, 4])})
+    (result,), returns = estimate(table, [trajectory], values={trajectory: np.array([1.0, 2, 4])})
     assert returns[trajectory].tolist() == [1.125, 2.5, 2]
-    assert found == pytest.approx((raw - raw.mean()) / raw.std(ddof=1))
+    assert result == pytest.approx((raw - raw.mean()) / raw.std(ddof=1))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +160,9 @@ def test_the_price_of_length_when_a_turn_may_have_ten_tokens(table, trajectory, 
 def test_the_reductions_of_100_tokens_at_a_half_900_at_three_tenths_and_100_cut_short_at_one(
     table, expected
 ):
-    first, second, cut = episode(0.5, 100), episode(0.3, 900), episode(1, 100, stop="length")
+    first = episode(0.5, 100)
+    second = episode(0.3, 900)
+    cut = episode(1, 100, stop="length")
     weights = reduction_weights(AlgorithmSettings.parse(table), [[first, second], [cut]], 1000)
     assert sum(
         weight * len(each) * each.reward for each, weight in weights.items()
@@ -178,7 +188,8 @@ def test_the_reductions_of_100_tokens_at_a_half_900_at_three_tenths_and_100_cut_
     ],
 )
 def test_the_corrections_of_ratios_whose_product_is_8_and_geometric_mean_2(table, expected):
-    correction, log_ratio = CorrectionSettings.parse(table), np.log([4, 0.5, 4])
+    correction = CorrectionSettings.parse(table)
+    log_ratio = np.log([4, 0.5, 4])
     assert correction.is_on
     assert correction.weights(log_ratio) * correction.mask(log_ratio) == pytest.approx(expected)
 

@@ -1,6 +1,4 @@
-"""The `[algorithm]` and `[optimizer]` tables: what they refuse, dynamic sampling, and the
-schedules.
-"""
+"""The `[algorithm]` and `[optimizer]` tables: their errors, dynamic sampling and schedules."""
 
 import math
 

@@ -1,6 +1,4 @@
-"""Prompts that have been through the chat template already, and rows far too long, from their file
-to their tokens.
-"""
+"""Prompts that have already been through a chat template, and rows that are far too long."""
 
 import asyncio
 import json
@@ -28,7 +26,7 @@ from tinsmith.data.sft_examples import load_examples
 from tinsmith.data.sources import DataSource
 from tinsmith.trainer.data.loss_masks import tokenise
 
-ASKED = "<|turn|>user\n2+2?<|over|>\n<|turn|>assistant\n"
+PROMPT = "<|turn|>user\n2+2?<|over|>\n<|turn|>assistant\n"
 AS_IT_IS = 'data.train={source = "rows.jsonl", templated = true}'
 
 
@@ -44,24 +42,24 @@ def model(tmp_path_factory):
 def check(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def run(rows, *words):
+    def run(rows, *arguments):
         (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        arguments = ["check", f"model={model}", "data.train=rows.jsonl", *words, "--json"]
-        output = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+        command = ["check", f"model={model}", "data.train=rows.jsonl", *arguments, "--json"]
+        output = CliRunner().invoke(app, command, catch_exceptions=False).stdout
         return list(map(json.loads, output.splitlines()))
 
     return run
 
 
 @pytest.mark.parametrize(("method", "column"), [("sft", "completion"), ("rl", "answer")])
-def test_the_refusal_names_a_way_that_gives_the_prompt_as_it_is(check, method, column):
-    rows = [{"prompt": ASKED, column: "4"}]
+def test_the_error_names_a_way_that_gives_the_prompt_as_it_is(check, method, column):
+    rows = [{"prompt": PROMPT, column: "4"}]
     with pytest.raises(
         UserError, match=r"line 1: the prompt begins with '<\|turn\|>'.*templated = true"
     ):
         check(rows, f"method={method}")
     (line,) = check(rows, f"method={method}", AS_IT_IS)
-    assert line["prompt"].removesuffix("4<|over|>") == ASKED
+    assert line["prompt"].removesuffix("4<|over|>") == PROMPT
 
 
 @pytest.mark.parametrize("completion", ["four", "four<|over|>", "four<|over|>\n"])
@@ -75,11 +73,11 @@ def test_a_templated_example_has_the_tokens_of_the_plain_one(completion):
         (segment,) = tokenise(example, tokenizer, train_on="all", variables={})
         return segment.tokens.tolist(), segment.sampled.tolist()
 
-    assert tokens(ASKED, completion, templated=True) == tokens("2+2?", "four")
+    assert tokens(PROMPT, completion, templated=True) == tokens("2+2?", "four")
 
 
 def test_the_template_writes_the_later_turns_of_a_templated_prompt():
-    (row,) = load_rows(DataSource(source=[{"prompt": ASKED}], templated=True))
+    (row,) = load_rows(DataSource(source=[{"prompt": PROMPT}], templated=True))
     tokenizer = tokenizer_with(CHATML)
     runner = make_text_runner(
         ScriptedEnvironments(lambda row: ScriptedEpisode(row.prompt, ["2+2?"])), tokenizer
@@ -88,15 +86,15 @@ def test_the_template_writes_the_later_turns_of_a_templated_prompt():
         runner.group(row, ScriptedSampler(tokenizer, "a<|over|>"), [0])
     ).trajectories
     assert segment_texts(tokenizer, trajectory.segments) == [
-        f"{ASKED}«a<|over|>»\n{ASKED}«a<|over|>»"
+        f"{PROMPT}«a<|over|>»\n{PROMPT}«a<|over|>»"
     ]
     assert trajectory.segments[0].tokens.tolist() == tokenizer.encode(
-        f"{ASKED}a<|over|>\n{ASKED}a<|over|>"
+        f"{PROMPT}a<|over|>\n{PROMPT}a<|over|>"
     )
 
 
 def test_a_run_trains_a_templated_completion(model, tmp_path):
-    source = {"source": [{"prompt": ASKED, "completion": "z<|over|>"}], "templated": True}
+    source = {"source": [{"prompt": PROMPT, "completion": "z<|over|>"}], "templated": True}
     config = {
         "model": str(model),
         "method": "sft",
@@ -125,7 +123,7 @@ def test_a_run_trains_a_templated_completion(model, tmp_path):
 )
 def test_nothing_is_added_to_a_templated_prompt(check, columns, setting, complaint):
     with pytest.raises(UserError, match=complaint):
-        check([{"prompt": ASKED, "answer": "4", **columns}], AS_IT_IS, setting)
+        check([{"prompt": PROMPT, "answer": "4", **columns}], AS_IT_IS, setting)
 
 
 @pytest.mark.parametrize("method", ["sft", "rl"])

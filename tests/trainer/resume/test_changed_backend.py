@@ -14,7 +14,8 @@ def test_a_run_that_changes_backend_both_ways_equals_one_that_does_not(
     needs.modules("jax", "flax", "optax")
     from tinsmith.backends.jax.model_runner import ModelRunner
 
-    steps_before, adamw = [], ModelRunner.adamw
+    steps_before = []
+    adamw = ModelRunner.adamw
     monkeypatch.setattr(
         ModelRunner, "adamw", lambda *each: (steps_before.append(each[-2]), adamw(*each))
     )

@@ -42,7 +42,8 @@ def reward(reply, row, config=None):
     """Counts words."""
     from own_late import bonus
     # a comment
-    score = WORDS.get(reply, 0.5) + own_helpers.length(reply) + inner.scale() + bonus + GRADERS["exact"](reply)
+    score = WORDS.get(reply, 0.5) + own_helpers.length(reply) + inner.scale()
+    score += bonus + GRADERS["exact"](reply)
     return min(score, LIMIT) if config is None else sys.maxsize
 
 def make(scale):
@@ -79,9 +80,9 @@ SHELL = {"agent": {"name": "harness", "command": ["sh", "run.sh"]}}
 
 
 def digests(**tables):
-    found = code_digests(Config.parse({"model": "m", **tables}), ())
-    assert found
-    return found
+    result = code_digests(Config.parse({"model": "m", **tables}), ())
+    assert result
+    return result
 
 
 @pytest.fixture
@@ -167,7 +168,7 @@ def test_a_function_is_the_same_by_name_and_as_an_object(after_edit):
     )
 
 
-def of_reward(reward):
+def reward_digest(reward):
     return digests(environment={"reward": reward})["environment.reward"]
 
 
@@ -178,7 +179,7 @@ def test_a_notebooks_function_is_known_by_its_code_and_its_globals():
     )
 
     def digest(text):
-        return of_reward(from_notebook(text))
+        return reward_digest(from_notebook(text))
 
     assert digest(cell) == digest(
         cell.replace("    return", '    """Text."""\n    # more\n    return')
@@ -208,7 +209,9 @@ def from_notebook(cell):
     ],
 )
 def test_a_setting_counts_whatever_holds_it_and_whatever_else_the_code_changes(cell):
-    assert of_reward(from_notebook(cell)) != of_reward(from_notebook(cell.replace("1.5", "2.5")))
+    assert reward_digest(from_notebook(cell)) != reward_digest(
+        from_notebook(cell.replace("1.5", "2.5"))
+    )
 
 
 @pytest.mark.parametrize(
@@ -229,9 +232,9 @@ def test_a_setting_counts_whatever_holds_it_and_whatever_else_the_code_changes(c
 )
 def test_a_notebooks_reward_is_the_same_once_it_has_run(cell):
     reward = from_notebook(cell)
-    before = of_reward(reward)
+    before = reward_digest(reward)
     reward("a", None)
-    assert of_reward(reward) == before
+    assert reward_digest(reward) == before
 
 
 def test_captured_settings_count_and_state_does_not():
@@ -263,11 +266,13 @@ def test_captured_settings_count_and_state_does_not():
         lambda value: Grader(value).__call__,
         lambda value: functools.cache(closure(value)),
     ):
-        assert of_reward(make(["a"])) == of_reward(make(["a"])) != of_reward(make(["b"]))
+        assert (
+            reward_digest(make(["a"])) == reward_digest(make(["a"])) != reward_digest(make(["b"]))
+        )
     for reward in (counting(), Grader(1)):
-        before = of_reward(reward)
+        before = reward_digest(reward)
         reward("a", None)
-        assert of_reward(reward) == before
+        assert reward_digest(reward) == before
 
 
 def test_an_environment_that_a_script_registers_is_known_by_its_code(monkeypatch):
@@ -304,3 +309,16 @@ def test_a_harbor_task_is_known_by_its_files_but_for_its_solution(tmp_path):
     assert (
         digest_with("solution/solve.sh", "true") == first != digest_with("tests/test.sh", "echo 0")
     )
+
+
+@pytest.mark.parametrize(
+    ("tables", "expected"),
+    [
+        (REWARD, "7427ddd2d2cbc905b89f5d1bcf70ee33280640ebcd5005ea3d129fbd42c6e093"),
+        (IMPORTS, "cdf62fd3c81750e45646490fbdc46934e56c65de16c8a9f15b59d97e2396de13"),
+        (SHELL, "16884a7b330bb2cd88ef31a351d4b9b44269111ea7bc1dc34c5ce9d05beaafa1"),
+    ],
+    ids=["reward", "imports", "shell"],
+)
+def test_the_digests_that_run_folders_store_stay_the_same(after_edit, tables, expected):
+    assert list(after_edit(tables).values()) == [expected]

@@ -15,11 +15,10 @@ import pytest
 import tinsmith
 from tests import tiny
 from tests.trainer import user_code
-from tests.trainer.resume.test_resume import outcome
-from tinsmith import UserError, api, launch
+from tests.trainer.resume.run_checks import check, outcome, zero_the_end
+from tinsmith import UserError
 from tinsmith.export.checkpoint import ExportOptions, export_checkpoint
 from tinsmith.store.run_folder import python_rows
-from tinsmith.trainer.preflight import preflight
 
 EXAMPLES = [{"prompt": f"Say {number}", "completion": f"It is {number}"} for number in range(8)]
 
@@ -43,22 +42,6 @@ def original(model_folder, tmp_path_factory):
 def run(original, tmp_path):
     """A finished run's folder, with checkpoints of steps 2 and 4."""
     return shutil.copytree(original.run_dir, tmp_path / "copy")
-
-
-def check(given, **overrides):
-    """Makes the checks that need no weights, and returns the step that training would go on from."""
-
-    async def work():
-        config = api.resolve_config(given, overrides)
-        async with preflight(config, launch.models(config), "check") as checked:
-            return checked.run.folder.resume_point.step
-
-    return api.run_blocking(work())
-
-
-def zero_the_end(file):
-    whole = file.read_bytes()
-    file.write_bytes(whole[:-400].ljust(len(whole), b"\0"))
 
 
 def halve(file):

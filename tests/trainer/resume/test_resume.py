@@ -1,19 +1,21 @@
+"""A run that is stopped, moved or given another config, and then resumed."""
+
 import asyncio
 import contextlib
 import json
 import os
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
 import tomli_w
 
 import tinsmith
-from tests import serving
+from tests import forking, serving
 from tests.paths import ROOT
 from tests.trainer import user_code
+from tests.trainer.resume.run_checks import outcome
 from tinsmith import UserError
 from tinsmith.data.rl_rows import load_rows
 from tinsmith.data.sft_examples import load_examples
@@ -24,44 +26,23 @@ from tinsmith.store.run_folder.layout import find_policy
 from tinsmith.trainer.data.stream import digest_rows
 
 
-def outcome(run):
-    """All but what measures the machine, and the two that see the sampler's rounding, which varies
-    with batches.
-    """
-    varying = "time/", "sampler/", "memory/", "gap/", "entropy"
-    exact = [
-        {key: value for key, value in row.items() if not key.startswith(varying)}
-        for row in run.metrics
-    ]
-    return exact, [
-        (file.name, file.read_bytes())
-        for file in sorted(run.checkpoint.parent.glob("*/*.safetensors"))
-    ]
-
-
 def trained_rows(run):
-    files = sorted(run.run_dir.glob("trajectories/step-*"))
-    return [
-        sorted({json.loads(line)["answer"] for line in file.read_bytes().splitlines()})
-        for file in files
-    ]
+    """Returns, for each step, the answers of the rows that it trained on."""
+    answers_by_step = []
+    for file in sorted(run.run_dir.glob("trajectories/step-*")):
+        answers = {json.loads(line)["answer"] for line in file.read_bytes().splitlines()}
+        answers_by_step.append(sorted(answers))
+    return answers_by_step
 
 
-def stop_in_step_three(config, file, name):
-    """Through the command line. Returns the exit status, and the step that was saved."""
+def stop_in_step_three(config, file, signal_name):
+    """Trains in a process that signals itself. Returns its exit status and its last checkpoint."""
     file.write_text(tomli_w.dumps(config))
-    environment = os.environ | {"SIGNAL": name, "AT": "5"}
-    done = subprocess.run(
-        [*serving.TINSMITH, "train", file],
-        env=environment,
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-    )
-    assert "Traceback" not in done.stderr
-    return done.returncode, max(
-        (each.name for each in Path(config["run_dir"]).glob("checkpoints/*")), default=None
-    )
+    environment = os.environ | {"SIGNAL": signal_name, "AT": "5"}
+    process = forking.run([*serving.TINSMITH, "train", file], env=environment, cwd=ROOT)
+    assert "Traceback" not in process.stderr
+    checkpoints = [folder.name for folder in Path(config["run_dir"]).glob("checkpoints/*")]
+    return process.returncode, max(checkpoints, default=None)
 
 
 @pytest.mark.parametrize(
@@ -79,11 +60,9 @@ def test_a_synchronous_run_that_is_stopped_equals_one_that_is_not(
         "eval": {"data": user_code.ROWS[:2], "interval": 1},
     }
     assert stop_in_step_three(config, tmp_path / "run.toml", name) == (status, "step-000002")
-    resumed, whole = (
-        tinsmith.train(tmp_path / "run.toml"),
-        tinsmith.train(config, run_dir=tmp_path / "whole"),
-    )
-    assert outcome(resumed) == outcome(whole)
+    resumed = tinsmith.train(tmp_path / "run.toml")
+    uninterrupted = tinsmith.train(config, run_dir=tmp_path / "straight")
+    assert outcome(resumed) == outcome(uninterrupted)
     assert [row["step"] for row in resumed.evaluations] == [0, 1, 2, 3, 4]
 
 
@@ -126,9 +105,10 @@ def test_a_save_that_fails_halfway_leaves_the_one_before_it(config, tmp_path, mo
         if json.loads((folder.parent / "state.json").read_text())["step"] == 4:
             raise OSError(28, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):  # noqa: PT012
+    with monkeypatch.context() as patch:
         patch.setattr(LocalTrainingClient, "save", failing)
-        tinsmith.train(config)
+        with pytest.raises(UserError, match="No space left"):
+            tinsmith.train(config)
     folder = Path(config["run_dir"])
     shutil.copytree(
         folder / "checkpoints" / "step-000002", folder / "checkpoints" / "killed.partial"
@@ -136,16 +116,11 @@ def test_a_save_that_fails_halfway_leaves_the_one_before_it(config, tmp_path, mo
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "rew')
     assert outcome(tinsmith.train(config)) == outcome(
-        tinsmith.train(config, run_dir=tmp_path / "whole")
+        tinsmith.train(config, run_dir=tmp_path / "straight")
     )
     assert [each.name for each in folder.glob("checkpoints/*")] == ["step-000004"]
-    assert [
-        json.loads(line)["step"]
-        for line in (folder / "discarded/1/metrics.jsonl").read_text().splitlines()
-    ] == [
-        3,
-        4,
-    ]
+    discarded = (folder / "discarded/1/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in discarded] == [3, 4]
 
 
 def test_an_error_before_the_weights_change_loses_no_step(config):
@@ -161,7 +136,8 @@ def test_an_error_before_the_weights_change_loses_no_step(config):
 
 
 def test_a_fault_of_the_sampler_stops_the_run_and_uses_up_no_row(config, monkeypatch):
-    sample, calls = LocalSamplingClient.sample, []
+    sample = LocalSamplingClient.sample
+    calls = []
 
     async def failing(self, prompt, params):
         calls.append(prompt)
@@ -197,12 +173,12 @@ def test_a_run_that_has_moved_is_resumed_and_evaluated_where_it_is(config, tmp_p
 def test_the_reference_stays_the_same_when_the_run_that_it_came_from_goes_on(config, tmp_path):
     first = tinsmith.train(config, steps=1, checkpoints={"keep": 1})
     second = config | {"checkpoint": first.run_dir, "algorithm": {"use_kl_loss": True}}
-    whole = tinsmith.train(second, run_dir=tmp_path / "whole", steps=2)
+    uninterrupted = tinsmith.train(second, run_dir=tmp_path / "uninterrupted", steps=2)
     tinsmith.train(second, run_dir=tmp_path / "stopped", steps=1)
     tinsmith.train(config, steps=3, checkpoints={"keep": 1})
     resumed = tinsmith.train(second, run_dir=tmp_path / "stopped", steps=2)
     assert resumed.metrics[1]["kl/reference"] == pytest.approx(
-        whole.metrics[1]["kl/reference"], rel=1e-4
+        uninterrupted.metrics[1]["kl/reference"], rel=1e-4
     )
 
 
@@ -229,10 +205,10 @@ def test_a_folder_that_is_not_ours_or_is_in_use_is_left_alone(config, tmp_path):
     (tmp_path / "metrics.jsonl").write_text("mine")
     with pytest.raises(UserError, match="not a run's folder"):
         tinsmith.train(config, run_dir=tmp_path)
-    held = RunFolder(Path(config["run_dir"]))
+    locked = RunFolder(Path(config["run_dir"]))
     with pytest.raises(UserError, match="another run is using"):
         tinsmith.train(config)
-    held.close()
+    locked.close()
 
 
 def test_the_digest_that_run_folders_store_stays_the_same():

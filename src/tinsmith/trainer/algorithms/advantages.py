@@ -87,7 +87,7 @@ async def _group_advantages(
 
 
 def _with_turn_rewards(trajectory: Trajectory, rewards: Array) -> Trajectory:
-    """Returns a copy in which each turn earns the sum of its tokens' rewards, penalties included."""
+    """Returns a copy in which each turn earns its tokens' rewards, penalties included."""
     turns = [
         dataclasses.replace(turn, reward=math.fsum(turn_rewards))
         for turn, turn_rewards in zip(trajectory.turns, trajectory.by_turn(rewards), strict=True)

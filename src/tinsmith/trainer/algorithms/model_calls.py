@@ -99,7 +99,7 @@ async def optim_step(training_client: TrainingClient, adam: AdamParams) -> float
 
 
 def select_sampled(trajectory: Trajectory, segment_outputs: Iterator[Array]) -> Array:
-    """Takes the next array for each segment, and keeps the positions that predict sampled tokens."""
+    """Takes the next array for each segment, and keeps the outputs for its sampled tokens."""
     selected = [next(segment_outputs)[segment.sampled[1:]] for segment in trajectory.segments]
     return _join_segments(trajectory, selected)
 

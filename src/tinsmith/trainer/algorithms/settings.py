@@ -132,6 +132,8 @@ class DppoSettings(Settings):
 
 
 class DynamicSamplingSettings(Settings):
+    """The `[algorithm.dynamic_sampling]` table."""
+
     type: Literal["filter"] | None = None
     """Drops groups whose rewards are all equal, before any penalty for length or KL, and samples
     others.
@@ -152,6 +154,8 @@ class DynamicSamplingSettings(Settings):
 
 
 class AlgorithmSettings(Settings):
+    """The `[algorithm]` table, whose keys have SkyRL's names."""
+
     advantage_estimator: Plugin = "grpo"
     """`grpo`, `rloo`, `maxrl`, `reinforce++`, `gae`, `none`, or your own as `module:name`."""
     grpo_norm_by_std: bool = True

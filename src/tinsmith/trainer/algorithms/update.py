@@ -158,7 +158,7 @@ class Updater:
         return metrics, loss_inputs
 
     def _minibatches(self, groups: Groups, rng: np.random.Generator) -> Iterator[Groups]:
-        """Yields each epoch's minibatches: whole groups, shuffled and split as evenly as they go."""
+        """Yields each epoch's minibatches: whole groups, shuffled and split near evenly."""
         if not groups:
             return
         max_size = self._settings.policy_mini_batch_size or len(groups)

@@ -101,7 +101,7 @@ def _find_config_file(source: str | os.PathLike[str]) -> Path:
 
 
 def _restore_python_rows(table: dict[str, Any], key: str, run_dir: Path | None) -> None:
-    """Replaces each placeholder that `as_table` left under `key` with the rows that it stands for."""
+    """Replaces each placeholder that `as_table` left under `key` with the stored rows."""
     section_name, _, name = key.partition(".")
     section = table.get(section_name)
     sources = section.get(name) if isinstance(section, dict) else None

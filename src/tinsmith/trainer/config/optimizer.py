@@ -10,6 +10,8 @@ from tinsmith.core.training import AdamParams
 
 
 class OptimizerSettings(Settings):
+    """The `[optimizer]` table for the policy, or the `[critic]` table for the critic."""
+
     learning_rate: NonNegativeFloat = 1e-4
     """The peak. The default is for LoRA; lower it for full fine-tuning."""
     betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(

@@ -39,6 +39,8 @@ _RL_EVAL_KEYS = ("n_samples_per_prompt", "temperature", "max_tokens", "pass_thre
 
 
 class LoraSettings(Settings):
+    """The `[lora]` table, which says which weights are trained."""
+
     rank: int = Field(32, ge=0, le=limits.MAX_RANK)
     """0 is full fine-tuning."""
     train_attn: bool = True
@@ -92,6 +94,8 @@ class TeacherSettings(Settings):
 
 
 class EvalSettings(Settings):
+    """The `[eval]` table, which says what to evaluate on, how, and when."""
+
     data: HeldOutSources = Field(default_factory=list)
     """What to evaluate on.
 

@@ -34,7 +34,7 @@ class MeasuredRow:
 
 @dataclass(frozen=True)
 class FilteredRows:
-    """The rows of one source that a run keeps, and a sentence on each reason for dropping others."""
+    """The rows of one source that a run keeps, and a sentence on each reason to drop others."""
 
     kept: list[MeasuredRow]
     dropped: list[str]

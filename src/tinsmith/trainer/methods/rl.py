@@ -66,6 +66,7 @@ class _Evaluator:
     async def evaluate(
         self, policy: SamplingClient, record: RewardRecord, *, during_training: bool
     ) -> MetricsReport:
+        """Returns the policy's metrics and replies. The same seeds are used every time."""
         metrics, groups = await evaluation.evaluate(
             self._runner,
             self._rows,

@@ -166,7 +166,7 @@ class DependencyCollector:
 
 
 def _find_module(folder: Path, name: str) -> Path | None:
-    """Returns the package, module or namespace package of this name in the folder, in that order."""
+    """Returns the folder's package, module or namespace package of this name, in that order."""
     if (folder / name / "__init__.py").is_file():
         return folder / name
     if (folder / f"{name}.py").is_file():

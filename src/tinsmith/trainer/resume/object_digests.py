@@ -135,7 +135,7 @@ class ObjectDigester:
         return self.digest(partial.func) + self._describe_variables(arguments, codes)
 
     def _add_definition(self, value: Any) -> bool:
-        """Adds the value's source and returns True, if one `def` or `class` is all there is to it."""
+        """Adds the value's source and returns True, if one `def` or `class` fully defines it."""
         is_wrapper = inspect.getattr_static(value, "__wrapped__", None) is not None
         if not (is_wrapper or isinstance(value, FunctionType | type)):
             return False

@@ -33,7 +33,7 @@ _STEP_FORMATS = {
 
 
 class Display:
-    """An `Observer` that prints a line for each step, above a progress bar where one can be shown."""
+    """An `Observer` that prints a line for each step, above a progress bar if it can."""
 
     def __init__(self, *, quiet: bool = False, stderr: bool = False) -> None:
         self.console = Console(

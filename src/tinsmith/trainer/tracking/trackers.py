@@ -23,6 +23,8 @@ _REQUIRED_MODULES = {"tensorboard": "tensorboardX", "wandb": "wandb"}
 
 
 class TrackingSettings(Settings):
+    """The `[tracking]` table, which says where else the metrics go."""
+
     tensorboard: bool = False
     """Writes to `tensorboard/` in the run's folder. Needs the `tensorboard` extra."""
     wandb: str | None = None
