@@ -165,7 +165,7 @@ class TrainingLoop:
 
     async def _save_after_interruption(self) -> None:
         is_mid_step = self._count_updates() != self._updates_at_last_step
-        if is_mid_step or self._completed_steps <= self._folder.saved.step:
+        if is_mid_step or self._completed_steps <= self._folder.resume_point.step:
             return
         try:
             await self._save()

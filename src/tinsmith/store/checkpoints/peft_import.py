@@ -232,7 +232,7 @@ def _find_expert_stacks(config: _PeftLoraConfig, factors: Mapping[str, LazyTenso
             offered = ", ".join(_EXPERT_PARAMETERS)
             raise UserError(f"{CONFIG}: target_parameters has {target!r:.80}. Offered: {offered}")
     suffixes = tuple(f".{target}" for target in targets)
-    stacks = set()
+    stacks: set[str] = set()
     for module in lora_modules(factors):
         if module.endswith(".experts"):
             candidates = (f"{module}.{parameter}" for parameter in _EXPERT_PARAMETERS)

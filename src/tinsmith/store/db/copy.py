@@ -70,7 +70,7 @@ def _check_empty(connection: sa.Connection, target: Dialect) -> None:
 def _copy_table(table: sa.Table, reader: sa.Connection, writer: sa.Connection) -> int:
     count = 0
     with reader.execute(table.select(), execution_options={"stream_results": True}) as rows:
-        for batch in rows.mappings().partitions(_BATCH_ROWS):
-            writer.execute(table.insert(), batch)
+        for batch in rows.partitions(_BATCH_ROWS):
+            writer.execute(table.insert(), [row._asdict() for row in batch])
             count += len(batch)
     return count

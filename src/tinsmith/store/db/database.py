@@ -59,11 +59,11 @@ class Database:
     async def transact(self, work: Callable[[sa.Connection], T]) -> T:
         """Runs `work` in a transaction, and again if the connection drops before the commit."""
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, self._retrying, self._attempt, work)
+        return await loop.run_in_executor(self._thread, self._run, work)
 
     def transact_blocking(self, work: Callable[[sa.Connection], T]) -> T:
         """Does what `transact` does, for a caller that has no event loop."""
-        return self._thread.submit(self._retrying, self._attempt, work).result()
+        return self._thread.submit(self._run, work).result()
 
     async def page(
         self, query: sa.Select[Any], convert: Callable[[sa.Row[Any]], T], limit: int, offset: int
@@ -98,6 +98,9 @@ class Database:
                 return list(itertools.islice(matches, limit))
 
         return await self.transact(work)
+
+    def _run(self, work: Callable[[sa.Connection], T]) -> T:
+        return self._retrying(self._attempt, work)
 
     def _has_waited_out_outage(self) -> bool:
         """Starts the outage's clock if it is not running, and returns whether its time is up."""

@@ -188,8 +188,7 @@ class RunFolder:
         models: Mapping[str, str] | None = None,
         rows: Mapping[str, Sequence[Mapping[str, Any]]] | None = None,
     ) -> None:
-        """Records the config, and discards what was logged after `resume_point`, since it is done
-        again.
+        """Records the config, and discards the steps after `resume_point`, which run again.
 
         `config` is TOML, and `rows` has the rows that were passed in from Python. The other
         arguments are the fields of `RunManifest`.
@@ -278,9 +277,8 @@ class RunFolder:
 
     def _rewind(self) -> None:
         """Cuts the logs and the trajectories back to `resume_point`."""
-        last_step = (
-            self.resume_point.step or -1
-        )  # With no checkpoint, step 0's evaluation goes too.
+        # With no checkpoint, the evaluation at step 0 goes too.
+        last_step = self.resume_point.step or -1
         rows_by_log = {log: self.rows(log) for log in LOGS}
         trajectory_files = entries_by_step(self.path / TRAJECTORIES)
         later_files = [file for step, file in trajectory_files if step > last_step]
