@@ -66,7 +66,8 @@ def evaluate(name, inputs, config=None, p=P):
             -2 + 1.5 - 1.5 + 2.4,
             [-2, 0, -1.5, 0],
         ),
-        # The gates' sigmoids are 9/10, 16/17, 1/4 and 1/5, and a gate's derivative is 4 s (1 - s) r.
+        # The gates' sigmoids are 9/10, 16/17, 1/4 and 1/5, and a gate's
+        # derivative is 4 s (1 - s) r.
         (
             "sapo",
             TAUS,

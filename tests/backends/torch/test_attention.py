@@ -1,6 +1,4 @@
-"""Plain attention over a tree, the tiles that its kernel visits, and passes that never wait for the
-device.
-"""
+"""Tree attention in plain PyTorch, the tiles that its kernel visits, and micro_batches ahead."""
 
 import contextlib
 
@@ -40,7 +38,7 @@ def pack():
 
 
 def by_definition(pack, window, q, k, v, sinks=None):
-    """Each sequence alone, with a dense mask."""
+    """Returns the attention of each sequence by itself, with a dense mask."""
     output = q.new_zeros(*q.shape[:2], v.shape[2])
     for path in map(torch.tensor, pack.paths):
         distances = torch.arange(len(path))[:, None] - torch.arange(len(path))
@@ -50,23 +48,23 @@ def by_definition(pack, window, q, k, v, sinks=None):
         )
         if sinks is not None:
             scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(path), 1)], 2)
-        shares = scores.softmax(2)[..., : len(path)]
+        probabilities = scores.softmax(2)[..., : len(path)]
         output = output.index_copy(
-            0, path, torch.einsum("hqk,khd->qhd", shares, v[path].repeat_interleave(2, 1))
+            0, path, torch.einsum("hqk,khd->qhd", probabilities, v[path].repeat_interleave(2, 1))
         )
     return output
 
 
 @pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize(
-    ("most_keys", "value_dim", "has_sinks"),
+    ("max_keys", "value_dim", "has_sinks"),
     [(512, 16, False), (0, 16, False), (0, 16, True), (0, 12, True)],
     ids=["strips", "fused", "sinks", "unfused"],
 )
 def test_blocks_attend_as_their_sequences_would(
-    pack, most_keys, value_dim, has_sinks, window, device, monkeypatch
+    pack, max_keys, value_dim, has_sinks, window, device, monkeypatch
 ):
-    monkeypatch.setattr(strips, "_MAX_KEYS", most_keys)
+    monkeypatch.setattr(strips, "_MAX_KEYS", max_keys)
     monkeypatch.setattr(tree, "_MAX_MASKED_QUERIES", 64)
     monkeypatch.setattr(tree, "_MAX_MASKED_KEYS", 100)
     torch.manual_seed(0)
@@ -74,14 +72,14 @@ def test_blocks_attend_as_their_sequences_would(
         (4,)
     ] * has_sinks
     inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    q, k, v, *sinks = (each.to(device) for each in inputs)
+    q, k, v, *sinks = (tensor.to(device) for tensor in inputs)
     actual = tree.TreeAttention(pack, torch.device(device))(
         None, q, k, v, AttentionOptions(0.3, window, *sinks)
     ).cpu()
     expected = by_definition(pack, window, *inputs)
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
     grad = torch.randn_like(expected)
-    gradients = (torch.autograd.grad(each, inputs, grad) for each in (actual, expected))
+    gradients = (torch.autograd.grad(output, inputs, grad) for output in (actual, expected))
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-4)
 
 
@@ -94,10 +92,12 @@ def test_the_kernel_skips_and_unmasks_only_the_tiles_that_it_may(pack, window, b
         visible[block.start : block.stop, pack.keys(block)] = pack.visible(block, window)
     tiles = (visible.T if by_key else visible).reshape(-1, 64, size // 32, 32)
     bounds, listed = tile_lists(pack, window, 64, 32, by_key=by_key)
-    for own in range(len(bounds) // 2):
-        whole, masked = (set(listed[bounds[at] : bounds[at + 1]]) for at in (2 * own, 2 * own + 1))
+    for tile in range(len(bounds) // 2):
+        whole, masked = (
+            set(listed[bounds[at] : bounds[at + 1]]) for at in (2 * tile, 2 * tile + 1)
+        )
         needed, possible = (
-            set(np.flatnonzero(each(tiles[own], axis=(0, 2)))) for each in (np.any, np.all)
+            set(np.flatnonzero(reduce(tiles[tile], axis=(0, 2)))) for reduce in (np.any, np.all)
         )
         assert whole == possible
         assert needed <= whole | masked if window else needed == whole | masked
@@ -107,7 +107,7 @@ def test_the_kernel_skips_and_unmasks_only_the_tiles_that_it_may(pack, window, b
 def test_flex_attention_is_refused_where_it_cannot_run():
     with pytest.raises(UserError, match="needs a CUDA device"):
         torch_helpers.backend(torch_helpers.base(), flex_attention=True)
-    with pytest.raises(UserError, match="keeps its own attention"):
+    with pytest.raises(UserError, match="keeps its tile attention"):
         torch_helpers.backend(torch_helpers.base("gemma2"), flex_attention=True)
     with pytest.raises(UserError, match="only by --backend torch"):
         FsdpSettings.from_mapping({"run_ahead": True})
@@ -138,10 +138,10 @@ def test_flex_attention_trains_as_blocks_do(family, dtype, tolerance):
 
 
 class NoReads(TorchFunctionMode):
-    """With `NoHiddenReads`, it fails on the CPU where a GPU would be waited for."""
+    """With `NoHiddenReads`, fails on the CPU wherever the host would wait for a GPU."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        # a buffer for an upload
+        # An upload fills its staging buffer through `numpy`.
         is_staging = function.__name__ == "numpy" and args[0].dtype == torch.int64
         assert is_staging or function.__name__ not in ("cpu", "numpy", "tolist")
         return function(*args, **kwargs or {})
@@ -192,16 +192,15 @@ def test_a_pass_waits_for_the_device_only_at_its_end(device, flex, rank):
         datum.inputs.update(
             advantages=datum.inputs["weights"], logprobs=np.full(len(datum.tokens), -6, np.float32)
         )
-    pauses = len(
-        list(trainer.forward_backward("a", data, loss, backward=True))
-    )  # which also compiles
+    # This first request also compiles the kernels.
+    pauses = len(list(trainer.forward_backward("a", data, loss, backward=True)))
     assert pauses > 1
 
-    running = trainer.forward_backward("a", data, loss, backward=True)
+    micro_batches = trainer.forward_backward("a", data, loss, backward=True)
     with never_waiting(device):
         for _ in range(pauses):
-            next(running)
-    assert np.isfinite(torch_helpers.finish(running).metrics["loss:sum"])
+            next(micro_batches)
+    assert np.isfinite(torch_helpers.finish(micro_batches).metrics["loss:sum"])
 
 
 def test_running_ahead_changes_no_result(device):

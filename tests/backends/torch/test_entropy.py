@@ -37,7 +37,8 @@ def backward(plain, data):
             + (torch.distributions.Categorical(logits=logprobs).entropy() * inputs["weights"]).sum()
         )
         loss = loss - (chosen * inputs["advantages"] * inputs["weights"]).sum()
-    (loss := loss - 0.7 * entropy).backward()
+    loss = loss - 0.7 * entropy
+    loss.backward()
     return {"loss:sum": loss.item(), "entropy:sum": entropy.item()}
 
 
@@ -60,7 +61,8 @@ def test_with_lora(family, strength, device):
     plain = reference.with_adapter(tiny.model(family).to(device), weights)
     assert result.metrics == pytest.approx(backward(plain, data), abs=1e-3)
     expected = {
-        name: each.grad.cpu().numpy() for name, each in reference.lora_parameters(plain).items()
+        name: parameter.grad.cpu().numpy()
+        for name, parameter in reference.lora_parameters(plain).items()
     }
     torch_helpers.assert_same_tensors(gradient, expected, 1e-4)
 
@@ -76,7 +78,9 @@ def test_with_every_weight_trained(device):
     )
     assert result.metrics == pytest.approx(backward(plain, data), abs=1e-3)
     torch_helpers.assert_same_tensors(
-        gradient, {n: each.grad.cpu().numpy() for n, each in plain.named_parameters()}, 1e-4
+        gradient,
+        {n: parameter.grad.cpu().numpy() for n, parameter in plain.named_parameters()},
+        1e-4,
     )
 
 

@@ -36,7 +36,7 @@ def plain_model(family, device, weights):
 
 
 def gradients(parameters):
-    return {name: each.grad.cpu().numpy() for name, each in parameters.items()}
+    return {name: parameter.grad.cpu().numpy() for name, parameter in parameters.items()}
 
 
 @pytest.mark.parametrize(
@@ -81,27 +81,27 @@ def test_steps_equal_adamw_and_leave_the_base_model_as_it_was(device):
 
 
 @pytest.mark.parametrize("family", ["llama-wide", "qwen3_moe", "qwen3_5"])
-def test_all_kinds_of_tenant_sample_together_in_the_midst_of_a_full_pass(family, device):
+def test_all_kinds_of_weights_sample_together_in_the_midst_of_a_full_pass(family, device):
     model = torch_helpers.base(family, device)
     rng = np.random.default_rng(2)
     trained, *others = versions = [
         random_weights(model, seed, rank) for seed, rank in enumerate([0, 0, 4])
     ]
-    running = torch_helpers.sampler(model)
+    sampler = torch_helpers.sampler(model)
     outcomes = {}
     data = tiny.supervised(rng, tiny.forest(rng, 6))
     for request_id, weights in enumerate([*versions, None]):
-        running.add(request_id, weights, REQUEST)
+        sampler.add(request_id, weights, REQUEST)
 
     trainer = torch_helpers.backend(model, micro_batch_tokens=40, gradient_checkpointing=True)
     trainer.restore("", ModelState(trained))
     finish(
         trainer.forward_backward(
-            "", data, CROSS_ENTROPY, backward=True, pause=lambda: outcomes.update(running.step())
+            "", data, CROSS_ENTROPY, backward=True, pause=lambda: outcomes.update(sampler.step())
         )
     )
     while len(outcomes) < 4:
-        outcomes |= running.step()
+        outcomes |= sampler.step()
 
     gradient = trainer.snapshot("", copy=False).gradient
     assert_same_tensors(gradient, pass_and_gradient(model, trained, data)[1], 1e-4)

@@ -19,34 +19,36 @@ from tinsmith.core.weights import InFlightWeights
 from tinsmith.formats.parameter_layout import ParameterLayout
 
 
-def assert_exact(plain, asked, results):
-    for (weights, each), result in zip(asked, results, strict=True):
+def assert_exact(plain, requests, results):
+    for (weights, sample_request), result in zip(requests, results, strict=True):
         assert_own_logprobs(
-            reference.with_adapter(plain(), weights) if weights else plain(), [each], [result]
+            reference.with_adapter(plain(), weights) if weights else plain(),
+            [sample_request],
+            [result],
         )
 
 
-def assert_exact_merged_or_not(plain, running, weights):
+def assert_exact_merged_or_not(plain, sampler, weights):
     merged = [(weights, request(max_tokens=33))]
-    mixed = [(each, request(PROMPT[:9], 2, 3)) for each in (None, weights)]
-    assert_exact(plain, merged + mixed, sample_all(running, *merged) + sample_all(running, *mixed))
+    mixed = [(policy, request(PROMPT[:9], 2, 3)) for policy in (None, weights)]
+    assert_exact(plain, merged + mixed, sample_all(sampler, *merged) + sample_all(sampler, *mixed))
 
 
 @pytest.mark.parametrize("family", ["llama3", "mistral", "qwen2", "qwen3"])
 def test_fused_modules_give_the_models_own_results_merged_or_not(family, device, monkeypatch):
     def plain():
-        made = tiny.model(family, hidden_size=256, intermediate_size=256)
-        for name, parameter in made.named_parameters():
+        hf_model = tiny.model(family, hidden_size=256, intermediate_size=256)
+        for name, parameter in hf_model.named_parameters():
             if "norm" in name:
                 torch.nn.init.uniform_(parameter, 0.5, 1)
-        return made.to(device)
+        return hf_model.to(device)
 
     model = wrap_model(plain(), family)
-    running = torch_helpers.sampler(model, fused_decoding=True)
+    sampler = torch_helpers.sampler(model, fused_decoding=True)
     weights = random_weights(model)
     for fused in model.fused:
         monkeypatch.setattr(fused, "original_forward", None)
-    assert_exact_merged_or_not(plain, running, weights)
+    assert_exact_merged_or_not(plain, sampler, weights)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -59,19 +61,19 @@ def test_every_known_family_is_fused_and_holds_no_weight_twice(family, dtype, de
 
 
 def altered(device, dtype):
-    made = tiny.model().to(device, dtype)
-    own = made.model.layers[0].mlp.forward
-    made.model.layers[0].mlp.forward = lambda x: 1.05 * own(x)
-    return made
+    hf_model = tiny.model().to(device, dtype)
+    original = hf_model.model.layers[0].mlp.forward
+    hf_model.model.layers[0].mlp.forward = lambda x: 1.05 * original(x)
+    return hf_model
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_model_that_differs_from_its_family_keeps_its_own_modules(dtype, caplog):
-    running = torch_helpers.sampler(wrap_model(altered("cpu", dtype), ""))
+    sampler = torch_helpers.sampler(wrap_model(altered("cpu", dtype), ""))
     assert "its results at model.layers.0.mlp differ by" in caplog.text
     if dtype == torch.float32:
-        asked = [(None, request(max_tokens=3))]
-        assert_exact(lambda: altered("cpu", dtype), asked, sample_all(running, *asked))
+        requests = [(None, request(max_tokens=3))]
+        assert_exact(lambda: altered("cpu", dtype), requests, sample_all(sampler, *requests))
 
 
 @pytest.mark.parametrize(
@@ -97,15 +99,15 @@ def test_a_fault_in_a_fused_module_is_caught_in_bfloat16(
 
 def test_hooks_on_a_models_modules_still_run(device):
     def plain():
-        made = tiny.model().to(device)
-        for module in (made.model.layers[0].mlp, made.model.layers[1].self_attn.k_proj):
+        hf_model = tiny.model().to(device)
+        for module in (hf_model.model.layers[0].mlp, hf_model.model.layers[1].self_attn.k_proj):
             module.register_forward_hook(lambda _, __, y: -y)
-        return made
+        return hf_model
 
     model = wrap_model(plain(), "")
-    asked = [(None, request(max_tokens=3))]
+    requests = [(None, request(max_tokens=3))]
     assert model.fused
-    assert_exact(plain, asked, sample_all(torch_helpers.sampler(model), *asked))
+    assert_exact(plain, requests, sample_all(torch_helpers.sampler(model), *requests))
 
 
 def test_a_packed_copy_in_bfloat16_keeps_an_update_that_merging_would_round_away():
@@ -119,10 +121,9 @@ def test_a_packed_copy_in_bfloat16_keeps_an_update_that_merging_would_round_away
     adapter = model.adapter_builder(ParameterLayout(weights.spec, model.metadata)).for_sampling(
         weights
     )
-    layer.weight[:, 1::2], x = (
-        -layer.weight[:, ::2],
-        torch.ones(2, 256, dtype=torch.bfloat16),
-    )  # so the base gives 0
+    # On this input, the base weight gives zero.
+    layer.weight[:, 1::2] = -layer.weight[:, ::2]
+    x = torch.ones(2, 256, dtype=torch.bfloat16)
     layer.pack(adapter)
     with torch.no_grad():
         packed = layer(x, Routing(copy=adapter_routing.WeightCopy.PACKED_WITH_ADAPTER))
@@ -137,11 +138,11 @@ def test_the_models_own_layers_give_its_results_merged_or_not():
         return tiny.model(hidden_size=256, intermediate_size=256)
 
     model = wrap_model(plain(), "")
-    running = torch_helpers.sampler(model, fused_decoding=False)
+    sampler = torch_helpers.sampler(model, fused_decoding=False)
     weights = random_weights(model)
     for fused in model.fused:
         fused.forward = None
-    assert_exact_merged_or_not(plain, running, weights)
+    assert_exact_merged_or_not(plain, sampler, weights)
 
 
 @pytest.mark.parametrize(
@@ -179,27 +180,27 @@ def test_adapters_of_any_rank_and_layers_come_and_go(free, device, monkeypatch):
     ]
     versions = [random_weights(model, seed, **shape) for seed, shape in enumerate(shapes)]
     lengths = zip([*versions, None, versions[1]], [3, 9, 4, 2, 9, 2, 3], strict=True)
-    asked = [(each, request(PROMPT[:5], 1 + length % 3, length)) for each, length in lengths]
-    running = torch_helpers.sampler(model, fused_decoding=True)
-    for request_id, pair in enumerate(asked):
-        running.add(request_id, *pair)
-        outcomes |= running.step()
-    while len(outcomes) < len(asked):
-        outcomes |= running.step()
-    assert (running._router._slots is not None) == bool(free)
+    requests = [(policy, request(PROMPT[:5], 1 + length % 3, length)) for policy, length in lengths]
+    sampler = torch_helpers.sampler(model, fused_decoding=True)
+    for request_id, pair in enumerate(requests):
+        sampler.add(request_id, *pair)
+        outcomes |= sampler.step()
+    while len(outcomes) < len(requests):
+        outcomes |= sampler.step()
+    assert (sampler._router._slots is not None) == bool(free)
     assert_exact(
         lambda: tiny.model().to(device),
-        asked,
-        [outcomes[request_id] for request_id in range(len(asked))],
+        requests,
+        [outcomes[request_id] for request_id in range(len(requests))],
     )
 
 
 def calls_of_a_step(model, policies, **settings):
-    running = torch_helpers.sampler(model, **settings)
+    sampler = torch_helpers.sampler(model, **settings)
     for request_id, policy in enumerate(policies):
-        running.add(request_id, policy, request(PROMPT[:2]))
-    running.step()
-    return work.calls(running.step)
+        sampler.add(request_id, policy, request(PROMPT[:2]))
+    sampler.step()
+    return work.calls(sampler.step)
 
 
 def test_a_step_takes_no_more_work_for_more_queued_requests():
@@ -211,7 +212,7 @@ def test_a_step_takes_no_more_work_for_more_queued_requests():
     assert many < 1.05 * few
 
 
-def test_a_step_takes_little_more_work_for_a_tenant_in_each_row():
+def test_a_step_takes_little_more_work_for_an_adapter_in_each_row():
     model = wrap_model(tiny.model(num_hidden_layers=8), "")
     versions = [random_weights(model, seed, train_unembed=False) for seed in range(20)]
     assert calls_of_a_step(model, versions) < 1.2 * calls_of_a_step(model, versions[:2] * 10)
@@ -221,9 +222,9 @@ def test_a_step_takes_little_more_work_for_a_tenant_in_each_row():
 def test_planning_ahead_changes_no_sample_whatever_stops_arrives_or_is_cancelled(seed, device):
     model = torch_helpers.base("llama", device)
     rng = np.random.default_rng(seed)
-    found = []
+    tokens_by_mode = []
     versions = [None, random_weights(model)]
-    asked = [
+    requests = [
         (
             versions[index % 2],
             request(prompt[:30], 3, 25, seed=index, temperature=3, stop_tokens=tuple(range(12))),
@@ -231,25 +232,25 @@ def test_planning_ahead_changes_no_sample_whatever_stops_arrives_or_is_cancelled
         for index, prompt in enumerate(tiny.forest(rng, 6))
     ]
     for run_ahead in (False, True):
-        running = torch_helpers.sampler(model, run_ahead=run_ahead, kv_cache_tokens=150)
+        sampler = torch_helpers.sampler(model, run_ahead=run_ahead, kv_cache_tokens=150)
         outcomes = {}
         planned_ahead = 0
-        running.add(-1, None, request(PROMPT[:2], max_tokens=99))
-        for request_id, pair in enumerate(asked):
-            running.add(request_id, *pair)
+        sampler.add(-1, None, request(PROMPT[:2], max_tokens=99))
+        for request_id, pair in enumerate(requests):
+            sampler.add(request_id, *pair)
             for _ in range(5):
-                outcomes |= running.step()
+                outcomes |= sampler.step()
                 planned_ahead += bool(
-                    running._launched and running._launched.chunks[0].tokens[0] < 0
+                    sampler._launched and sampler._launched.chunks[0].tokens[0] < 0
                 )
-        running.cancel(-1)
-        while len(outcomes) < len(asked):
-            outcomes |= running.step()
-        assert (bool(planned_ahead), running.paged.cache.slots.num_referenced) == (run_ahead, 0)
-        results = [outcomes[index] for index in range(len(asked))]
-        found.append(list(map(tokens_of, results)))
-        assert_exact(lambda: tiny.model().to(device), asked, results)
-    assert found[0] == found[1]
+        sampler.cancel(-1)
+        while len(outcomes) < len(requests):
+            outcomes |= sampler.step()
+        assert (bool(planned_ahead), sampler.paged.cache.slots.num_referenced) == (run_ahead, 0)
+        results = [outcomes[index] for index in range(len(requests))]
+        tokens_by_mode.append(list(map(tokens_of, results)))
+        assert_exact(lambda: tiny.model().to(device), requests, results)
+    assert tokens_by_mode[0] == tokens_by_mode[1]
 
 
 def test_cuda_graphs_are_refused_without_cuda_or_the_built_in_sampler(monkeypatch):

@@ -1,3 +1,5 @@
+"""Loading a model, and the start-up checks that choose how it runs or refuse it."""
+
 import json
 import shutil
 
@@ -68,7 +70,8 @@ def ask_for_own_code(folder):
 def test_a_folder_that_cannot_be_loaded_whole_and_safely_is_refused(
     model_folder, tmp_path, damage, message
 ):
-    damage(folder := shutil.copytree(model_folder, tmp_path / "model"))
+    folder = shutil.copytree(model_folder, tmp_path / "model")
+    damage(folder)
     with pytest.raises(UserError, match=message):
         load_model(str(folder))
 
@@ -116,10 +119,10 @@ def test_a_pretrained_model_with_huge_activations_takes_the_fast_path_in_bfloat1
 
 
 def check_packed(model):
-    probe = ModelCheck(model, tiny.VOCABULARY, tiny.CONTEXT)
+    check = ModelCheck(model, tiny.VOCABULARY, tiny.CONTEXT)
     base = TorchModel(model, BaseModelInfo("", "", tiny.VOCABULARY, tiny.CONTEXT))
     model.set_attn_implementation(IMPLEMENTATION)
-    probe.check_fast_path(base)
+    check.check_fast_path(base)
 
 
 def mix_tokens(model):
@@ -153,7 +156,8 @@ def test_a_fault_in_one_layer_of_a_deep_bfloat16_model_is_not_taken_for_rounding
 def test_a_model_that_is_wrong_when_packed_is_caught_in_either_dtype(
     family, shape, fault, dtype, device
 ):
-    fault(model := tiny.model(family, num_hidden_layers=6, **shape).to(device, dtype))
+    model = tiny.model(family, num_hidden_layers=6, **shape).to(device, dtype)
+    fault(model)
     with pytest.raises(UserError, match="on packed sequences differ"):
         check_packed(model)
 

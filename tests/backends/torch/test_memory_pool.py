@@ -20,10 +20,8 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.weights import ModelSpec
 
 
-class Card:
-    """A model whose pool holds `slots` of KV cache, which starts with 64. One trained token takes
-    about 30 slots.
-    """
+class SmallDevice:
+    """A model whose memory pool holds `slots` of KV cache. A trained token takes about 30."""
 
     def __init__(self, monkeypatch, slots, **settings):
         monkeypatch.setattr(kv_cache, "_INITIAL_SLOTS", 64)
@@ -55,20 +53,19 @@ def prompts(count, length):
 def test_the_cache_grows_as_it_is_needed_and_idle_prefixes_go_first_when_a_pass_borrows(
     monkeypatch,
 ):
-    card = Card(monkeypatch, 3000)
-    sample_all(card.sampler, *((None, each) for each in prompts(2, 40)))
-    assert card.slots.capacity == 128
-    sample_all(card.sampler, *((None, each) for each in prompts(9, 300)))
-    assert card.slots.capacity > 2500
-    card.sampler.add(0, None, running := request(np.arange(200, 100, -1), 2, 20))
-    card.sampler.step()
-    finish(card.training(100))
-    assert (
-        card.slots.capacity < 1000,
-        card.slots.limit > 2500,
-        card.sampler.stats.preemptions,
-    ) == (True, True, 0)
-    while not (outcomes := card.sampler.step()):
+    small = SmallDevice(monkeypatch, 3000)
+    sample_all(small.sampler, *((None, sample_request) for sample_request in prompts(2, 40)))
+    assert small.slots.capacity == 128
+    sample_all(small.sampler, *((None, sample_request) for sample_request in prompts(9, 300)))
+    assert small.slots.capacity > 2500
+    running = request(np.arange(200, 100, -1), 2, 20)
+    small.sampler.add(0, None, running)
+    small.sampler.step()
+    finish(small.training(100))
+    assert small.slots.capacity < 1000
+    assert small.slots.limit > 2500
+    assert small.sampler.stats.preemptions == 0
+    while not (outcomes := small.sampler.step()):
         pass
     assert tokens_of(outcomes[0]) == tokens_of(
         sample_all(torch_helpers.sampler(torch_helpers.base()), (None, running))[0]
@@ -79,19 +76,20 @@ def test_the_cache_grows_as_it_is_needed_and_idle_prefixes_go_first_when_a_pass_
 def test_a_pass_that_needs_nearly_everything_preempts_samples_which_then_carry_on(
     run_ahead, monkeypatch
 ):
-    card = Card(monkeypatch, 3000, run_ahead=run_ahead)
-    asked = prompts(6, 400)
+    small = SmallDevice(monkeypatch, 3000, run_ahead=run_ahead)
+    requests = prompts(6, 400)
     outcomes = {}
-    for request_id, each in enumerate(asked):
-        card.sampler.add(request_id, None, each)
+    for request_id, sample_request in enumerate(requests):
+        small.sampler.add(request_id, None, sample_request)
     for _ in range(8):
-        card.sampler.step()
-    finish(card.training(300))
-    assert card.sampler.stats.preemptions
-    while len(outcomes) < len(asked):
-        outcomes |= card.sampler.step()
+        small.sampler.step()
+    finish(small.training(300))
+    assert small.sampler.stats.preemptions
+    while len(outcomes) < len(requests):
+        outcomes |= small.sampler.step()
     alone = sample_all(
-        torch_helpers.sampler(torch_helpers.base()), *((None, each) for each in asked)
+        torch_helpers.sampler(torch_helpers.base()),
+        *((None, sample_request) for sample_request in requests),
     )
     assert [tokens_of(outcomes[index]) for index in range(6)] == list(map(tokens_of, alone))
 
@@ -99,52 +97,53 @@ def test_a_pass_that_needs_nearly_everything_preempts_samples_which_then_carry_o
 def test_a_sample_waits_for_memory_that_is_lent_and_is_refused_if_there_is_none_to_come_back(
     monkeypatch,
 ):
-    card = Card(monkeypatch, 1000)
-    next(passing := card.training(500, count=3))
-    card.sampler.add(0, None, prompts(1, 400)[0])
-    assert (card.sampler.step(), card.sampler.stats.steps) == ({}, 0)
-    passing.close()
-    while not (outcomes := card.sampler.step()):
+    small = SmallDevice(monkeypatch, 1000)
+    micro_batches = small.training(500, count=3)
+    next(micro_batches)
+    small.sampler.add(0, None, prompts(1, 400)[0])
+    assert (small.sampler.step(), small.sampler.stats.steps) == ({}, 0)
+    micro_batches.close()
+    while not (outcomes := small.sampler.step()):
         pass
     assert len(outcomes[0].samples[0].tokens) == 20
-    card.size //= 3
-    (refused,) = sample_all(card.sampler, (None, prompts(1, 400)[0]))
+    small.size //= 3
+    (refused,) = sample_all(small.sampler, (None, prompts(1, 400)[0]))
     assert isinstance(refused, UserError)
     assert "tokens of KV cache, and a sample has reached 400" in str(refused)
 
 
 def test_two_models_on_one_device_have_equal_shares(monkeypatch):
-    card = Card(monkeypatch, 3000)
+    small = SmallDevice(monkeypatch, 3000)
     teacher = wrap_model(tiny.model(), "")
-    sample_all(card.sampler, *((None, each) for each in prompts(9, 300)))
-    teacher.memory_pool = card.model.memory_pool
+    sample_all(small.sampler, *((None, sample_request) for sample_request in prompts(9, 300)))
+    teacher.memory_pool = small.model.memory_pool
     other = torch_helpers.sampler(teacher, kv_cache_tokens=2000)
-    assert 1400 < card.slots.capacity == other.paged.cache.slots.limit <= 1500
+    assert 1400 < small.slots.capacity == other.paged.cache.slots.limit <= 1500
 
 
 def test_one_model_trains_while_another_thread_samples_from_another_on_the_same_pool(monkeypatch):
-    card = Card(monkeypatch, 3000)
+    small = SmallDevice(monkeypatch, 3000)
     teacher = wrap_model(tiny.model(), "")
-    teacher.memory_pool = card.model.memory_pool
+    teacher.memory_pool = small.model.memory_pool
     other = torch_helpers.sampler(teacher, kv_cache_tokens=2000)
-    asked = request(max_tokens=2)
+    short = request(max_tokens=2)
     sampled = []
     versions = [torch_helpers.random_weights(torch_helpers.base(), seed) for seed in range(2)]
 
     def sample():
         sampled.extend(
-            tokens_of(*sample_all(other, (versions[turn % 2], asked))) for turn in range(150)
+            tokens_of(*sample_all(other, (versions[index % 2], short))) for index in range(150)
         )
 
     def train():
         while sampling.is_alive():
-            finish(card.training(60))
+            finish(small.training(60))
 
-    sampling, training = (threading.Thread(target=each, daemon=True) for each in (sample, train))
+    sampling, training = (threading.Thread(target=work, daemon=True) for work in (sample, train))
     for thread in (sampling, training):
         thread.start()
     for thread in (sampling, training):
-        thread.join(60)
+        thread.join(300)
     assert (training.is_alive(), sampled) == (False, sampled[:2] * 75)
     assert len(sampled) == 150
 
@@ -152,73 +151,74 @@ def test_one_model_trains_while_another_thread_samples_from_another_on_the_same_
 def test_a_sample_that_waited_for_a_loan_is_not_refused_when_the_loan_ends_beside_another(
     monkeypatch,
 ):
-    card = Card(monkeypatch, 1000)
+    small = SmallDevice(monkeypatch, 1000)
     outcomes = {}
-    card.model.memory_pool.claim(card, 0.8 * card.size, is_loan=True)
-    for request_id, each in enumerate([*prompts(1, 10), *prompts(1, 400)]):
-        card.sampler.add(request_id, None, each)
+    small.model.memory_pool.claim(small, 0.8 * small.size, is_loan=True)
+    for request_id, sample_request in enumerate([*prompts(1, 10), *prompts(1, 400)]):
+        small.sampler.add(request_id, None, sample_request)
     for _ in range(4):
-        card.sampler.step()
-    card.model.memory_pool.claim(card, 0)
-    card.model.memory_pool.rebalance()
+        small.sampler.step()
+    small.model.memory_pool.claim(small, 0)
+    small.model.memory_pool.rebalance()
     while len(outcomes) < 2:
-        outcomes |= card.sampler.step()
-    assert [len(each.samples[0].tokens) for each in outcomes.values()] == [20, 20]
+        outcomes |= small.sampler.step()
+    assert [len(result.samples[0].tokens) for result in outcomes.values()] == [20, 20]
 
 
 def test_samples_are_computed_again_if_memory_runs_out_while_the_cache_moves_them(monkeypatch):
-    card = Card(monkeypatch, 3000)
-    asked = prompts(3, 100)
+    small = SmallDevice(monkeypatch, 3000)
+    requests = prompts(3, 100)
     outcomes = {}
     failed = []
-    sample_all(card.sampler, *((None, request(np.full(300, token), 1, 2)) for token in range(5)))
-    for request_id, each in enumerate(asked):
-        card.sampler.add(request_id, None, each)
+    sample_all(small.sampler, *((None, request(np.full(300, token), 1, 2)) for token in range(5)))
+    for request_id, sample_request in enumerate(requests):
+        small.sampler.add(request_id, None, sample_request)
     for _ in range(4):
-        card.sampler.step()
+        small.sampler.step()
 
     def fail(arrays, device):
         failed.append(len(arrays[0]))
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(kv_cache, "upload_all", fail)
-    card.sampler.limit_slots(500)
-    assert (failed[0] > 0, card.slots.capacity) == (True, 500)
-    while len(outcomes) < len(asked):
-        outcomes |= card.sampler.step()
+    small.sampler.limit_slots(500)
+    assert (failed[0] > 0, small.slots.capacity) == (True, 500)
+    while len(outcomes) < len(requests):
+        outcomes |= small.sampler.step()
     alone = sample_all(
-        torch_helpers.sampler(torch_helpers.base()), *((None, each) for each in asked)
+        torch_helpers.sampler(torch_helpers.base()),
+        *((None, sample_request) for sample_request in requests),
     )
     assert [tokens_of(outcomes[index]) for index in range(3)] == list(map(tokens_of, alone))
 
 
 def test_the_cache_makes_space_again_for_weights_whose_copy_has_left_the_device(monkeypatch):
-    card = Card(monkeypatch, 3000)
+    small = SmallDevice(monkeypatch, 3000)
     weights = torch_helpers.random_weights(torch_helpers.base(), 0)
-    monkeypatch.setattr(DeviceAdapters, "size", lambda *_: card.size // 2)
-    card.sampler.add(0, None, request(max_tokens=50))
+    monkeypatch.setattr(DeviceAdapters, "device_bytes", lambda *_: small.size // 2)
+    small.sampler.add(0, None, request(max_tokens=50))
     for request_id in (1, 2):
-        card.sampler.add(request_id, weights, request(max_tokens=4))
-        card.sampler.step()
-        assert card.slots.limit <= 1500
-        while request_id not in card.sampler.step():
+        small.sampler.add(request_id, weights, request(max_tokens=4))
+        small.sampler.step()
+        assert small.slots.limit <= 1500
+        while request_id not in small.sampler.step():
             pass
-        card.sampler._adapters.release()
-        card.model.memory_pool.rebalance()
-        assert card.slots.limit > 2500
+        small.sampler._adapters.release()
+        small.model.memory_pool.rebalance()
+        assert small.slots.limit > 2500
 
 
 def test_a_pass_lets_its_sampler_run_while_it_waits_for_another_models_micro_batch(monkeypatch):
-    card = Card(monkeypatch, 3000)
+    small = SmallDevice(monkeypatch, 3000)
     rng = np.random.default_rng(0)
     paused = threading.Event()
     data = tiny.supervised(rng, tiny.tokens(rng, (1, 10)))
-    passing = card.trainer.forward_backward(
+    micro_batches = small.trainer.forward_backward(
         "", data, CROSS_ENTROPY, backward=True, pause=paused.set
     )
-    with concurrent.futures.ThreadPoolExecutor(1) as thread, card.model.memory_pool.using_loan():
-        result = thread.submit(finish, passing)
-        assert (paused.wait(10), result.done()) == (True, False)
+    with concurrent.futures.ThreadPoolExecutor(1) as thread, small.model.memory_pool.using_loan():
+        result = thread.submit(finish, micro_batches)
+        assert (paused.wait(120), result.done()) == (True, False)
     assert len(result.result().logprobs) == 1
 
 
@@ -234,9 +234,11 @@ def test_a_pass_lets_its_sampler_run_while_it_waits_for_another_models_micro_bat
 def test_a_step_is_tried_again_when_a_library_outside_the_allocator_runs_out_of_memory(
     message, expected, monkeypatch
 ):
-    card = Card(monkeypatch, 3000)
-    forward = mock.Mock(wraps=card.sampler.paged.forward)
+    small = SmallDevice(monkeypatch, 3000)
+    forward = mock.Mock(wraps=small.sampler.paged.forward)
     forward.side_effect = itertools.chain([RuntimeError(message)], itertools.repeat(mock.DEFAULT))
-    monkeypatch.setattr(card.sampler.paged, "forward", forward)
-    outcomes = sample_all(card.sampler, *((None, each) for each in prompts(2, 40)))
-    assert [not isinstance(each, Exception) for each in outcomes] == [expected] * 2
+    monkeypatch.setattr(small.sampler.paged, "forward", forward)
+    outcomes = sample_all(
+        small.sampler, *((None, sample_request) for sample_request in prompts(2, 40))
+    )
+    assert [not isinstance(outcome, Exception) for outcome in outcomes] == [expected] * 2

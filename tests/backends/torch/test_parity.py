@@ -29,7 +29,7 @@ def peft_gradient(plain, data):
     loss = reference.cross_entropy(plain, data)
     loss.backward()
     return loss.item(), {
-        name: each.grad.cpu().numpy() for name, each in reference.lora_parameters(plain).items()
+        name: tensor.grad.cpu().numpy() for name, tensor in reference.lora_parameters(plain).items()
     }
 
 
@@ -47,7 +47,7 @@ def assert_matches_peft(family, device, data, **targets):
     loss, expected = peft_gradient(plain, data)
     assert result.metrics["loss:sum"] == pytest.approx(loss, abs=1e-3)
     assert_same_tensors(
-        {name: reference.as_peft(name, each) for name, each in gradient.items()}, expected, 1e-4
+        {name: reference.as_peft(name, tensor) for name, tensor in gradient.items()}, expected, 1e-4
     )
 
 
@@ -57,18 +57,18 @@ def test_logprobs_and_gradients(family, device):
     assert_matches_peft(family, device, tiny.supervised(rng, tiny.forest(rng, 12, longest=90)))
 
 
-@pytest.mark.parametrize("most_keys", [0, 512], ids=["fused", "strips"])
+@pytest.mark.parametrize("max_keys", [0, 512], ids=["fused", "strips"])
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_layers_that_have_gains_and_biases(family, most_keys, device, monkeypatch):
-    def with_gains(*args, make=tiny.model):
+def test_layers_that_have_norm_weights_and_biases(family, max_keys, device, monkeypatch):
+    def with_norm_weights(*args, make=tiny.model):
         model = make(*args, attention_bias=True, mlp_bias=True)
         for name, parameter in model.named_parameters():
             if "norm" in name:
                 torch.nn.init.normal_(parameter, 1, 0.3)
         return model
 
-    monkeypatch.setattr(tiny, "model", with_gains)
-    monkeypatch.setattr(strips, "_MAX_KEYS", most_keys)
+    monkeypatch.setattr(tiny, "model", with_norm_weights)
+    monkeypatch.setattr(strips, "_MAX_KEYS", max_keys)
     rng = np.random.default_rng(0)
     assert_matches_peft(family, device, tiny.supervised(rng, tiny.forest(rng, 4)))
 
@@ -122,7 +122,7 @@ def test_experts_of_any_size_and_load_get_their_own_products_and_gradients(
     ).view_as(dy)
     y.backward(dy)
 
-    plain_x, a, b = (each.detach().float().requires_grad_() for each in (x, a, b))
+    plain_x, a, b = (tensor.detach().float().requires_grad_() for tensor in (x, a, b))
     expected = torch.einsum("rcoi,ri->rco", (weight + 2 * b @ a)[choices], plain_x) + bias[choices]
     expected.backward(dy.float())
     actual = y.float(), x.grad.float(), lora.a_gradient, lora.b_gradient
@@ -195,8 +195,8 @@ def test_bfloat16_stays_near_float32(device):
     gradient = pass_and_gradient(model, weights, data)[1]
     expected = peft_gradient(plain, data)[1]
     assert all(
-        np.linalg.norm(gradient[name] - each) < 0.1 * np.linalg.norm(each)
-        for name, each in expected.items()
+        np.linalg.norm(gradient[name] - tensor) < 0.1 * np.linalg.norm(tensor)
+        for name, tensor in expected.items()
     )
     request = SampleRequest(data[0].tokens, SamplingParams(20, seed=0), num_samples=3)
     for sample in torch_helpers.sample_all(torch_helpers.sampler(model), (weights, request))[

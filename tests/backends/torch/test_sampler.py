@@ -1,3 +1,5 @@
+"""The built-in sampler against `transformers` and PEFT, and when memory or a step fails."""
+
 import gc
 import weakref
 
@@ -40,35 +42,35 @@ def tokens_of(result):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_logprobs_are_the_models_own_for_tenants_in_one_batch(family, device):
+def test_logprobs_are_the_models_own_for_adapters_in_one_batch(family, device):
     model = torch_helpers.base(family, device)
     rng = np.random.default_rng(0)
     versions = [None, random_weights(model, 1), random_weights(model, 2, rank=7, train_mlp=False)]
-    asked = [
+    requests = [
         (versions[index % 3], request(prompt, 3, 20, temperature=0.6, top_p=0.9))
         for index, prompt in enumerate(tiny.forest(rng, 6))
     ]
-    results = sample_all(torch_helpers.sampler(model, prefill_tokens=32), *asked)
+    results = sample_all(torch_helpers.sampler(model, prefill_tokens=32), *requests)
 
-    for (weights, each), result in zip(asked, results, strict=True):
+    for (weights, sample_request), result in zip(requests, results, strict=True):
         plain = tiny.model(family).to(device)
         plain = reference.with_adapter(plain, weights) if weights else plain
         for sample in result.samples:
-            expected = reference.continuation_logprobs(plain, each.prompt, sample.tokens)
+            expected = reference.continuation_logprobs(plain, sample_request.prompt, sample.tokens)
             np.testing.assert_allclose(sample.logprobs, expected, rtol=0, atol=1e-4)
 
 
 def test_results_are_the_same_whichever_weights_the_decoding_copy_holds():
     model = torch_helpers.base("llama-wide")
-    running = torch_helpers.sampler(model)
+    sampler = torch_helpers.sampler(model)
     versions = [None, random_weights(model, 1), random_weights(model, 2)]
     plain = [
         reference.with_adapter(tiny.model("llama-wide"), w) if w else tiny.model("llama-wide")
         for w in versions
     ]
     scoring = PromptScoring(logprobs=True)
-    held = []
-    for tenants, max_tokens in [
+    packed_versions = []
+    for indices, max_tokens in [
         ([1], 40),
         ([2], 40),
         ([1], 3),
@@ -76,22 +78,22 @@ def test_results_are_the_same_whichever_weights_the_decoding_copy_holds():
         ([1], 40),
         ([0], 3),
     ]:
-        asked = SampleRequest(
+        scored = SampleRequest(
             PROMPT, SamplingParams(max_tokens, stop_at_eos=False), scoring=scoring
         )
-        for tenant, result in zip(
-            tenants, sample_all(running, *((versions[t], asked) for t in tenants)), strict=True
+        for index, result in zip(
+            indices, sample_all(sampler, *((versions[t], scored) for t in indices)), strict=True
         ):
             (sample,) = result.samples
             expected = reference.continuation_logprobs(
-                plain[tenant], PROMPT[:1], [*PROMPT[1:], *sample.tokens]
+                plain[index], PROMPT[:1], [*PROMPT[1:], *sample.tokens]
             )
             np.testing.assert_allclose(
                 [*result.prompt.logprobs[1:], *sample.logprobs], expected, rtol=0, atol=1e-4
             )
-        held.append(running._router._packed._version)
+        packed_versions.append(sampler._router._packed._packed_version)
     if model.head.can_pack:
-        assert {0, versions[1].version, versions[2].version} == set(held)
+        assert {0, versions[1].version, versions[2].version} == set(packed_versions)
 
 
 def test_zero_temperature_is_greedy_generation(model, device):
@@ -113,28 +115,28 @@ def test_samples_do_not_depend_on_neighbours_chunks_reuse_or_preemption(family, 
     model = torch_helpers.base(family, device)
     rng = np.random.default_rng(seed)
     versions = [None, random_weights(model)]
-    asked = [
+    requests = [
         (
             versions[rng.integers(2)],
             request(prompt[:50], int(rng.integers(1, 4)), 35, seed=index, top_k=50 + index),
         )
         for index, prompt in enumerate(tiny.forest(rng, 6))
     ]
-    alone = [sample_all(torch_helpers.sampler(model), pair)[0] for pair in asked]
-    cramped = torch_helpers.sampler(
+    alone = [sample_all(torch_helpers.sampler(model), pair)[0] for pair in requests]
+    small_sampler = torch_helpers.sampler(
         model, kv_cache_tokens=90, prefill_tokens=int(rng.integers(3, 30))
     )
 
-    for running in (torch_helpers.sampler(model), cramped):
-        for result, expected in zip(sample_all(running, *asked), alone, strict=True):
+    for sampler in (torch_helpers.sampler(model), small_sampler):
+        for result, expected in zip(sample_all(sampler, *requests), alone, strict=True):
             assert tokens_of(result) == tokens_of(expected)
             for sample, same in zip(result.samples, expected.samples, strict=True):
                 np.testing.assert_allclose(sample.logprobs, same.logprobs, rtol=0, atol=1e-5)
-    assert cramped.stats.preemptions
+    assert small_sampler.stats.preemptions
 
 
 def batch_sizes(model, monkeypatch):
-    """Fills up with the rows of each step on the general path."""
+    """Returns a list that gets the number of rows of each step on the general path."""
     sizes = []
     run = model.forward_cached
     monkeypatch.setattr(
@@ -145,10 +147,10 @@ def batch_sizes(model, monkeypatch):
     return sizes
 
 
-def assert_own_logprobs(plain, asked, results):
-    for each, result in zip(asked, results, strict=True):
+def assert_own_logprobs(plain, requests, results):
+    for sample_request, result in zip(requests, results, strict=True):
         for sample in result.samples:
-            expected = reference.continuation_logprobs(plain, each.prompt, sample.tokens)
+            expected = reference.continuation_logprobs(plain, sample_request.prompt, sample.tokens)
             np.testing.assert_allclose(sample.logprobs, expected, rtol=0, atol=1e-4)
 
 
@@ -166,21 +168,21 @@ def test_requests_that_come_and_go_decode_together_on_the_general_path(
 ):
     model = wrap_model(tiny.model(family, **shape).to(device), family)
     rng = np.random.default_rng(0)
-    running = torch_helpers.sampler(model)
+    sampler = torch_helpers.sampler(model)
     sizes = batch_sizes(model, monkeypatch)
     outcomes = {}
     shapes = [(1, 1, 30), (40, 2, 8), (3, 1, 25), (20, 1, 12), (2, 2, 20)]
-    asked = [
+    requests = [
         request(tiny.tokens(rng, length), count, max_tokens) for length, count, max_tokens in shapes
     ]
-    for request_id, each in enumerate(asked):
-        running.add(request_id, None, each)
-        outcomes |= {**running.step(), **running.step()}
-    while len(outcomes) < len(asked):
-        outcomes |= running.step()
+    for request_id, sample_request in enumerate(requests):
+        sampler.add(request_id, None, sample_request)
+        outcomes |= {**sampler.step(), **sampler.step()}
+    while len(outcomes) < len(requests):
+        outcomes |= sampler.step()
     assert (max(sizes), len(sizes)) == (7, 5 + 29)
     assert_own_logprobs(
-        tiny.model(family, **shape).to(device), asked, [outcomes[index] for index in range(5)]
+        tiny.model(family, **shape).to(device), requests, [outcomes[index] for index in range(5)]
     )
 
 
@@ -194,22 +196,22 @@ def test_a_model_that_attends_to_padding_is_sampled_a_prompt_at_a_time(
     )
     model = wrap_model(plain, "")
     sizes = batch_sizes(model, monkeypatch)
-    asked = [request(PROMPT, 2), request(PROMPT[:5], 3)]
-    results = sample_all(torch_helpers.sampler(model), *((None, each) for each in asked))
+    requests = [request(PROMPT, 2), request(PROMPT[:5], 3)]
+    results = sample_all(
+        torch_helpers.sampler(model), *((None, sample_request) for sample_request in requests)
+    )
     assert max(sizes) == 3
     assert "in a padded batch differ" in caplog.text
     if dtype == torch.float32:
-        assert_own_logprobs(tiny.model("qwen3_5").to(device), asked, results)
+        assert_own_logprobs(tiny.model("qwen3_5").to(device), requests, results)
 
 
 def test_a_hybrid_models_memory_is_counted_for_each_token_and_each_sequence(device, monkeypatch):
     model = torch_helpers.base("qwen3_5", device)
-    token, sequence = (
-        4 * (2 * 2 * 16),
-        4 * (4 * 8 * 8 + 64 * 4),
-    )  # one layer's key and value; the other's two states
+    token = 4 * (2 * 2 * 16)  # The attention layer's key and value.
+    sequence = 4 * (4 * 8 * 8 + 64 * 4)  # The linear attention layer's two states.
     assert model.cache_bytes_per_token == token
-    assert sequence <= model.cache_bytes_per_sequence <= sequence + 64  # a few counters
+    assert sequence <= model.cache_bytes_per_sequence <= sequence + 64  # It has a few counters too.
     monkeypatch.setattr(hf_cache_runner, "free_memory", lambda _: 1000 * token)
     assert 290 < torch_helpers.sampler(model, kv_cache_tokens=None).capacity < 300
     sizes = batch_sizes(model, monkeypatch)
@@ -218,10 +220,10 @@ def test_a_hybrid_models_memory_is_counted_for_each_token_and_each_sequence(devi
 
 
 def test_the_token_that_stops_a_sample_is_kept(either_path):
-    running = torch_helpers.sampler(either_path)
-    (free,) = sample_all(running, (None, request(count=8, max_tokens=200, temperature=5)))
+    sampler = torch_helpers.sampler(either_path)
+    (free,) = sample_all(sampler, (None, request(count=8, max_tokens=200, temperature=5)))
     stopped, at_eos = sample_all(
-        running,
+        sampler,
         (None, request(count=8, max_tokens=200, temperature=5, stop_tokens=(5, 6))),
         (
             None,
@@ -248,13 +250,13 @@ def test_prompt_scores_are_whole_though_the_prompt_is_cached_and_chunked(
     weights = random_weights(model)
     prompt = tiny.tokens(rng, 150)
     targets = rng.integers(-1, 4, (149, 2))
-    running = torch_helpers.sampler(model, prefill_tokens=100)
-    sample_all(running, (weights, request(prompt)))
+    sampler = torch_helpers.sampler(model, prefill_tokens=100)
+    sample_all(sampler, (weights, request(prompt)))
     scorings = PromptScoring(True, 3, last_n), PromptScoring(targets=targets, num_alternatives=5)
-    asked = [
+    requests = [
         SampleRequest(prompt, SamplingParams(2, seed=0), 2, 4, scoring) for scoring in scorings
     ]
-    first, second = sample_all(running, *((weights, each) for each in asked))
+    first, second = sample_all(sampler, *((weights, sample_request) for sample_request in requests))
 
     with torch.no_grad():
         exact = reference.distribution(
@@ -277,9 +279,11 @@ def test_prompt_scores_are_whole_though_the_prompt_is_cached_and_chunked(
     np.testing.assert_allclose(
         second.prompt.targets, np.where(targets < 0, 0, at_targets), atol=1e-4
     )
-    draws = second.prompt.alternatives
+    alternatives = second.prompt.alternatives
     np.testing.assert_allclose(
-        draws.logprobs, np.take_along_axis(exact[:-1].numpy(), draws.tokens, 1), atol=1e-4
+        alternatives.logprobs,
+        np.take_along_axis(exact[:-1].numpy(), alternatives.tokens, 1),
+        atol=1e-4,
     )
 
 
@@ -287,23 +291,23 @@ def test_diverged_weights_fail_their_own_request_only(model):
     broken = random_weights(model)
     next(iter(broken.tensors.values()))[:] = np.nan
     (expected,) = sample_all(torch_helpers.sampler(model), (None, request(count=2)))
-    asked = [
+    requests = [
         (broken, request(count=2, top_p=0.5)),
         (None, request(count=2)),
         (broken, request(PROMPT[:3])),
     ]
-    failed, result, also_failed = sample_all(torch_helpers.sampler(model), *asked)
+    failed, result, also_failed = sample_all(torch_helpers.sampler(model), *requests)
     assert isinstance(failed, UserError)
     assert isinstance(also_failed, UserError)
     assert tokens_of(result) == tokens_of(expected)
 
 
 def test_a_failed_step_leaves_nothing_uncomputed_in_the_cache(model, monkeypatch):
-    running = torch_helpers.sampler(model)
+    sampler = torch_helpers.sampler(model)
     with monkeypatch.context() as patch:
         patch.setattr(model.decoder.embed_tokens, "forward", lambda *args: 1 / 0)
-        assert isinstance(sample_all(running, (None, request(count=3)))[0], ZeroDivisionError)
-    (result,) = sample_all(running, (None, request(count=3)))
+        assert isinstance(sample_all(sampler, (None, request(count=3)))[0], ZeroDivisionError)
+    (result,) = sample_all(sampler, (None, request(count=3)))
     assert result.cached_tokens == 0
     assert tokens_of(result) == tokens_of(
         sample_all(torch_helpers.sampler(model), (None, request(count=3)))[0]
@@ -311,46 +315,49 @@ def test_a_failed_step_leaves_nothing_uncomputed_in_the_cache(model, monkeypatch
 
 
 def run_out_of_memory(model, monkeypatch, when, error=torch.OutOfMemoryError):
-    """In the last layer, when all have written to the cache. `when` takes the step's tokens."""
+    """Makes the last layer run out of memory, after all layers have written to the cache.
+
+    `when` takes a step's tokens, and says whether that step fails.
+    """
     failures = []
     last = model.decoder.layers[-1].mlp.down_proj
     forward = last.forward
-    given = []
+    step_tokens = []
 
     def failing(*args, **kwargs):
-        if when(given[-1]):
-            failures.append(given[-1].numel())
+        if when(step_tokens[-1]):
+            failures.append(step_tokens[-1].numel())
             raise error("DefaultCPUAllocator: can't allocate memory")
         return forward(*args, **kwargs)
 
     model.decoder.get_input_embeddings().register_forward_pre_hook(
-        lambda _, inputs: given.append(inputs[0])
+        lambda _, inputs: step_tokens.append(inputs[0])
     )
     monkeypatch.setattr(last, "forward", failing)
     return failures
 
 
 @pytest.mark.parametrize(
-    ("error", "most"), [(torch.OutOfMemoryError, 5), (RuntimeError, 1), (MemoryError, 20)]
+    ("error", "max_tokens"), [(torch.OutOfMemoryError, 5), (RuntimeError, 1), (MemoryError, 20)]
 )
 def test_steps_that_run_out_of_memory_get_smaller_and_give_the_same_results(
-    either_path, monkeypatch, error, most
+    either_path, monkeypatch, error, max_tokens
 ):
     rng = np.random.default_rng(0)
     versions = [None, random_weights(either_path)]
     scored = SampleRequest(
         PROMPT[:25], SamplingParams(3, seed=0), scoring=PromptScoring(logprobs=True)
     )
-    asked = [
-        (versions[index % 2], request(each, 4, 6))
-        for index, each in enumerate(tiny.forest(rng, 4, 12))
+    requests = [
+        (versions[index % 2], request(prompt, 4, 6))
+        for index, prompt in enumerate(tiny.forest(rng, 4, 12))
     ]
-    expected = sample_all(torch_helpers.sampler(either_path), *asked, (None, scored))
-    running = torch_helpers.sampler(either_path)
+    expected = sample_all(torch_helpers.sampler(either_path), *requests, (None, scored))
+    sampler = torch_helpers.sampler(either_path)
     failures = run_out_of_memory(
-        either_path, monkeypatch, lambda tokens: tokens.numel() > most, error
+        either_path, monkeypatch, lambda tokens: tokens.numel() > max_tokens, error
     )
-    results = sample_all(running, *asked, (None, scored))
+    results = sample_all(sampler, *requests, (None, scored))
 
     assert 0 < len(failures) < 20
     for result, same in zip(results, expected, strict=True):
@@ -361,29 +368,30 @@ def test_steps_that_run_out_of_memory_get_smaller_and_give_the_same_results(
         results[-1].prompt.logprobs, expected[-1].prompt.logprobs, rtol=0, atol=1e-5
     )
     if either_path.is_packed:
-        assert running.paged.cache.slots.num_referenced == 0
+        assert sampler.paged.cache.slots.num_referenced == 0
 
 
 def test_only_the_request_that_does_not_fit_alone_fails(either_path, monkeypatch):
     small = [(None, request(PROMPT[:length], 2, top_k=1)) for length in (3, 9)]
-    expected = sample_all(running := torch_helpers.sampler(either_path), *small)
+    sampler = torch_helpers.sampler(either_path)
+    expected = sample_all(sampler, *small)
     unused = next(
         token
         for token in range(100, 200)
-        if all(token not in tokens_of(each)[0] for each in expected)
+        if all(token not in tokens_of(result)[0] for result in expected)
     )
     run_out_of_memory(either_path, monkeypatch, lambda tokens: unused in tokens)
-    failed, *results = sample_all(running, (None, request(np.array([1, 2, unused, 4]), 2)), *small)
+    failed, *results = sample_all(sampler, (None, request(np.array([1, 2, unused, 4]), 2)), *small)
     assert isinstance(failed, UserError)
     assert "ran out of memory on a sample of 4 tokens" in str(failed)
     assert list(map(tokens_of, results)) == list(map(tokens_of, expected))
     assert (
-        running.scheduler.max_sequences
+        sampler.scheduler.max_sequences
         == torch_helpers.sampler(either_path).scheduler.max_sequences
     )
 
 
-def test_a_draw_that_runs_out_of_memory_is_made_again_with_the_same_random_numbers(
+def test_sampling_that_runs_out_of_memory_is_repeated_with_the_same_random_numbers(
     either_path, monkeypatch
 ):
     (expected,) = sample_all(torch_helpers.sampler(either_path), (None, request(count=6)))
@@ -394,26 +402,27 @@ def test_a_draw_that_runs_out_of_memory_is_made_again_with_the_same_random_numbe
             raise torch.OutOfMemoryError
         return noise(keys, *others)
 
-    running = torch_helpers.sampler(either_path)
+    sampler = torch_helpers.sampler(either_path)
     monkeypatch.setattr(sampling, "exponential_noise", failing)
-    assert tokens_of(sample_all(running, (None, request(count=6)))[0]) == tokens_of(expected)
+    assert tokens_of(sample_all(sampler, (None, request(count=6)))[0]) == tokens_of(expected)
 
 
 @pytest.fixture
-def copying(device):
+def bf16_model(device):
     """A model for which the sampler must copy an adapter."""
     return wrap_model(tiny.model().to(device, torch.bfloat16), "llama")
 
 
 def record_copies(monkeypatch, fits=lambda weights, alive: True):
-    """Fills up with the version of each copy that is made, and a weak reference to it."""
+    """Returns a list that gets the version of each copy of weights, and a weak reference to it."""
     copies = []
     for_sampling = AdapterBuilder.for_sampling
 
-    def recording(views, weights):
+    def recording(builder, weights):
         if not fits(weights, sum(copy() is not None for _, copy in copies)):
             raise torch.OutOfMemoryError
-        copies.append((weights.version, weakref.ref(adapter := for_sampling(views, weights))))
+        adapter = for_sampling(builder, weights)
+        copies.append((weights.version, weakref.ref(adapter)))
         return adapter
 
     monkeypatch.setattr(AdapterBuilder, "for_sampling", recording)
@@ -421,21 +430,21 @@ def record_copies(monkeypatch, fits=lambda weights, alive: True):
 
 
 def test_weights_are_copied_when_they_first_run_and_the_latest_are_kept_while_they_live(
-    copying, monkeypatch
+    bf16_model, monkeypatch
 ):
-    a, b, c = (random_weights(copying, seed) for seed in range(3))
+    a, b, c = (random_weights(bf16_model, seed) for seed in range(3))
     size = 2 * sum(array.size for array in a.tensors.values())
-    monkeypatch.setattr(adapter_cache, "_MEMORY_SHARE", 2.5 * size / copying.memory_pool.total())
-    running = torch_helpers.sampler(copying, max_batch_sequences=1)
+    monkeypatch.setattr(adapter_cache, "_MEMORY_SHARE", 2.5 * size / bf16_model.memory_pool.total())
+    sampler = torch_helpers.sampler(bf16_model, max_batch_sequences=1)
     copies = record_copies(monkeypatch)
-    running.add(0, a, request(max_tokens=1))
-    running.add(1, b, request(max_tokens=1))
-    assert (list(running.step()), len(copies)) == ([0], 1)
-    assert (list(running.step()), len(copies)) == ([1], 2)
+    sampler.add(0, a, request(max_tokens=1))
+    sampler.add(1, b, request(max_tokens=1))
+    assert (list(sampler.step()), len(copies)) == ([0], 1)
+    assert (list(sampler.step()), len(copies)) == ([1], 2)
 
-    sample_all(running, (a, request(max_tokens=2)))
-    sample_all(running, (c, request(max_tokens=2)))
-    sample_all(running, (a, request(max_tokens=2)))
+    sample_all(sampler, (a, request(max_tokens=2)))
+    sample_all(sampler, (c, request(max_tokens=2)))
+    sample_all(sampler, (a, request(max_tokens=2)))
     alive = [(version, copy() is not None) for version, copy in copies]
     assert alive == [(a.version, True), (b.version, False), (c.version, True)]
     del a
@@ -443,13 +452,14 @@ def test_weights_are_copied_when_they_first_run_and_the_latest_are_kept_while_th
 
 
 def test_weights_that_do_not_fit_displace_idle_copies_and_then_fail_their_own_requests_only(
-    copying, monkeypatch
+    bf16_model, monkeypatch
 ):
-    idle, small, huge = (random_weights(copying, seed) for seed in range(3))
+    idle, small, huge = (random_weights(bf16_model, seed) for seed in range(3))
     record_copies(monkeypatch, lambda weights, alive: weights is not huge and not alive)
-    sample_all(running := torch_helpers.sampler(copying), (idle, request()))
+    sampler = torch_helpers.sampler(bf16_model)
+    sample_all(sampler, (idle, request()))
     failed, *results = sample_all(
-        running, (huge, request(count=2)), (small, request()), (None, request())
+        sampler, (huge, request(count=2)), (small, request()), (None, request())
     )
     assert isinstance(failed, UserError)
     assert "no memory for these weights" in str(failed)
@@ -457,20 +467,21 @@ def test_weights_that_do_not_fit_displace_idle_copies_and_then_fail_their_own_re
 
 
 def test_on_the_cpu_in_float32_weights_are_not_copied():
-    weights = random_weights(model := torch_helpers.base())
+    model = torch_helpers.base()
+    weights = random_weights(model)
     lora = device_adapters.DeviceAdapters(model).adapter(weights).lora["lm_head"]
     assert np.shares_memory(lora.a.numpy(), weights.tensors["lm_head.lora_A.weight"])
 
 
 def test_the_cache_of_a_version_goes_when_the_version_does(model):
-    running = torch_helpers.sampler(model)
+    sampler = torch_helpers.sampler(model)
     gc.disable()
     try:
         for seed in range(5):
-            sample_all(running, (random_weights(model, seed), request(max_tokens=1)))
+            sample_all(sampler, (random_weights(model, seed), request(max_tokens=1)))
     finally:
         gc.enable()
-    assert running.capacity - running.paged.cache.slots.num_free == len(PROMPT)
+    assert sampler.capacity - sampler.paged.cache.slots.num_free == len(PROMPT)
 
 
 def test_an_in_flight_sample_takes_up_new_weights_and_says_which_made_each_token(
@@ -478,28 +489,28 @@ def test_an_in_flight_sample_takes_up_new_weights_and_says_which_made_each_token
 ):
     old = random_weights(either_path, 1)
     new = random_weights(either_path, 2)
-    running = torch_helpers.sampler(either_path)
+    sampler = torch_helpers.sampler(either_path)
     policy = InFlightWeights(old)
     seen = []
-    running.add(0, policy, request(count=2), seen.append)
+    sampler.add(0, policy, request(count=2), seen.append)
     while len(seen) < 10:
-        running.step()
+        sampler.step()
     policy.latest = new
-    while not (outcomes := running.step()):
+    while not (outcomes := sampler.step()):
         pass
 
     plain = [
-        reference.with_adapter(tiny.model(either_path.info.name).to(device), each)
-        for each in (old, new)
+        reference.with_adapter(tiny.model(either_path.info.name).to(device), weights)
+        for weights in (old, new)
     ]
     for index, sample in enumerate(outcomes[0].samples):
         before, after = (
-            reference.continuation_logprobs(each, PROMPT, sample.tokens) for each in plain
+            reference.continuation_logprobs(one, PROMPT, sample.tokens) for one in plain
         )
         assert sample.versions.tolist() == [old.version] * 5 + [new.version] * 7
         np.testing.assert_allclose(sample.logprobs, [*before[:5], *after[5:]], rtol=0, atol=1e-4)
         watched = [
-            (drawn.token, drawn.stop_reason) for drawn in seen if drawn.sample_index == index
+            (event.token, event.stop_reason) for event in seen if event.sample_index == index
         ]
         assert watched == list(zip(sample.tokens, [None] * 11 + ["length"], strict=True))
 

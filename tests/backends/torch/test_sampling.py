@@ -1,3 +1,5 @@
+"""The distribution of sampled tokens, against probabilities worked out by hand."""
+
 import numpy as np
 import pytest
 import torch
@@ -7,18 +9,21 @@ from tinsmith.core.sampling import SamplingParams
 from tinsmith.inference.gumbel import exponential_noise
 from tinsmith.inference.sampling_batch import SamplingBatch
 
-DRAWS = 8000
-IDS, PROBABILITIES = [3, 4, 300, 699], [0.1, 0.4, 0.3, 0.2]  # in three blocks of the vocabulary
+NUM_SAMPLES = 8000
+IDS, PROBABILITIES = (
+    [3, 4, 300, 699],
+    [0.1, 0.4, 0.3, 0.2],
+)  # These lie in three blocks of the vocabulary.
 
 
-def logprobs(device, rows=DRAWS):
+def logprobs(device, rows=NUM_SAMPLES):
     probabilities = torch.zeros(rows, 700, device=device)
     probabilities[:, IDS] = torch.tensor(PROBABILITIES, device=device)
     return probabilities.log()
 
 
-def draw(logits, params):
-    """Each row is at another position of one sample."""
+def sample_rows(logits, params):
+    """Samples each row as another position of one sequence."""
     rows, vocab_size = logits.shape
     return sample(
         logits, SamplingBatch.from_params([params] * rows, [7] * rows, range(rows), vocab_size)
@@ -28,9 +33,10 @@ def draw(logits, params):
 def assert_frequencies(tokens, weights):
     counts = torch.bincount(tokens.flatten(), minlength=700)[IDS].cpu().numpy()
     expected = np.array(weights) / sum(weights)
-    assert counts.sum() == DRAWS
+    assert counts.sum() == NUM_SAMPLES
     assert (
-        np.abs(counts / DRAWS - expected) <= 4 * np.sqrt(expected * (1 - expected) / DRAWS)
+        np.abs(counts / NUM_SAMPLES - expected)
+        <= 4 * np.sqrt(expected * (1 - expected) / NUM_SAMPLES)
     ).all()
 
 
@@ -50,17 +56,17 @@ def assert_frequencies(tokens, weights):
     ],
 )
 def test_frequencies_follow_temperature_then_top_k_then_top_p(params, weights, device):
-    assert_frequencies(draw(logprobs(device), SamplingParams(**params)), weights)
+    assert_frequencies(sample_rows(logprobs(device), SamplingParams(**params)), weights)
 
 
 def test_a_nucleus_wider_than_the_first_guess(device):
-    slope = torch.linspace(0, -0.01, 6000, device=device).log_softmax(0).expand(500, -1)
-    tokens = draw(slope, SamplingParams(top_p=0.8))
+    nearly_uniform = torch.linspace(0, -0.01, 6000, device=device).log_softmax(0).expand(500, -1)
+    tokens = sample_rows(nearly_uniform, SamplingParams(top_p=0.8))
     assert 4700 < tokens.max() < 4800
 
 
-def test_many_draws_follow_the_temperature(device):
-    points = 1 - np.random.default_rng(0).random((1, DRAWS))
+def test_many_samples_follow_the_temperature(device):
+    points = 1 - np.random.default_rng(0).random((1, NUM_SAMPLES))
     assert_frequencies(sample_many(logprobs(device, 1), points, 0.5), [1, 16, 9, 4])
 
 

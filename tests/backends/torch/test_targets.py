@@ -64,8 +64,8 @@ def test_each_layer_is_in_the_group_of_its_block_and_no_router_is_adapted(
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(family, **settings)
         )
-    found = {"train_attn": set(), "train_mlp": set(), "train_unembed": set()}
+    groups = {"train_attn": set(), "train_mlp": set(), "train_unembed": set()}
     for target in find_targets(*language_modules(model)):
         in_layer = target.name.partition(".layers.")[2] or target.name
-        found[target.group].add(re.sub(r"\b\d+\.", "", in_layer))
-    assert found == {"train_attn": attention, "train_mlp": mlp, "train_unembed": {"lm_head"}}
+        groups[target.group].add(re.sub(r"\b\d+\.", "", in_layer))
+    assert groups == {"train_attn": attention, "train_mlp": mlp, "train_unembed": {"lm_head"}}

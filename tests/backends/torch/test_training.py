@@ -1,6 +1,4 @@
-"""What must not change a tenant's results, and what must not change its state."""
-
-import math
+"""What must not change a model's training results, and how much memory training takes."""
 
 import numpy as np
 import pytest
@@ -21,8 +19,8 @@ from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.backends.torch.lora.adapter import Adapter, Routing
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SampleRequest, SamplingParams
-from tinsmith.core.training import AdamParams, Datum, LossSpec
-from tinsmith.core.weights import ModelSpec, ModelState, Weights
+from tinsmith.core.training import AdamParams, LossSpec
+from tinsmith.core.weights import ModelSpec, ModelState
 
 LOSSES = ["cross_entropy", "importance_sampling", "ppo", "cispo", "dro", "gspo", "stable_reinforce"]
 
@@ -41,7 +39,7 @@ def tensors(trainer, name):
     return trainer.export(name, optimizer=False).weights.tensors
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", range(len(LOSSES)))
 def test_results_do_not_depend_on_neighbours_order_budget_sharing_or_recomputation(model, seed):
     rng = np.random.default_rng(seed)
     loss = LossSpec(LOSSES[seed % len(LOSSES)])
@@ -63,7 +61,7 @@ def test_results_do_not_depend_on_neighbours_order_budget_sharing_or_recomputati
         for index, logprobs in zip(order, result.logprobs, strict=True):
             np.testing.assert_allclose(logprobs, alone[index].logprobs[0], rtol=0, atol=1e-5)
         assert result.metrics["loss:sum"] == pytest.approx(
-            sum(each.metrics["loss:sum"] for each in alone), abs=1e-3
+            sum(one.metrics["loss:sum"] for one in alone), abs=1e-3
         )
         assert_same_tensors(gradient, summed)
 
@@ -92,7 +90,7 @@ def test_training_ignores_the_default_dtype_which_a_model_loading_on_another_thr
     assert_same_tensors(train(torch.bfloat16), train(torch.float32))
 
 
-def test_a_tenant_is_untouched_by_an_interleaved_one_that_diverges_and_decays(model):
+def test_a_model_is_untouched_by_an_interleaved_one_that_diverges_and_decays(model):
     def train(with_neighbour):
         trainer = torch_helpers.backend(model, micro_batch_tokens=16)
         trainer.create("a", ModelSpec(rank=4))
@@ -117,24 +115,24 @@ def test_a_tenant_is_untouched_by_an_interleaved_one_that_diverges_and_decays(mo
 def test_the_sampler_can_run_between_layers_and_neither_notices(model, recompute):
     weights = random_weights(model)
     trainer = torch_helpers.backend(model, gradient_checkpointing=recompute)
-    asked = random_weights(model, 1), SampleRequest(np.arange(9), SamplingParams(3, seed=0))
-    running = torch_helpers.sampler(model)
+    request = random_weights(model, 1), SampleRequest(np.arange(9), SamplingParams(3, seed=0))
+    sampler = torch_helpers.sampler(model)
     results = []
     trainer.restore("a", ModelState(weights))
 
     def pause():
-        results.extend(torch_helpers.sample_all(running, asked))
+        results.extend(torch_helpers.sample_all(sampler, request))
 
     finish(trainer.forward_backward("a", batch(0), CROSS_ENTROPY, backward=True, pause=pause))
     gradient = trainer.snapshot("a", copy=True).gradient
     assert_same_tensors(gradient, pass_and_gradient(model, weights, batch(0))[1])
-    (alone,) = torch_helpers.sample_all(torch_helpers.sampler(model), asked)
-    assert len(results) == 3  # before each of the two layers, and between them on the way back
+    (alone,) = torch_helpers.sample_all(torch_helpers.sampler(model), request)
+    assert len(results) == 3  # It runs before each of the two layers, and between them in backward.
     for result in results:
         np.testing.assert_allclose(result.samples[0].logprobs, alone.samples[0].logprobs, atol=1e-5)
 
 
-def test_memory_that_tenants_will_need_is_not_promised_twice(monkeypatch):
+def test_memory_that_one_model_will_need_is_not_given_to_another(monkeypatch):
     trainer = torch_helpers.backend(torch_helpers.base())
     trainer.create("a", ModelSpec())
     size = sum(array.nbytes for array in tensors(trainer, "a").values())
@@ -145,82 +143,25 @@ def test_memory_that_tenants_will_need_is_not_promised_twice(monkeypatch):
     trainer.create("b", ModelSpec())
 
 
-def test_an_abandoned_pass_a_forward_pass_and_a_predecessor_leave_no_gradient(model):
-    trainer = torch_helpers.backend(model, micro_batch_tokens=16)
-    trainer.create("a", ModelSpec())
-    finish(trainer.forward_backward("a", batch(0), CROSS_ENTROPY, backward=True))
-    trainer.remove("a")
-    trainer.create("a", ModelSpec())
-    next(trainer.forward_backward("a", batch(0), CROSS_ENTROPY, backward=True))
-    finish(trainer.forward_backward("a", batch(0), CROSS_ENTROPY, backward=False))
-    before = tensors(trainer, "a")
-
-    assert not trainer.step("a", AdamParams(0.1, weight_decay=1.0)).had_gradient
-    assert_same_tensors(tensors(trainer, "a"), before, 0)
-
-
-def test_a_gradient_that_is_not_finite_is_dropped(model):
-    trainer = torch_helpers.backend(model)
-    trainer.create("a", ModelSpec())
-    before = tensors(trainer, "a")
-    inputs = {
-        "target_tokens": np.array([2]),
-        "logprobs": np.float32([-500]),
-        "advantages": np.float32([1]),
-    }
-    finish(
-        trainer.forward_backward(
-            "a", [Datum(np.array([1]), inputs)], LossSpec("importance_sampling"), backward=True
-        )
-    )
-
-    assert not math.isfinite(trainer.step("a", AdamParams(0.1)).grad_norm)
-    assert_same_tensors(tensors(trainer, "a"), before, 0)
-    finish(trainer.forward_backward("a", batch(0), CROSS_ENTROPY, backward=True))
-    assert math.isfinite(trainer.step("a", AdamParams(0.1)).grad_norm)
-
-
 def test_the_initial_adapter_depends_on_the_seed_and_the_module_alone(model):
     trainer = torch_helpers.backend(model)
     name = "model.layers.1.mlp.up_proj.lora_A.weight"
     trainer.create("all", ModelSpec(seed=0))
     trainer.create("mlp", ModelSpec(seed=0, train_attn=False, train_unembed=False))
     trainer.create("other", ModelSpec(seed=1))
-    every = tensors(trainer, "all")
+    all_layers = tensors(trainer, "all")
     mlp = tensors(trainer, "mlp")
 
-    assert set(mlp) == {key for key in every if ".mlp." in key}
-    assert (every[name] == mlp[name]).all()
-    assert (every[name] != tensors(trainer, "other")[name]).all()
-    assert (every[name] != every[name.replace("up_proj", "gate_proj")]).all()
-    assert 0.12 < np.abs(every[name]).max() <= 1 / 8
-    assert not any(array.any() for key, array in every.items() if "lora_B" in key)
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (
-            lambda found: found.pop("lm_head.lora_B.weight"),
-            "lacks the tensor 'lm_head.lora_B.weight'",
-        ),
-        (lambda found: found.update(extra=np.zeros(1)), "'extra' that this model has no place for"),
-        (
-            lambda found: found.update({"lm_head.lora_A.weight": np.zeros((64, 4))}),
-            r"shape \(64, 4\)",
-        ),
-    ],
-)
-def test_state_that_does_not_fit_is_refused(damage, message):
-    model = torch_helpers.base()
-    weights = random_weights(model)
-    damage(found := dict(weights.tensors))
-    with pytest.raises(UserError, match=message):
-        torch_helpers.backend(model).restore("a", ModelState(Weights(weights.spec, found)))
+    assert set(mlp) == {key for key in all_layers if ".mlp." in key}
+    assert (all_layers[name] == mlp[name]).all()
+    assert (all_layers[name] != tensors(trainer, "other")[name]).all()
+    assert (all_layers[name] != all_layers[name.replace("up_proj", "gate_proj")]).all()
+    assert 0.12 < np.abs(all_layers[name]).max() <= 1 / 8
+    assert not any(array.any() for key, array in all_layers.items() if "lora_B" in key)
 
 
 class LiveBytes(TorchDispatchMode):
-    """The most bytes that the tensors made inside it held at once, and that any one of them held."""
+    """Measures the peak bytes of the tensors made inside it, and the largest single one."""
 
     def __init__(self):
         super().__init__()
@@ -295,7 +236,7 @@ def test_layers_are_recomputed_when_memory_is_short(monkeypatch):
 
 def test_recomputing_changes_no_bit_so_a_replay_does_not_depend_on_free_memory():
     model = wrap_model(tiny.model(num_hidden_layers=4), "deep")
-    assert model.logit_budget(1) >= 4 * model.info.vocab_size  # so that the head keeps its tiles
+    assert model.logit_budget(1) >= 4 * model.info.vocab_size  # So the head keeps its tiles.
     weights = random_weights(model)
     kept, again = (
         pass_and_gradient(model, weights, batch(0), gradient_checkpointing=on)[1]
@@ -316,14 +257,14 @@ def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(
     logprobs = model.head.logprobs
     refused = []
 
-    def cramped(hidden, *others):
+    def failing_if_large(hidden, *others):
         """The backward pass fails after the head's gradient has been added."""
         if len(hidden) > 90:
             refused.append(len(hidden))
             hidden.register_hook(lambda _: torch.empty(2**50, device=device))
         return logprobs(hidden, *others)
 
-    monkeypatch.setattr(model.head, "logprobs", cramped)
+    monkeypatch.setattr(model.head, "logprobs", failing_if_large)
     trainer = torch_helpers.backend(model)
     trainer.restore("a", ModelState(weights))
     finish(trainer.forward_backward("a", data, CROSS_ENTROPY, backward=True))

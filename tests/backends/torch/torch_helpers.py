@@ -1,4 +1,4 @@
-"""Drives a backend and a sampler without the engine."""
+"""Helpers that run a PyTorch backend and sampler on tiny models, without the engine."""
 
 import numpy as np
 
@@ -26,7 +26,7 @@ def sampler(model, **settings):
 
 
 def random_weights(model, seed=0, rank=4, **targets):
-    """An adapter whose B is not zero, so that it changes the model and A gets a gradient."""
+    """Returns an adapter whose B is not zero, so that it matters and A gets a gradient."""
     scratch = backend(model)
     rng = np.random.default_rng(seed)
     scratch.create("", ModelSpec(rank, seed, **targets))
@@ -38,17 +38,19 @@ def random_weights(model, seed=0, rank=4, **targets):
     return Weights(fresh.spec, {name: array + noise[name] for name, array in fresh.tensors.items()})
 
 
-def finish(job):
+def finish(generator):
+    """Runs a generator to its end, and returns its result."""
     try:
         while True:
-            next(job)
+            next(generator)
     except StopIteration as stop:
         return stop.value
 
 
 def pass_and_gradient(model, weights, *batches, loss=CROSS_ENTROPY, **settings):
-    """The last batch's result, and the gradient of all: with beta1 at zero, Adam's first moment is
-    the gradient.
+    """Runs each batch, and returns the last one's result and the gradient of them all.
+
+    It reads the gradient from Adam's first moment, which equals it when beta1 is zero.
     """
     trainer = backend(model, **settings)
     trainer.restore("", ModelState(weights))
@@ -58,7 +60,7 @@ def pass_and_gradient(model, weights, *batches, loss=CROSS_ENTROPY, **settings):
 
 
 def assert_same_tensors(actual, expected, tolerance=1e-5):
-    """`tolerance` is relative to each tensor's largest entry."""
+    """Compares two dicts of arrays. `tolerance` is relative to each one's largest entry."""
     assert actual.keys() == expected.keys()
     for name, array in expected.items():
         np.testing.assert_allclose(
@@ -66,11 +68,11 @@ def assert_same_tensors(actual, expected, tolerance=1e-5):
         )
 
 
-def sample_all(running, *requests):
+def sample_all(torch_sampler, *requests):
     """Takes (weights, request) pairs, and returns their outcomes in order."""
     for request_id, (weights, request) in enumerate(requests):
-        running.add(request_id, weights, request)
+        torch_sampler.add(request_id, weights, request)
     outcomes = {}
     while len(outcomes) < len(requests):
-        outcomes |= running.step()
+        outcomes |= torch_sampler.step()
     return [outcomes[request_id] for request_id in range(len(requests))]

@@ -1,6 +1,6 @@
-"""These are `gpu` tests.
+"""Fixtures for the `gpu` tests of the kernels.
 
-`make test-kernels` also runs them on the simulated device, under Triton's interpreter.
+`make test-kernels` also runs these tests on the simulated device, under Triton's interpreter.
 """
 
 import pytest
@@ -21,11 +21,20 @@ def _cuda():
 
 
 @pytest.fixture
-def unchecked_kernels(monkeypatch):
-    """Every kernel is used, so that a faulty one fails the test and is not left out.
+def limit_splits(monkeypatch):
+    """Returns a function that caps paged attention's splits, which the interpreter runs slowly."""
 
-    It also saves the checks' time.
-    """
+    def limit(count):
+        if SIMULATES_CUDA:
+            monkeypatch.setattr(
+                "tinsmith.backends.torch.kernels.paged_attention._MAX_SPLITS", count
+            )
+
+    return limit
+
+
+@pytest.fixture
+def unchecked_kernels(monkeypatch, limit_splits):
+    """Skips the start-up checks, so that a faulty kernel fails the test and is not left out."""
     monkeypatch.setattr(kernels, "_CHECKS", dict.fromkeys(kernels._CHECKS, lambda _: None))
-    if SIMULATES_CUDA:  # whose interpreter takes long over each split of the keys
-        monkeypatch.setattr("tinsmith.backends.torch.kernels.paged_attention._MAX_SPLITS", 1)
+    limit_splits(1)

@@ -31,7 +31,7 @@ FAMILIES = ["qwen3", "qwen3_moe", "gpt_oss", "deepseek_v3", "gemma3", "gpt2"]
 
 @pytest.fixture
 def replays(monkeypatch):
-    """Fills up with the number of rows of each step that a graph runs."""
+    """A list that gets the number of rows of each step that a graph runs."""
     rows = []
     replay = paged_runner.PagedRunner.replay
 
@@ -62,7 +62,7 @@ def test_training_matches_peft(family):
     loss, expected = peft_gradient(reference.with_adapter(tiny.model(family), weights), data)
     assert result.metrics["loss:sum"] == pytest.approx(loss, abs=1e-3)
     assert_same_tensors(
-        {name: reference.as_peft(name, each) for name, each in gradient.items()}, expected, 1e-4
+        {name: reference.as_peft(name, array) for name, array in gradient.items()}, expected, 1e-4
     )
 
 
@@ -70,23 +70,25 @@ def test_training_matches_peft(family):
 def test_graphs_sample_from_the_base_model_and_adapters_in_one_batch(family, replays):
     model = torch_helpers.base(family, "cuda")
     versions = [None, random_weights(model, 1), random_weights(model, 2, rank=7, train_mlp=False)]
-    asked = [
-        (each, request(PROMPT[: 3 + index], 1, 4, top_p=0.9)) for index, each in enumerate(versions)
+    requested = [
+        (weights, request(PROMPT[: 2 + index], 1, 3)) for index, weights in enumerate(versions)
     ]
-    results = torch_helpers.sample_all(torch_helpers.sampler(model, cuda_graphs=True), *asked)
-    assert replays == [3, 3, 3]
-    for (weights, each), result in zip(asked, results, strict=True):
+    # The kernel's search for the nucleus is slow under the interpreter, so only one row has it.
+    requested[0] = (None, request(PROMPT[:2], 1, 3, top_p=0.9))
+    results = torch_helpers.sample_all(torch_helpers.sampler(model, cuda_graphs=True), *requested)
+    assert replays == [3, 3]
+    for (weights, sample_request), result in zip(requested, results, strict=True):
         plain = (
             reference.with_adapter(tiny.model(family), weights) if weights else tiny.model(family)
         )
-        assert_own_logprobs(plain, [each], [result])
+        assert_own_logprobs(plain, [sample_request], [result])
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
 def test_full_fine_tunes_train_and_each_version_has_graphs_of_its_own(family, replays):
     model = torch_helpers.base(family, "cuda")
     rng = np.random.default_rng(0)
-    running = torch_helpers.sampler(model)
+    sampler = torch_helpers.sampler(model)
     data = tiny.supervised(rng, tiny.forest(rng, 2, longest=12))
     for _ in range(2):
         plain = tiny.model(family)
@@ -95,13 +97,15 @@ def test_full_fine_tunes_train_and_each_version_has_graphs_of_its_own(family, re
                 rng.normal(0, 0.01, parameter.shape), dtype=torch.float32
             )
         weights = Weights(
-            ModelSpec(0), {name: each.detach().numpy() for name, each in plain.named_parameters()}
+            ModelSpec(0), {name: array.detach().numpy() for name, array in plain.named_parameters()}
         )
-        asked = request(PROMPT[:3], 1, 3)
-        assert_own_logprobs(plain, [asked], torch_helpers.sample_all(running, (weights, asked)))
+        requested = request(PROMPT[:3], 1, 3)
+        assert_own_logprobs(
+            plain, [requested], torch_helpers.sample_all(sampler, (weights, requested))
+        )
     assert replays == [1] * 4
     reference.cross_entropy(plain, data).backward()
-    expected = {name: each.grad.numpy() for name, each in plain.named_parameters()}
+    expected = {name: array.grad.numpy() for name, array in plain.named_parameters()}
     assert_same_tensors(pass_and_gradient(model, weights, data)[1], expected, 1e-4)
 
 
@@ -109,40 +113,42 @@ def test_a_pass_borrows_the_caches_memory_while_samples_carry_on(replays, monkey
     model = wrap_model(tiny.model(num_hidden_layers=1).to("cuda"), "")
     rng = np.random.default_rng(0)
     weights = random_weights(model)
-    running = torch_helpers.sampler(model)
+    sampler = torch_helpers.sampler(model)
     trainer = torch_helpers.backend(model)
     trainer.restore("", ModelState(weights))
-    # so that the next slots are not the first
-    torch_helpers.sample_all(running, (weights, request(PROMPT[10:], 1, 1)))
-    running.add(0, weights, asked := request(PROMPT[:4], 2, 8))
+    # An earlier request takes the first slots, so that shrinking has to move the later ones.
+    torch_helpers.sample_all(sampler, (weights, request(PROMPT[10:], 1, 1)))
+    sampler.add(0, weights, requested := request(PROMPT[:4], 2, 8))
     for _ in range(3):
-        running.step()
-    share = running.paged.working_bytes + 24 * running.paged.token_bytes
+        sampler.step()
+    share = sampler.paged.working_bytes + 24 * sampler.paged.token_bytes
     monkeypatch.setattr(
         model.memory_pool,
         "bytes_per_cache",
         lambda: share if model.memory_pool.is_lending else 1e12,
     )
     data = tiny.supervised(rng, [tiny.tokens(rng, 9)])
-    finish(trainer.forward_backward("", data, CROSS_ENTROPY, backward=True, pause=running.step))
-    assert (running.paged.cache.slots.capacity, running.paged.cache.slots.limit) == (24, 4096)
-    while not (outcomes := running.step()):
+    finish(trainer.forward_backward("", data, CROSS_ENTROPY, backward=True, pause=sampler.step))
+    assert (sampler.paged.cache.slots.capacity, sampler.paged.cache.slots.limit) == (24, 4096)
+    while not (outcomes := sampler.step()):
         pass
-    assert (len(replays), running.stats.preemptions) == (7, 0)
+    assert (len(replays), sampler.stats.preemptions) == (7, 0)
     assert_own_logprobs(
-        reference.with_adapter(tiny.model(num_hidden_layers=1), weights), [asked], [outcomes[0]]
+        reference.with_adapter(tiny.model(num_hidden_layers=1), weights), [requested], [outcomes[0]]
     )
 
 
 def test_a_step_that_cannot_be_recorded_runs_without_a_graph(replays, caplog):
     model = wrap_model(tiny.model(num_hidden_layers=1).to("cuda"), "")
-    asked = request(PROMPT[:3], 1, 4)
-    running = torch_helpers.sampler(model)
+    requested = request(PROMPT[:3], 1, 4)
+    sampler = torch_helpers.sampler(model)
     model.decoder.norm.register_forward_hook(
         lambda _, __, output: output * output.sum().cpu().isfinite()
     )
     assert_own_logprobs(
-        tiny.model(num_hidden_layers=1), [asked], torch_helpers.sample_all(running, (None, asked))
+        tiny.model(num_hidden_layers=1),
+        [requested],
+        torch_helpers.sample_all(sampler, (None, requested)),
     )
     assert (replays, caplog.text.count("WITHOUT CUDA GRAPHS")) == ([], 1)
 
@@ -161,9 +167,7 @@ def test_moving_activations_to_the_host_changes_no_bit(monkeypatch):
 
 @contextlib.contextmanager
 def counting_waits():
-    """Gives a function that says, afterwards, how often the host waited for the device other than
-    for an event.
-    """
+    """Yields a function that returns how often the host waited, other than for an event."""
     if SIMULATES_CUDA:
         from benchmarks.simulated.device import SimulatedDevice
 
@@ -174,32 +178,32 @@ def counting_waits():
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            yield lambda: sum("called a synchronizing" in str(each.message) for each in caught)
+            yield lambda: sum("called a synchronizing" in str(array.message) for array in caught)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_the_host_waits_only_for_a_decoding_steps_tokens_and_for_a_passs_results(
+def test_the_host_waits_only_for_a_decoding_steps_tokens_and_for_training_results(
     family, monkeypatch
 ):
     model = wrap_model(tiny.model(family, num_hidden_layers=1).to("cuda", torch.bfloat16), "")
     rng = np.random.default_rng(0)
     weights = random_weights(model)
-    running = torch_helpers.sampler(model)
+    sampler = torch_helpers.sampler(model)
     trainer = torch_helpers.backend(model, micro_batch_tokens=9)
-    running.add(0, weights, request(PROMPT[:3], top_p=0.9))
-    running.add(1, None, request(PROMPT[:3], temperature=0))
+    sampler.add(0, weights, request(PROMPT[:3], top_p=0.9))
+    sampler.add(1, None, request(PROMPT[:3], temperature=0))
     trainer.restore("", ModelState(weights))
-    passing = trainer.forward_backward(
+    micro_batches = trainer.forward_backward(
         "", tiny.supervised(rng, tiny.tokens(rng, (3, 9))), CROSS_ENTROPY, backward=True
     )
-    next(passing)
+    next(micro_batches)
     for _ in range(4):
-        running.step()
+        sampler.step()
     events = []
     monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: events.append(event))
     with counting_waits() as waits:
-        next(passing)
-        running.step()
+        next(micro_batches)
+        sampler.step()
     assert (waits(), len(events)) == (0, 1)

@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
 
 
 class Case:
-    """Odd seeds are in bf16. Values are such as it can hold, so both sides have the same inputs."""
+    """Seeded random inputs, in bf16 for an odd seed. Both sides get the same rounded values."""
 
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
@@ -59,8 +59,8 @@ class Case:
         torch.testing.assert_close(actual.cpu().float(), expected, rtol=0, atol=tolerance)
 
     def assert_same_with_gradients(self, run, inputs):
-        ours = [self.on_device(each).requires_grad_() for each in inputs]
-        plain = [each.requires_grad_() for each in inputs]
+        ours = [self.on_device(tensor).requires_grad_() for tensor in inputs]
+        plain = [tensor.requires_grad_() for tensor in inputs]
         actual = run(True, *ours)
         expected = run(False, *plain)
         self.assert_close(actual.detach(), expected.detach())
@@ -87,10 +87,12 @@ def test_tree_attention(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_paged_attention(seed):
-    """Slots that no sequence holds have NaN, and rows of padding follow a decoding step's."""
+def test_paged_attention(seed, limit_splits):
+    """Unused slots hold NaN. Every third seed is a decoding step, with rows of padding."""
     from tinsmith.backends.torch.kernels.paged_attention import tile_sizes
 
+    if seed not in (3, 6):  # These two keep the default, one in tensor dtype.
+        limit_splits(3 if seed % 4 < 2 else 2)
     case = Case(seed)
     chunks = []
     free = iter(case.rng.permutation(3000).tolist())
@@ -98,7 +100,7 @@ def test_paged_attention(seed):
     for _ in range(2):
         prompt = [next(free) for _ in range(case.pick(1, 70, 200))]
         for _ in range(case.pick(1, 2, 5)):
-            count = case.pick(1, 1, 1, 2, 37) if seed % 3 else 1
+            count = case.pick(1, 1, 1, 2, 19) if seed % 3 else 1
             sequence = Sequence(None, 0, np.array(prompt), 1, generated=[0], table_row=len(chunks))
             sequence.set_slots(
                 np.array(prompt + [next(free) for _ in range(count + case.pick(0, 5, 140))])
@@ -109,7 +111,7 @@ def test_paged_attention(seed):
     rows = sum(len(chunk.tokens) for chunk in chunks)
     size = rows if seed % 3 else 16
     (q, k, v, *sinks), window = case.attention(size)
-    keys, values = (case.normal(3001, *each.shape[1:]) for each in (k, v))
+    keys, values = (case.normal(3001, *tensor.shape[1:]) for tensor in (k, v))
     keys[list(free)[:500]] = values[0 if 0 not in table else 3000] = torch.nan
     batch = plan_batch(chunks, tile_sizes(q.shape[1] // k.shape[1], case.dtype))
 
@@ -120,7 +122,7 @@ def test_paged_attention(seed):
             caches, table.to(device), DeviceBatch(*upload_all(batch, device)), plain
         )
         options = AttentionOptions(q.shape[2] ** -0.5, window, *map(place, sinks))
-        return attention(None, *(place(each[:size]) for each in (q, k, v)), options)
+        return attention(None, *(place(tensor[:size]) for tensor in (q, k, v)), options)
 
     actual = run(case.on_device, batch if seed % 3 else batch.padded(size, 3000, 11), None, size)
     case.assert_close(actual[:rows], run(torch.clone, batch, batch, rows))
@@ -140,7 +142,7 @@ def test_norm_rope_and_swiglu_on_views_of_a_wider_matrix(seed):
 
     def run(use_kernel, wide, weight):
         gate, up = wide.chunk(2, 1)
-        angles = (case.on_device(each) if use_kernel else each for each in (cos, sin))
+        angles = (case.on_device(tensor) if use_kernel else tensor for tensor in (cos, sin))
         normed = ops.rms_norm(gate.unflatten(1, (heads, size)), weight, offset, 1e-2, use_kernel)
         rotated = ops.apply_rope(up.unflatten(1, (heads, size)), *angles, use_kernel)
         return torch.stack(
@@ -169,7 +171,7 @@ def test_grouped_products_with_lora(seed):
 
     def run(use_kernel, x):
         weight, bias, a, b = map(case.on_device, frozen) if use_kernel else frozen
-        gradients.append([torch.ones_like(each, dtype=torch.float32) for each in (a, b)])
+        gradients.append([torch.ones_like(tensor, dtype=torch.float32) for tensor in (a, b)])
         groups = Groups(group_ids.to(x.device), 6, use_kernel=use_kernel)
         return grouped_linear(
             x,
@@ -203,7 +205,7 @@ def test_sampling(vocab_size):
     logits = case.normal(24, vocab_size, std=3)
     logits[0, 2], logits[1, :3] = torch.nan, -torch.inf
     tokens, logprobs = (
-        each.cpu() for each in sample_with_kernel(logits.to(CUDA), upload_all(batch, CUDA))
+        tensor.cpu() for tensor in sample_with_kernel(logits.to(CUDA), upload_all(batch, CUDA))
     )
     expected_tokens, expected_logprobs = sample(logits, batch)
     assert tokens[1:].tolist() == expected_tokens[1:].tolist()

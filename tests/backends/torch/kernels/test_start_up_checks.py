@@ -1,6 +1,4 @@
-"""A fault that is planted in each fast part is caught at start-up in bf16, and the part is left
-out.
-"""
+"""A fault planted in any fast part is caught at start-up in bf16, and that part is left out."""
 
 import importlib
 
@@ -74,8 +72,9 @@ def last_key_dropped(tiles):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_faulty_kernel_is_left_out_with_one_line_in_the_log(
-    module, kernel, argument, change, monkeypatch, caplog
+    module, kernel, argument, change, monkeypatch, caplog, limit_splits
 ):
+    limit_splits(2)
     kernels = importlib.import_module(f"tinsmith.backends.torch.kernels.{module}")
     monkeypatch.setattr(kernels, kernel, Faulty(getattr(kernels, kernel), argument, change))
     assert "differ" in why_not(module)
@@ -91,10 +90,11 @@ def test_a_sound_kernel_passes(kernel):
 
 
 def bfloat16_model():
-    return wrap_model(tiny.model(num_hidden_layers=1).to("cuda", torch.bfloat16), "llama")
+    model = tiny.model(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    return wrap_model(model.to("cuda", torch.bfloat16), "llama")
 
 
-def never_recorded_again(monkeypatch):
+def never_captured_again(monkeypatch):
     monkeypatch.setattr(
         kv_cache.PagedKVCache, "_on_move", property(lambda _: int, lambda *_: None), raising=False
     )
@@ -108,16 +108,22 @@ def inputs_never_renewed(monkeypatch):
 
 
 @pytest.mark.usefixtures("unchecked_kernels")
-@pytest.mark.parametrize("plant", [never_recorded_again, inputs_never_renewed])
-def test_faulty_graphs_are_left_out_or_refused_if_they_are_insisted_on(plant, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("plant", "insists"), [(never_captured_again, False), (inputs_never_renewed, True)]
+)
+def test_faulty_graphs_are_left_out_or_refused_if_they_are_insisted_on(
+    plant, insists, monkeypatch, caplog
+):
     plant(monkeypatch)
-    model = bfloat16_model()
-    assert torch_helpers.sampler(model).paged.graphs is None
+    monkeypatch.setattr("tinsmith.backends.torch.self_check.cuda_graphs._PROMPT_TOKENS", 5)
+    if insists:
+        message = "cuda_graphs does not apply to llama, because its graphs failed.*differ"
+        with pytest.raises(UserError, match=message):
+            torch_helpers.sampler(bfloat16_model(), cuda_graphs=True)
+    else:
+        assert torch_helpers.sampler(bfloat16_model()).paged.graphs is None
     assert "WITHOUT CUDA GRAPHS" in caplog.text
-    with pytest.raises(
-        UserError, match="cuda_graphs does not apply to llama, because its graphs failed"
-    ):
-        torch_helpers.sampler(model, cuda_graphs=True)
+    assert "differ" in caplog.text
 
 
 def test_with_no_triton_everything_runs_on_the_plain_implementations(monkeypatch, caplog):
@@ -133,7 +139,7 @@ def test_with_no_triton_everything_runs_on_the_plain_implementations(monkeypatch
         )
         monkeypatch.delattr(f"tinsmith.backends.torch.kernels.{module}", raising=False)
     rng = np.random.default_rng(0)
-    found = []
+    results = []
     data = tiny.supervised(rng, tiny.forest(rng, 4))
     request = SampleRequest(np.arange(30), SamplingParams(4, seed=0), 2)
     for device in ("cuda", "cpu"):
@@ -141,11 +147,11 @@ def test_with_no_triton_everything_runs_on_the_plain_implementations(monkeypatch
         model = torch_helpers.base("gpt_oss", device)
         weights = torch_helpers.random_weights(model)
         (result,) = torch_helpers.sample_all(torch_helpers.sampler(model), (weights, request))
-        found.append(
+        results.append(
             torch_helpers.pass_and_gradient(model, weights, data)[1]
             | {"sampled": result.samples[0].logprobs}
         )
-    torch_helpers.assert_same_tensors(*found, 1e-4)
+    torch_helpers.assert_same_tensors(*results, 1e-4)
     assert caplog.text.count("SLOWER") == 5
     with pytest.raises(
         UserError, match=r"flex_attention does not apply.*tree_attention kernel failed"

@@ -94,7 +94,7 @@ def test_grpo_8b_fills_the_card_with_cache_and_then_trains_on_few_tokens_twice()
         memory = engine.backend._memory
         budget, stretch = memory.pack_sizes(memory.choices("auto"), 2e9)
         packs = plan_packs(
-            [np.array(each.tokens[:-1]) for each in examples], budget, stretch=stretch
+            [np.array(example.tokens[:-1]) for example in examples], budget, stretch=stretch
         )
         assert sum(len(pack.tokens) for pack in packs) <= 1.1 * counts.distinct_tokens(examples)
         result, _ = engine.train(examples[:8])
@@ -126,12 +126,12 @@ def test_a_long_episode_shares_its_history_and_little_traffic_is_outside_product
     caplog,
 ):
     with simulated_engine("random-qwen3-8b", CARD_80_GB) as engine:
-        result, moved = engine.train(EPISODE.examples)
+        result, device_counts = engine.train(EPISODE.examples)
         assert (
             result.computed_tokens <= 1.1 * counts.distinct_tokens(EPISODE.examples) == 1.1 * 55_400
         )
-        assert moved.launches["tree_attention.backward_q"] <= 4 * 36
-        # of the model's own modules, with a call of attention for each branch
+        assert device_counts.launches["tree_attention.backward_q"] <= 4 * 36
+        # This is the traffic of the model's own modules, with an attention call for example branch.
         unfused_bytes = 285e9
         assert (
             counts.other_traffic(engine.train([Example(list(range(2500)), 500)])[1])
@@ -143,20 +143,24 @@ def test_a_long_episode_shares_its_history_and_little_traffic_is_outside_product
 def test_a_4b_model_samples_and_trains_a_32k_episode_on_24_gb(caplog):
     with simulated_engine("random-qwen3-4b", CARD_24_GB) as engine:
         weights = engine.weights()
-        moved = engine.device.reset()
+        device_counts = engine.device.reset()
         engine.add(0, weights, EPISODE.examples[-1].tokens, 1, 4)
         while not (outcomes := engine.sampler.step()):
             pass
         assert len(outcomes[0].samples[0].tokens) == 4
-        assert moved.uploaded_bytes < sum(array.nbytes for array in weights.tensors.values()) + 5e6
+        assert (
+            device_counts.uploaded_bytes
+            < sum(array.nbytes for array in weights.tensors.values()) + 5e6
+        )
         assert len(engine.train(EPISODE.examples)[0].logprobs) == 40
     assert "ran out of memory" not in caplog.text
 
 
 def test_every_kernel_compiles_for_each_kind_of_card_and_spills_nothing():
+    """Ada (89) stands for Ampere too: it has the same instructions, and less shared memory."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "benchmarks.simulated", "kernels"]
-    root = ROOT
-    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    script = "from benchmarks.simulated.__main__ import kernels; kernels([89, 90, 120])"
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("| `") == 11, done.stdout

@@ -12,7 +12,7 @@ from tests import serving, tiny
 from tests.trainer import user_code
 from tinsmith.backends.torch.kernels import paged_attention
 
-# With fewer splits of the keys, each of which takes the interpreter long.
+# The server runs with one split of the keys, because the interpreter is slow on each.
 SERVER = """
 from benchmarks.simulated.runtime import simulating
 from tinsmith.backends.torch.kernels import paged_attention
