@@ -1,6 +1,4 @@
-"""Runs the scheduler against a toy model whose cache slots record exactly what was computed into
-them.
-"""
+"""Runs the paged scheduler on a toy model whose slots record the prefix computed into each."""
 
 import numpy as np
 
@@ -11,9 +9,9 @@ from tinsmith.inference.sequence import Sequence
 
 
 class Simulation:
-    """A sequence's `output` is the length at which it stops by itself, if it does.
+    """A sampler whose steps take 20 ms each, and which checks every row's keys if `checked`.
 
-    A step takes 20 ms.
+    A sequence's `output` is the length at which it stops by itself, if it does.
     """
 
     def __init__(self, capacity=4096, max_sequences=64, prefill_tokens=256, *, checked=True):
@@ -57,6 +55,7 @@ class Simulation:
             assert self.steps < 50_000, "the sequences make no progress"
 
     def lend(self, kept_slots, steps):
+        """Shrinks the cache for some steps, as when training borrows its memory."""
         self.cache.limit = kept_slots
         renumbered = self.scheduler.shrink(kept_slots)
         moved = {
@@ -74,9 +73,7 @@ class Simulation:
         self.cache.resize(min(wanted, self.cache.limit))
 
     def _compute(self, chunks):
-        """Checks that each row, by its tiles and the slot table alone, attends to exactly its own
-        prefix.
-        """
+        """Checks that the tiles and the slot table show each row exactly its own prefix."""
         for row, start, slots in self._table_rows.assign(chunks):
             self._table.update(
                 {(row, start + index): slot for index, slot in enumerate(slots.tolist())}
@@ -92,7 +89,8 @@ class Simulation:
         for prefix, row, position, slot in zip(
             prefixes, batch.table_rows, batch.positions, batch.slots, strict=True
         ):
-            self._table[row, position], self._memory[slot] = slot, prefix
+            self._table[row, position] = slot
+            self._memory[slot] = prefix
         seen = [[] for _ in prefixes]
         for first, count, table_row, start, stop in [*batch.wide_tiles, *batch.narrow_tiles]:
             for row in range(first, first + count):

@@ -46,8 +46,9 @@ def test_short_replies_fill_the_batch_however_large_max_tokens_is():
 
 
 def episodes(run, count, concurrency, *, pause, keeps_replies=True, system=0):
-    """Runs episodes of 30 turns, each of 20 observed and 6 sampled tokens, with up to `pause` steps
-    between.
+    """Runs episodes of 30 turns, each of 20 observed and 6 sampled tokens.
+
+    Up to `pause` steps pass between one turn and the next.
     """
     rng = np.random.default_rng(0)
     running = {}

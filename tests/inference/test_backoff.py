@@ -12,7 +12,8 @@ def chunks(rows, tokens=1):
 
 
 def test_larger_steps_are_tried_ever_less_often_until_they_fit():
-    backoff = Backoff(scheduler := StaticBatchScheduler(1000, 64, 512), splits_prompts=True)
+    scheduler = StaticBatchScheduler(1000, 64, 512)
+    backoff = Backoff(scheduler, splits_prompts=True)
     failures = []
     for step in range(1000):
         if scheduler.max_sequences > 16:
@@ -26,6 +27,7 @@ def test_larger_steps_are_tried_ever_less_often_until_they_fit():
 
 
 def test_a_prompt_that_must_be_run_whole_is_given_up_once_it_has_failed_alone():
-    backoff = Backoff(scheduler := StaticBatchScheduler(1000, 64, 512), splits_prompts=False)
+    scheduler = StaticBatchScheduler(1000, 64, 512)
+    backoff = Backoff(scheduler, splits_prompts=False)
     assert [backoff.shrink(chunks(1, 100)) for _ in range(2)] == [True, False]
     assert (scheduler.max_sequences, scheduler.prefill_tokens) == (1, 512)

@@ -15,9 +15,10 @@ def drain(scheduler, count, users):
         scheduler.add([Sequence(None, index % 5, np.full(6, index), 2, users[index % len(users)])])
     while scheduler:
         chunks = scheduler.plan()
-        scheduler.commit(chunks) if isinstance(scheduler, PagedScheduler) else scheduler.record(
-            None, chunks
-        )
+        if isinstance(scheduler, PagedScheduler):
+            scheduler.commit(chunks)
+        else:
+            scheduler.record(None, chunks)
         for sequence in [sequence for chunk in chunks for sequence in chunk.sampling]:
             sequence.generated.append(0)
             if len(sequence.generated) == sequence.max_tokens:

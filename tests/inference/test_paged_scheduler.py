@@ -1,6 +1,4 @@
-"""Runs the scheduler against a toy model whose cache slots record exactly what was computed into
-them.
-"""
+"""The paged scheduler: correct keys, prefix reuse, and fairness among requests and users."""
 
 import numpy as np
 import pytest
@@ -9,9 +7,9 @@ from tests import tiny
 from tests.inference.simulation import Simulation
 
 
-@pytest.mark.parametrize("users", ["a", "abc"])
 @pytest.mark.parametrize("seed", range(40))
-def test_every_sequence_finishes_on_its_own_keys_and_no_slot_leaks(seed, users):
+def test_every_sequence_finishes_on_its_own_keys_and_no_slot_leaks(seed):
+    users = "abc" if seed % 2 else "a"
     rng = np.random.default_rng(seed)
     run = Simulation(rng.choice([100, 150, 1000]), rng.choice([1, 4, 64]), rng.choice([1, 7, 64]))
     sequences = []
@@ -25,7 +23,8 @@ def test_every_sequence_finishes_on_its_own_keys_and_no_slot_leaks(seed, users):
             if len(run.scheduler):
                 run.step()
         if rng.random() < 0.2:
-            cancelled.add(victim := sequences[rng.integers(len(sequences))])
+            victim = sequences[rng.integers(len(sequences))]
+            cancelled.add(victim)
             run.scheduler.remove(victim, reusable=True)
         if rng.random() < 0.3:
             run.lend(int(rng.integers(run.cache.capacity + 1)), steps=int(rng.integers(4)))

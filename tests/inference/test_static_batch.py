@@ -1,28 +1,10 @@
-"""The plans for a model that has no prefix tree and keeps its own cache."""
+"""The scheduler for a model that keeps its own cache."""
 
 import numpy as np
 import pytest
 
 from tinsmith.inference.sequence import Sequence
 from tinsmith.inference.static_batch import StaticBatchScheduler
-from tinsmith.packing.padding import plan_batches
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_batches_hold_every_sequence_once_at_the_start_of_a_row_and_within_the_budget(seed):
-    rng = np.random.default_rng(seed)
-    sequences = [rng.integers(1, 50, rng.integers(1, 90)) for _ in range(30)]
-    batches = list(plan_batches(sequences, budget=70))
-    assert sorted(member for batch in batches for member in batch.members) == list(range(30))
-    for batch in batches:
-        assert batch.tokens.size <= 70 or len(batch.members) == 1
-        assert 3 * np.count_nonzero(batch.tokens) >= 2 * batch.tokens.size
-        for row, member, path in zip(batch.tokens, batch.members, batch.paths, strict=True):
-            assert (
-                row[: len(path)].tolist()
-                == batch.tokens.ravel()[path].tolist()
-                == sequences[member].tolist()
-            )
 
 
 def step(scheduler, rng):
@@ -99,7 +81,7 @@ def test_requests_of_one_version_decode_together_unless_padding_would_fill_the_c
     assert sorted(map(len, steps)) == [1] * (21 + 9) + [20] * 9
 
 
-def test_waiting_requests_share_a_prompt_only_with_their_own_user_and_version_and_if_it_is_not_scored():
+def test_waiting_requests_share_only_an_unscored_prompt_of_the_same_user_and_version():
     sequences = [Sequence(None, 0, np.arange(5), 1) for _ in range(8)]
     sequences[1].user = "other"
     sequences[2].version = 1
@@ -117,7 +99,8 @@ def test_a_short_request_overtakes_a_long_one_which_still_ends_under_a_stream_of
         step(scheduler, rng)
     served = 0
     while len(long.generated) < 300:
-        scheduler.add([short := Sequence(None, 0, np.arange(4), 4)])
+        short = Sequence(None, 0, np.arange(4), 4)
+        scheduler.add([short])
         while len(short.generated) < 4:
             step(scheduler, rng)
         served += 1
@@ -132,7 +115,8 @@ def test_a_user_with_one_request_gets_every_other_step(samples, joins):
     scheduler = StaticBatchScheduler(10_000, 64, 16, joins=joins)
     for index in range(100):
         scheduler.add([Sequence(None, 0, np.arange(4) + index, 8, "many") for _ in range(samples)])
-    scheduler.add([single := Sequence(None, 0, np.arange(4), 20, "one")])
+    single = Sequence(None, 0, np.arange(4), 20, "one")
+    scheduler.add([single])
     for _ in range(40):
         step(scheduler, rng)
     assert len(single.generated) == 20

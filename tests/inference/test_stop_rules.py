@@ -35,10 +35,8 @@ def test_a_stop_string_ends_the_sample_at_the_token_that_completes_it(
 def test_ids_that_the_tokenizer_lacks_add_no_text(model_folder):
     """The prompt ends in an image's patch, and the model's vocabulary is padded."""
     request = SampleRequest(np.array([2**62 + 5]), SamplingParams(stop_strings=("xy",)))
-    rule, (x, y) = (
-        StopRule(request, set(), load_tokenizer(str(model_folder))),
-        tiny.tokenizer().encode("xy"),
-    )
+    rule = StopRule(request, set(), load_tokenizer(str(model_folder)))
+    x, y = tiny.tokenizer().encode("xy")
     padding = [tiny.VOCABULARY - 1] * 20
     assert [rule.ends(tokens) for tokens in ([x], [x, *padding], [x, *padding, y])] == [
         False,

@@ -33,7 +33,8 @@ SMALL_STEPS = {"max_batch_sequences": 4, "prefill_tokens": 4}
 def load_family(tmp_path_factory):
     @functools.cache
     def open_model(family, device, dtype="float32", **mesh):
-        tiny.model(family).save_pretrained(folder := tmp_path_factory.mktemp(family))
+        folder = tmp_path_factory.mktemp(family)
+        tiny.model(family).save_pretrained(folder)
         return ModelRunner(str(folder), device, dtype, JaxSettings(**mesh)), Models(folder)
 
     return open_model
@@ -141,7 +142,8 @@ def test_thousands_of_targets_a_position_take_no_call_for_each_few(runner, monke
         )
         return sample_all(sampler(runner), (None, requests))[0].prompt.targets
 
-    few = scores(targets := np.random.default_rng(0).integers(-1, 300, (3, 20)))
+    targets = np.random.default_rng(0).integers(-1, 300, (3, 20))
+    few = scores(targets)
     calls = record(monkeypatch, kv_cache, "_gather_logprobs")
     np.testing.assert_array_equal(scores(np.tile(targets, 100)), np.tile(few, 100))
     assert not calls
@@ -169,7 +171,8 @@ def test_after_a_first_sample_no_size_or_setting_or_new_version_compiles_anythin
 
 
 def test_the_cache_is_updated_in_place(runner):
-    sample_all(jax_sampler := sampler(runner), (None, request()))
+    jax_sampler = sampler(runner)
+    sample_all(jax_sampler, (None, request()))
 
     def addresses():
         return [
@@ -236,7 +239,8 @@ def test_a_call_that_fails_after_using_up_the_cache_loses_no_other_sample(
     runner, monkeypatch, error
 ):
     requests = [(None, request(PROMPT[:9], 3)), (None, request(PROMPT[5:], 2, seed=1))]
-    expected = list(map(tokens_of, sample_all(jax_sampler := sampler(runner), *requests)))
+    jax_sampler = sampler(runner)
+    expected = list(map(tokens_of, sample_all(jax_sampler, *requests)))
     run_layer = jax_model.run_layer
     layers = iter(range(10**6))
 
@@ -258,7 +262,8 @@ def test_a_call_that_fails_after_using_up_the_cache_loses_no_other_sample(
 def test_weights_are_uploaded_once_and_leave_the_device_after_their_version_dies(
     runner, models, monkeypatch
 ):
-    sample_all(jax_sampler := sampler(runner), (None, request()))
+    jax_sampler = sampler(runner)
+    sample_all(jax_sampler, (None, request()))
     idle = set(runner._objects)
     uploads = record(monkeypatch, runner, "upload")
     gc.disable()

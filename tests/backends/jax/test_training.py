@@ -205,7 +205,8 @@ def test_a_request_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone
         backward(self, *arguments)
 
     monkeypatch.setattr(micro_batch.JaxMicroBatch, "backward_layer", out_of_memory)
-    assert_same_pass(backend, models.single, models.weights(), data := sequences(0, 30, 30, 30))
+    data = sequences(0, 30, 30, 30)
+    assert_same_pass(backend, models.single, models.weights(), data)
     assert refused
     with pytest.raises(UserError, match="datum 3: the server ran out of memory on its 40 tokens"):
         train(backend, data + sequences(1, 40))
