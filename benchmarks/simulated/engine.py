@@ -25,7 +25,9 @@ from tinsmith.core.training import AdamParams, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import ModelSpec, Weights
 from tinsmith.formats.parameter_layout import ParameterLayout
 
-CARD_80_GB, CARD_24_GB = 84.4e9, 24.7e9  # The free bytes of such a card.
+# The free bytes of two kinds of card.
+CARD_80_GB = 84.4e9
+CARD_24_GB = 24.7e9
 
 
 class SimulatedEngine(NamedTuple):

@@ -183,6 +183,7 @@ class _TiledLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+        """Finds each tile's log-sum-exp and target logits, and then combines the tiles."""
         _weight, _bias, _anchor, head, request = inputs
         device = hidden.device
         tile_size = max(_TILE_LOGITS[device.type] // len(hidden) // 256, 1) * 256
@@ -224,6 +225,7 @@ class _TiledLogprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        """Forms each tile's logit gradient, and at once multiplies it into the other gradients."""
         head = ctx.head
         lora = head.lora
         device = grad.device

@@ -1,7 +1,7 @@
-"""Every use that this backend makes of a private name of `torch` or `transformers`.
+"""The private names of `torch` and `transformers` that this backend uses.
 
 None of them has a public equivalent. `tests/backends/torch/test_private_api.py` fails if one
-changes.
+changes. Besides these, `inference/hf_cache.py` relies on the attributes of a cache's layers.
 """
 
 from typing import Any

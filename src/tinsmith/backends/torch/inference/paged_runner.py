@@ -46,7 +46,7 @@ class PagedRunner:
     """Owns the paged KV cache and its scheduler, and runs the model on them."""
 
     def __init__(self, model: TorchModel, settings: TorchSettings, *, elastic: bool) -> None:
-        """If it is `elastic`, the cache may by default grow to fill a GPU."""
+        """With `elastic`, the cache may by default grow to fill a GPU."""
         self._model = model
         self._positions = PositionIds(model)
         self._use_kernel = not model.kernels.why_not("paged_attention")
