@@ -91,7 +91,7 @@ class RemoteService:
             endings = ChatFormat(end_of_turn=to_learn.end_of_turn, plain_text=to_learn.plain_text)
             metadata = {**metadata, METADATA_KEY: chat_format_json(endings)}
         with translate_sdk_errors(self._session.url):
-            return await self._session.client.create_lora_training_client(
+            model: tinker.TrainingClient = await self._session.client.create_lora_training_client(
                 self.info.name,
                 rank=spec.rank,
                 seed=spec.seed,
@@ -100,6 +100,7 @@ class RemoteService:
                 train_unembed=spec.train_unembed,
                 user_metadata=metadata or None,
             )
+        return model
 
     async def _restore_model(
         self, spec: ModelSpec, metadata: dict[str, str], checkpoint: str, *, optimizer: bool
@@ -109,12 +110,13 @@ class RemoteService:
             saved = await self._find_own_checkpoint(checkpoint, spec)
             spec.check_can_load(saved.spec, optimizer=optimizer)
             if optimizer:
-                return await client.create_training_client_from_state_with_optimizer(
-                    saved.path, self.info.name, metadata or None
-                )
-            return await client.create_training_client_from_state(
+                restore = client.create_training_client_from_state_with_optimizer
+            else:
+                restore = client.create_training_client_from_state
+            model: tinker.TrainingClient = await restore(
                 saved.path, self.info.name, metadata or None
             )
+        return model
 
     async def create_sampling_client(self, checkpoint: str | None = None) -> RemoteSamplingClient:
         if checkpoint is None:
