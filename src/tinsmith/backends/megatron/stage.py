@@ -166,9 +166,8 @@ def _read_shards(
         name: torch.empty(local_slice.shape, dtype=hf_model.dtype, device=device)
         for name, local_slice in local_slices.items()
     }
-    local_slices = {
-        _HEAD_WEIGHT: local_slices[EMBEDDING_WEIGHT]
-    } | local_slices  # A tied head may be in the files too.
+    # A tied head may be in the files too.
+    local_slices = {_HEAD_WEIGHT: local_slices[EMBEDDING_WEIGHT]} | local_slices
     ShardReader(base_model, hf_model).fill(tensors, local_slices)
     return {name: tensors[name] for name in shards}
 
