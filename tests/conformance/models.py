@@ -19,7 +19,7 @@ class Models:
         self.single = TorchBackend(load_model(self.folder, "cpu", "float32"), TorchSettings())
 
     def weights(self, seed=0, rank=4, **spec):
-        """Returns weights with noise in every tensor, so that array matters and has a gradient."""
+        """Returns weights with noise in every tensor, so that each matters and has a gradient."""
         self.single.create("", ModelSpec(rank, seed, **spec))
         fresh = self.single.export("", optimizer=False).weights
         rng = np.random.default_rng(seed)

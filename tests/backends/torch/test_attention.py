@@ -107,7 +107,7 @@ def test_the_kernel_skips_and_unmasks_only_the_tiles_that_it_may(pack, window, b
 def test_flex_attention_is_refused_where_it_cannot_run():
     with pytest.raises(UserError, match="needs a CUDA device"):
         torch_helpers.backend(torch_helpers.base(), flex_attention=True)
-    with pytest.raises(UserError, match="keeps its tile attention"):
+    with pytest.raises(UserError, match="keeps its own attention"):
         torch_helpers.backend(torch_helpers.base("gemma2"), flex_attention=True)
     with pytest.raises(UserError, match="only by --backend torch"):
         FsdpSettings.from_mapping({"run_ahead": True})

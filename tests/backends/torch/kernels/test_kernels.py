@@ -91,7 +91,7 @@ def test_paged_attention(seed, limit_splits):
     """Unused slots hold NaN. Every third seed is a decoding step, with rows of padding."""
     from tinsmith.backends.torch.kernels.paged_attention import tile_sizes
 
-    if seed not in (3, 6):  # These two keep the default, one in tensor dtype.
+    if seed not in (3, 6):  # These two keep the default, one in each dtype.
         limit_splits(3 if seed % 4 < 2 else 2)
     case = Case(seed)
     chunks = []

@@ -131,7 +131,7 @@ def test_a_long_episode_shares_its_history_and_little_traffic_is_outside_product
             result.computed_tokens <= 1.1 * counts.distinct_tokens(EPISODE.examples) == 1.1 * 55_400
         )
         assert device_counts.launches["tree_attention.backward_q"] <= 4 * 36
-        # This is the traffic of the model's own modules, with an attention call for example branch.
+        # This is the traffic of the model's own modules, with an attention call for each branch.
         unfused_bytes = 285e9
         assert (
             counts.other_traffic(engine.train([Example(list(range(2500)), 500)])[1])

@@ -15,6 +15,7 @@ from tinsmith.backends.torch.kernels import paged_attention
 # The server runs with one split of the keys, because the interpreter is slow on each.
 SERVER = """
 from benchmarks.simulated.runtime import simulating
+from tinsmith.backends.torch import factory  # Importing transformers needs the real torch.cuda.
 from tinsmith.backends.torch.kernels import paged_attention
 from tinsmith.cli import main
 

@@ -121,8 +121,7 @@ def _rms_norm_input_grad(grad: Tensor, x: Tensor, weight: Tensor, inverse_rms: T
     It runs LayerNorm's fused backward kernel with a mean of zero, and then adds back the term that
     this kernel subtracts for the mean.
     """
-    grad_x: Tensor
-    grad_x, _, _ = torch.ops.aten.native_layer_norm_backward.default(
+    grad_x: Tensor = torch.ops.aten.native_layer_norm_backward.default(
         grad,
         x,
         weight.shape,
@@ -131,9 +130,10 @@ def _rms_norm_input_grad(grad: Tensor, x: Tensor, weight: Tensor, inverse_rms: T
         weight if x.is_cpu else weight.to(x.dtype),  # Only the CPU kernel takes an fp32 weight.
         None,  # There is no bias.
         [True, False, False],  # Only the input's gradient is wanted.
-    )
+    )[0]
     mean_term = (grad @ weight.to(grad.dtype))[..., None] * inverse_rms
-    return grad_x.add_(mean_term.to(x.dtype), alpha=1 / len(weight))
+    grad_x.add_(mean_term.to(x.dtype), alpha=1 / len(weight))
+    return grad_x
 
 
 class _RoPEFunction(torch.autograd.Function):
