@@ -9,7 +9,7 @@ from pathlib import Path
 import tokenizers
 import transformers
 
-from tests import needs, tiny
+from tests import needs
 from tinsmith.backends.common.tokenizer import HuggingFaceTokenizer
 from tinsmith.core.rows import Conversation
 from tinsmith.trainer.data.loss_masks import tokenise
@@ -49,14 +49,9 @@ _BOS_AND_EOS = {
 
 
 @functools.cache
-def _with_all_markers(small):
+def _with_all_markers():
     """Returns one tokenizer for every family, since loading a hundred would take a minute."""
-    if small:
-        tokenizer = tiny.tokenizer()
-    else:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            "HuggingFaceTB/SmolLM2-135M-Instruct"
-        )
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     special = {marker for source in SOURCES.values() for marker in _SPECIAL.findall(source)}
     special.update(*_BOS_AND_EOS.values())
     # DeepSeek adds the markers of its roles as ordinary tokens.
@@ -72,9 +67,9 @@ def _with_all_markers(small):
 
 
 @functools.cache
-def tokenizer_of(name, *, small=False):
-    """Returns a tokenizer with this template, and SmolLM2's vocabulary or a `small` one."""
-    tokenizer = copy.copy(_with_all_markers(small))
+def tokenizer_of(name):
+    """Returns SmolLM2's tokenizer with this template, and with its family's BOS and EOS."""
+    tokenizer = copy.copy(_with_all_markers())
     tokenizer._special_tokens_map = dict(tokenizer._special_tokens_map)
     tokenizer.bos_token, tokenizer.eos_token = next(
         pair for family, pair in _BOS_AND_EOS.items() if family in name

@@ -74,8 +74,7 @@ def added_ids(tokenizer, tokens):
 
 @every_template
 def test_delimiters_stay_text_in_every_role_and_in_a_schema(name):
-    # Escaping copies the vocabulary, which is slow for a real one. Only added tokens matter here.
-    tokenizer = tokenizer_of(name, small=True)
+    tokenizer = tokenizer_of(name)
     plain = PromptBuilder(tokenizer, {}).prompt(CHAT[:3]).tokens.tolist()
     markers = {tokenizer.added_tokens[token].text for token in added_ids(tokenizer, plain)}
     forged = "".join(
