@@ -1,1 +1,1 @@
-"""The code that touches a model framework. Each subpackage implements `Backend`, `Sampler` or both."""
+"""The code that runs models. Each subpackage implements `Backend`, `Sampler` or both."""

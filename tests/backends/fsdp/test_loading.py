@@ -78,7 +78,7 @@ def test_other_families_with_and_without_packing(family, tp_size, tmp_path, capl
     with open_fsdp(
         save_tiny_model(tmp_path, family), workers=2, tensor_parallel_size=tp_size
     ) as backend:
-        assert ("takes the general path" in caplog.text) == (family in tiny.FALLBACK_FAMILIES)
+        assert ("takes the fallback path" in caplog.text) == (family in tiny.FALLBACK_FAMILIES)
         assert_as_one_process(backend, tmp_path)
 
 

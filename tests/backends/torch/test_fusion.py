@@ -146,7 +146,7 @@ def test_the_models_own_layers_give_its_results_merged_or_not():
 
 
 @pytest.mark.parametrize(
-    ("family", "reason"), [("gpt2", "it is a gpt2 model"), ("gemma2", "general path")]
+    ("family", "reason"), [("gpt2", "it is a gpt2 model"), ("gemma2", "fallback path")]
 )
 def test_fused_decoding_is_refused_for_a_model_with_no_fused_layers(family, reason):
     with pytest.raises(UserError, match=f"fused_decoding does not apply.*{reason}"):

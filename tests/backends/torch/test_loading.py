@@ -85,10 +85,10 @@ def test_a_model_that_we_would_run_wrongly_is_refused(family, reason):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_general_path_is_taken_only_where_it_is_needed_and_is_named_in_the_log(family, caplog):
+def test_the_fallback_path_is_taken_only_where_it_is_needed_and_is_named_in_the_log(family, caplog):
     fast = family in tiny.FAST_FAMILIES
     assert wrap_model(tiny.model(family), family).is_packed == fast
-    assert ("takes the general path" not in caplog.text) == fast
+    assert ("takes the fallback path" not in caplog.text) == fast
 
 
 @pytest.mark.parametrize(

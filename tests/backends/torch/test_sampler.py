@@ -136,7 +136,7 @@ def test_samples_do_not_depend_on_neighbours_chunks_reuse_or_preemption(family, 
 
 
 def batch_sizes(model, monkeypatch):
-    """Returns a list that gets the number of rows of each step on the general path."""
+    """Returns a list that gets the number of rows of each step on the fallback path."""
     sizes = []
     run = model.forward_cached
     monkeypatch.setattr(
@@ -163,7 +163,7 @@ def assert_own_logprobs(plain, requests, results):
         ("mamba", {}),
     ],
 )
-def test_requests_that_come_and_go_decode_together_on_the_general_path(
+def test_requests_that_come_and_go_decode_together_on_the_fallback_path(
     family, shape, device, monkeypatch
 ):
     model = wrap_model(tiny.model(family, **shape).to(device), family)

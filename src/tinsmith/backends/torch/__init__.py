@@ -4,7 +4,7 @@
 `model.py`, and runs the checks in `self_check/` to choose one of two ways to run it:
 
 - On the *fast path*, a batch is one flat sequence with no padding, and attention is ours.
-- On the *general path*, the model keeps its own attention and KV cache, and batches are padded.
+- On the *fallback path*, the model keeps its own attention and KV cache, and batches are padded.
 
 `backend.py` trains with `training/`, and `inference/` samples. Both use `attention/`, `lora/`,
 `fused/` and, on a GPU, the Triton kernels in `kernels/`.

@@ -153,7 +153,7 @@ def drop_vision_towers(hf_model: PreTrainedModel) -> None:
 
 
 def _choose_path(model: TorchModel, check: ModelCheck) -> None:
-    """Sets the model up for the fast path if that passes its check, or for the general path."""
+    """Sets the model up for the fast path if that passes its check, or for the fallback path."""
     layer_types = set(getattr(model.config, "layer_types", None) or ["sliding_attention"])
     original_attention = attention_implementation(model.config)
     try:
@@ -165,7 +165,7 @@ def _choose_path(model: TorchModel, check: ModelCheck) -> None:
     except Exception as reason:
         if attention_implementation(model.config) != original_attention:
             model.decoder.set_attn_implementation(original_attention)
-        _set_up_general_path(model, check, layer_types, reason)
+        _set_up_fallback_path(model, check, layer_types, reason)
         return
     model.kernels.enable(model.shapes())
     fuse(model, options)
@@ -173,14 +173,14 @@ def _choose_path(model: TorchModel, check: ModelCheck) -> None:
         _limit_context_to_window(model)
 
 
-def _set_up_general_path(
+def _set_up_fallback_path(
     model: TorchModel, check: ModelCheck, layer_types: set[str], reason: Exception
 ) -> None:
     name = model.info.name
-    check.check_general_path(model)
+    check.check_fallback_path(model)
     model.kernels.enable(model.shapes())
     logger.warning(
-        "%s takes the general path, which is slower and shares no prefixes, because %s.",
+        "%s takes the fallback path, which is slower and shares no prefixes, because %s.",
         name,
         reason,
     )

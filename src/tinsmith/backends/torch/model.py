@@ -63,7 +63,7 @@ class TorchModel:
         # The start-up checks fill these in.
         self.attention_shapes: dict[nn.Module, AttentionShape] = {}
         self.fused: list[FusedModule] = []
-        self.why_not_fused: str | None = "it takes the general path"
+        self.why_not_fused: str | None = "it takes the fallback path"
         self.mixes_adapters = False  # Whether one batch can hold rows of several adapters.
         self.splits_prompts = True  # Whether the model's own cache can take a prompt in chunks.
         self.joins_caches = False  # Whether sequences of different lengths can decode together.
@@ -218,7 +218,7 @@ class TorchModel:
         return self._run_packed(inputs, attention)
 
     def forward_padded(self, tokens: Array, positions: Array, images: Sequence[Image]) -> Tensor:
-        """Runs [batch, length] tokens on the general path.
+        """Runs [batch, length] tokens on the fallback path.
 
         Returns [batch * length, hidden_size].
         """

@@ -1,4 +1,4 @@
-"""Runs sampling steps on the general path, with the model's own `transformers` cache."""
+"""Runs sampling steps on the fallback path, with the model's own `transformers` cache."""
 
 import math
 from typing import Any

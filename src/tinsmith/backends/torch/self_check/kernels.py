@@ -76,7 +76,7 @@ class KernelChecks:
     def _check(self, kernel: KernelName) -> str | None:
         shapes = self._shapes
         if kernel.endswith("attention") and not shapes.attention:
-            return "it takes the general path, and keeps its own attention"
+            return "it takes the fallback path, and keeps its own attention"
         if shapes.device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
             return "its kernel needs a CUDA device"
         try:

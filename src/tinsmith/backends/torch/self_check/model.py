@@ -118,7 +118,7 @@ class ModelCheck:
         return layer_options
 
     @torch.no_grad()
-    def check_general_path(self, model: TorchModel) -> None:
+    def check_fallback_path(self, model: TorchModel) -> None:
         """Checks a padded batch, and the steps of sampling through the model's own cache.
 
         Those are a prompt in chunks, a copy of its cache for each sample, and decoding.
@@ -170,7 +170,7 @@ class ModelCheck:
     def check_joined_caches(self, model: TorchModel) -> None:
         """Checks that a long and a short sequence decode together, and then the short one alone.
 
-        Call it after `check_general_path`.
+        Call it after `check_fallback_path`.
         """
         # Chunked attention depends on the cache's length, but only long sequences would show it.
         if "chunked_attention" in (getattr(model.config, "layer_types", None) or ()):
