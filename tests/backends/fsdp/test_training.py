@@ -125,7 +125,7 @@ def test_a_state_moves_between_layouts_with_its_optimizer_and_gradient(
 
 def with_one_worker_short_of_memory(name, dtype, settings, rank_info):
     if rank_info.rank == 1:
-        mock.patch.object(DeviceMemory, "_spare", return_value=0).start()
+        mock.patch.object(DeviceMemory, "_usable_part", return_value=0).start()
     return FsdpRank(name, dtype, settings, rank_info)
 
 

@@ -26,7 +26,7 @@ def loss(ops, p, inputs, config):
 """
 TRAINING_SCRIPT = """
 import json, sys, threading, tinsmith
-from tests.trainer import tasks
+from tests.trainer import user_code
 
 once = threading.Lock()
 
@@ -34,7 +34,7 @@ def reward(reply, row):
     if row.answer == "2" and once.acquire(blocking=False):
         print("in the second step", flush=True)
         input()
-    return tasks.letters(reply, row)
+    return user_code.letters(reply, row)
 
 sys.path.append(sys.argv[1])
 run = tinsmith.train(json.loads(sys.argv[2]), progress=False, environment={"reward": reward})

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.vllm
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 TRAINING_SCRIPT = """
 import json, sys, threading, tinsmith
-from tests.trainer import tasks
+from tests.trainer import user_code
 
 once = threading.Lock()
 
@@ -36,7 +36,7 @@ def reward(reply, row):
     if once.acquire(blocking=False):
         print("sampled", flush=True)
         input()
-    return tasks.letters(reply, row)
+    return user_code.letters(reply, row)
 
 run = tinsmith.train(json.loads(sys.argv[1]), progress=False, environment={"reward": reward})
 print(json.dumps(run.metrics))
