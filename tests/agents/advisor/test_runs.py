@@ -16,7 +16,7 @@ from tests.agents.advisor.test_binary_search import BINARY, LINEAR
 from tests.envs.helpers import json_server
 from tests.manual import pages
 from tests.paths import ROOT
-from tests.trainer.test_runs import gain, lines
+from tests.trainer.test_runs import read_jsonl, reward_gain
 from tinsmith import UserError
 
 TEMPLATE = str(ROOT / "examples" / "chatml_tools.jinja")
@@ -60,7 +60,9 @@ def letters(body):
 
 def episodes(run_dir):
     return [
-        line for file in sorted(Path(run_dir).rglob("trajectories/*.jsonl")) for line in lines(file)
+        line
+        for file in sorted(Path(run_dir).rglob("trajectories/*.jsonl"))
+        for line in read_jsonl(file)
     ]
 
 
@@ -68,7 +70,7 @@ def test_the_advisor_learns_what_helps_the_solver(config):
     overrides = {"steps": 10, "agent.turns_per_round": 1, "rollout.n_samples_per_prompt": 12}
     with json_server(lambda body: program_response(letters(body) / 6)) as (url, requests):
         run = tinsmith.train(config, **solver_at(url), **overrides)
-    assert gain(run) > 0.3
+    assert reward_gain(run) > 0.3
     assert (
         sum("Advice" not in body["messages"][0]["content"] for _, _, body in requests) == 2
     )  # the check and the baseline
