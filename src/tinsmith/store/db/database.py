@@ -100,7 +100,8 @@ class Database:
         return await self.transact(work)
 
     def _run(self, work: Callable[[sa.Connection], T]) -> T:
-        return self._retrying(self._attempt, work)
+        result: T = self._retrying(self._attempt, work)
+        return result
 
     def _has_waited_out_outage(self) -> bool:
         """Starts the outage's clock if it is not running, and returns whether its time is up."""
