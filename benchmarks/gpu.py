@@ -1,7 +1,7 @@
 """Times the engine at the size that users run on a GPU, and prints a table and a profile. It needs
 no network.
 
-It runs from a checkout that has only torch, transformers and PEFT, on random weights.
+It runs on random weights, from a checkout that lacks the server's libraries (see docs/gpu.md).
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Shared fixtures.
 
-The `gpu` tests must run where only torch, transformers, PEFT and pytest are installed.
+The `gpu` tests must run without the server's libraries, with only those that docs/gpu.md lists.
 """
 
 import atexit

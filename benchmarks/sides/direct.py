@@ -1,4 +1,4 @@
-"""Our side in process, for a machine that has only torch, transformers and PEFT."""
+"""Our side in process, for a machine that lacks the server's libraries."""
 
 import asyncio
 

@@ -7,12 +7,12 @@ from tests.remote import quirks
 from tests.remote.service_calls import SPEC, run_on_server
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import AdamParams
-from tinsmith.remote import sdk_internals
+from tinsmith.remote import internals
 
 
 def test_starting_a_session_opens_it_at_once_and_gives_a_working_rest_client(server):
     with tinker.ServiceClient(base_url=server.url, api_key="tml-test") as client:
-        rest = sdk_internals.start_session(client)
+        rest = internals.start_session(client)
         sessions = rest.list_sessions(limit=1000).result().sessions
         assert any(session_id in client.get_console_url() for session_id in sessions)
 

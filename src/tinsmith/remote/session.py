@@ -13,7 +13,7 @@ import httpx
 import tinker
 
 from tinsmith.core.errors import UserError
-from tinsmith.remote import sdk_internals
+from tinsmith.remote import internals
 from tinsmith.remote.download import error_detail
 from tinsmith.system import plugins
 from tinsmith.system.addresses import is_loopback
@@ -80,7 +80,7 @@ async def _start_session(url: str, client: tinker.ServiceClient) -> tinker.RestC
     try:
         with translate_sdk_errors(url):
             # This runs on a daemon thread, so a call that never returns does not hold up the exit.
-            starting = plugins.call(sdk_internals.start_session, client)
+            starting = plugins.call(internals.start_session, client)
             rest: tinker.RestClient = await asyncio.wait_for(starting, _OPEN_TIMEOUT_SECONDS)
     except TimeoutError:
         raise UserError(f"{url} opened no session in {_OPEN_TIMEOUT_SECONDS} s") from None
@@ -103,7 +103,7 @@ def translate_sdk_errors(url: str) -> Iterator[None]:
         raise UserError(
             f"{url} has stopped answering. Run the same command when it is back"
         ) from error
-    except sdk_internals.LostRequestError as error:
+    except internals.LostRequestError as error:
         raise UserError(
             f"{url} has lost a request, as in a restart. Run the same command again"
         ) from error

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from tinsmith.backends.torch.device import upload
+from tinsmith.backends.torch.internals import onednn_linear
 from tinsmith.backends.torch.lora.adapter import Adapter, LoRAFactors, Routing, WeightCopy
 from tinsmith.backends.torch.lora.linear import AUTOGRAD_ANCHOR, LoRALinear, merge_lora_
 from tinsmith.backends.torch.lora.parameters import ParameterSwapper
 from tinsmith.backends.torch.matmul import add_linear, add_outer, linear, linear_fp32, pack
-from tinsmith.backends.torch.private_api import onednn_linear
 from tinsmith.core.training import Array
 
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**27}  # The number of logits in a tile, by device type.

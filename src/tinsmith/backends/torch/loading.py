@@ -19,6 +19,7 @@ from tinsmith.backends.common.pretrained import (
 from tinsmith.backends.torch.attention.interface import IMPLEMENTATION
 from tinsmith.backends.torch.device import choose_device, choose_dtype, release_threads
 from tinsmith.backends.torch.image_processing import ImageProcessor
+from tinsmith.backends.torch.internals import attention_implementation
 from tinsmith.backends.torch.lora.targets import find_targets
 from tinsmith.backends.torch.model import (
     TorchModel,
@@ -26,7 +27,6 @@ from tinsmith.backends.torch.model import (
     language_model,
     language_modules,
 )
-from tinsmith.backends.torch.private_api import attention_implementation
 from tinsmith.backends.torch.self_check.fused_modules import fuse
 from tinsmith.backends.torch.self_check.model import ModelCheck, check_vision
 from tinsmith.backends.torch.vision import Vision

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tinsmith.backends.torch.private_api import onednn_linear, onednn_pack, onednn_supports_bfloat16
+from tinsmith.backends.torch.internals import onednn_linear, onednn_pack, onednn_supports_bfloat16
 
 # oneDNN caches a kernel of up to a megabyte for each shape, and micro-batches come in every size.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "192")

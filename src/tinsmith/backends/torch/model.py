@@ -17,6 +17,7 @@ from tinsmith.backends.torch.attention.interface import Attention, AttentionShap
 from tinsmith.backends.torch.device import device_guard, upload
 from tinsmith.backends.torch.fused.modules import FusedModule
 from tinsmith.backends.torch.head import LMHead
+from tinsmith.backends.torch.internals import names_in_checkpoint
 from tinsmith.backends.torch.lora.adapter import Routing
 from tinsmith.backends.torch.lora.adapter_builder import AdapterBuilder
 from tinsmith.backends.torch.lora.experts import LoRAExperts
@@ -24,7 +25,6 @@ from tinsmith.backends.torch.lora.linear import LoRALinear, routed_linear
 from tinsmith.backends.torch.lora.parameters import ParameterSwapper
 from tinsmith.backends.torch.lora.targets import find_targets, is_expert_stack, linear_matrix
 from tinsmith.backends.torch.memory_pool import memory_pool
-from tinsmith.backends.torch.private_api import names_in_checkpoint
 from tinsmith.backends.torch.self_check.kernels import KernelChecks, ModelShapes
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING, Checkpointing
 from tinsmith.backends.torch.training.memory import ActivationSizes

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from tinsmith.backends.jax.multihost import jax_internals
+from tinsmith.backends.jax.multihost import internals
 from tinsmith.core.errors import UserError, translate_os_errors
 from tinsmith.system.addresses import is_loopback
 
@@ -160,7 +160,7 @@ class HostConnection:
                 f"`tinsmith worker --coordinator-address {address} --num-processes {count}` "
                 f"with its own --process-id, from 1 to {count - 1}"
             )
-        self._store = jax_internals.key_value_store()
+        self._store = internals.key_value_store()
 
     def _exchange_heartbeats(self) -> None:
         """Sends this process's heartbeats. Process 0 also aborts if it misses another's.
@@ -217,4 +217,4 @@ def _configure_network(coordinator_host: str, own_address: str) -> None:
         # Only process 0 writes to the cache. GPUs that autotune a program together would then wait
         # for ever for the one that loaded it.
         jax.config.update("jax_enable_compilation_cache", False)
-    jax_internals.bind_cpu_collectives(own_address)
+    internals.bind_cpu_collectives(own_address)

@@ -15,7 +15,7 @@ import tinsmith
 from tinsmith.backends.common.pretrained import weight_files
 from tinsmith.backends.jax import devices
 from tinsmith.backends.jax.model_runner import ModelRunner
-from tinsmith.backends.jax.multihost import jax_internals
+from tinsmith.backends.jax.multihost import internals
 from tinsmith.backends.jax.multihost.broadcast import Follower, Leader
 from tinsmith.backends.jax.multihost.connection import HostConnection
 from tinsmith.backends.jax.settings import MESH_KEYS, JaxSettings
@@ -43,7 +43,7 @@ class _ModelToLoad(NamedTuple):
 @contextlib.contextmanager
 def open_leader(options: ModelOptions, settings: JaxSettings) -> Iterator[ModelRunner]:
     """Runs process 0. Yields a runner whose calls every host repeats, once all have loaded."""
-    if jax_internals.has_run():
+    if internals.has_run():
         raise UserError(
             "JAX has already run in this process, so it cannot join other hosts. "
             "Start a new process"

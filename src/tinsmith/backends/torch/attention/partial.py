@@ -6,8 +6,8 @@ Tensors are [batch, heads, tokens, head_dim], and masks are additive.
 import torch
 from torch import Tensor
 
+from tinsmith.backends.torch.internals import cpu_flash_attention, cpu_flash_attention_backward
 from tinsmith.backends.torch.matmul import bmm_fp32
-from tinsmith.backends.torch.private_api import cpu_flash_attention, cpu_flash_attention_backward
 
 # This is finite, so that a query which sees no key of a part gives it no weight, rather than NaN.
 _MASKED_SCORE = -1e30

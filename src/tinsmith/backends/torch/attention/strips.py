@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tinsmith.backends.torch.attention.partial import additive_mask
-from tinsmith.backends.torch.private_api import softmax_backward_
+from tinsmith.backends.torch.internals import softmax_backward_
 from tinsmith.packing.prefix_tree import Pack
 
 _STRIP_QUERIES = 96

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from tinsmith.backends.torch.attention.interface import Attention, AttentionOptions
 from tinsmith.backends.torch.fused.ops import apply_rope, rms_norm, swiglu
+from tinsmith.backends.torch.internals import has_forward_hooks
 from tinsmith.backends.torch.lora.adapter import Routing
 from tinsmith.backends.torch.lora.linear import LoRALinear
-from tinsmith.backends.torch.private_api import has_forward_hooks
 
 if TYPE_CHECKING:
     from tinsmith.backends.torch.model import TorchModel

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tinsmith.backends.torch.device import CAPTURE_LOCK, ArrayBundle, is_out_of_memory
-from tinsmith.backends.torch.private_api import end_graph_allocation
+from tinsmith.backends.torch.internals import end_graph_allocation
 from tinsmith.backends.torch.self_check.kernels import first_line
 from tinsmith.core.training import Array
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tinsmith.backends.torch.internals import expert_activation
 from tinsmith.backends.torch.lora.adapter import LoRAFactors, Routing
 from tinsmith.backends.torch.lora.grouped import Groups
 from tinsmith.backends.torch.lora.linear import AUTOGRAD_ANCHOR
 from tinsmith.backends.torch.lora.targets import expert_matrices
-from tinsmith.backends.torch.private_api import expert_activation
 
 _NO_LORA = (None, None)  # For the up and the down projection.
 

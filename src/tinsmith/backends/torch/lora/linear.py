@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tinsmith.backends.torch.internals import onednn_linear
 from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Adapter, LoRAFactors, Routing, WeightCopy
 from tinsmith.backends.torch.matmul import add_linear, add_outer, can_pack, linear, pack
-from tinsmith.backends.torch.private_api import onednn_linear
 
 # LoRA's gradients are written straight into a buffer, so its factors are not autograd leaves. A
 # layer takes this leaf as a dummy input, which makes autograd call its backward pass all the same.

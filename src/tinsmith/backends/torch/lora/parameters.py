@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from tinsmith.backends.torch.private_api import parameter_dict
+from tinsmith.backends.torch.internals import parameter_dict
 
 
 class _Binding(NamedTuple):

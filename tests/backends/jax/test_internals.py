@@ -8,16 +8,16 @@ needs.modules("jax")
 
 import jax
 
-from tinsmith.backends.jax.multihost import jax_internals
+from tinsmith.backends.jax.multihost import internals
 
 
 def test_the_private_names_of_jax_that_several_hosts_need_still_exist():
     jax.devices()
-    assert jax_internals.has_run()
-    assert jax_internals.key_value_store() is None  # this process has joined no others
-    xla_bridge = jax_internals.xla_bridge
+    assert internals.has_run()
+    assert internals.key_value_store() is None  # this process has joined no others
+    xla_bridge = internals.xla_bridge
     inspect.signature(xla_bridge.register_backend_factory).bind(
         "cpu", None, priority=0, fail_quietly=False
     )
     assert next(iter(inspect.signature(xla_bridge.make_cpu_client).parameters)) == "collectives"
-    assert "hostname" in jax_internals._jax.make_gloo_tcp_collectives.__doc__
+    assert "hostname" in internals._jax.make_gloo_tcp_collectives.__doc__

@@ -1,6 +1,6 @@
 """The private names of `torch` and `transformers` that this backend uses.
 
-None of them has a public equivalent. `tests/backends/torch/test_private_api.py` fails if one
+None of them has a public equivalent. `tests/backends/torch/test_internals.py` fails if one
 changes. Besides these, `inference/hf_cache.py` relies on the attributes of a cache's layers.
 """
 
