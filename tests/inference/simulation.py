@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tinsmith.inference.paged_batch import TableRows, TileSizes, plan_batch
+from tinsmith.inference.paged_batch import TableRows, TileSizes, plan_paged_batch
 from tinsmith.inference.paged_scheduler import PagedScheduler
 from tinsmith.inference.radix_cache import RadixCache
 from tinsmith.inference.sequence import Sequence
@@ -78,7 +78,7 @@ class Simulation:
             self._table.update(
                 {(row, start + index): slot for index, slot in enumerate(slots.tolist())}
             )
-        batch = plan_batch(chunks, TileSizes(max_rows=3, min_saved_keys=8))
+        batch = plan_paged_batch(chunks, TileSizes(max_rows=3, min_saved_keys=8))
         prefixes = []
         for chunk in chunks:
             tokens = chunk.sequence.tokens().tolist()

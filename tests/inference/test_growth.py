@@ -31,7 +31,7 @@ def drain(scheduler, count, users):
         (lambda: PagedScheduler(RadixCache(4096), 8, 64), "a"),
         (lambda: PagedScheduler(RadixCache(40), 16, 64), "ab"),
         (lambda: PagedScheduler(RadixCache(4096), 64, 12), "a"),
-        (lambda: StaticBatchScheduler(4096, 4, 64, joins=True), "a"),
+        (lambda: StaticBatchScheduler(4096, 4, 64, can_join_caches=True), "a"),
     ],
     ids=["batch is full", "cache is full", "prompt tokens run out", "static batches"],
 )

@@ -12,7 +12,7 @@ def step(scheduler, rng):
     chunks = scheduler.plan()
     rows = []
     assert len({(chunk.sequence.version, len(chunk.tokens)) for chunk in chunks}) == 1
-    for cache, taken in scheduler.sources(chunks):
+    for cache, taken in scheduler.source_caches(chunks):
         rows += [cache.state[row] for row in taken]
         cache.state.clear()
     state = [
@@ -40,7 +40,7 @@ def test_each_sequence_samples_from_exactly_its_own_tokens_and_the_caches_stay_w
     rng = np.random.default_rng(seed)
     requests = []
     capacity = 150 * (1 + seed % 3)
-    scheduler = StaticBatchScheduler(capacity, 12, 16, sequence_tokens=9, joins=joins)
+    scheduler = StaticBatchScheduler(capacity, 12, 16, fixed_state_tokens=9, can_join_caches=joins)
     prompts = [rng.integers(40, size=rng.integers(1, 50)) for _ in range(4)]
     while scheduler or len(requests) < 20:
         while len(requests) < 20 and (not scheduler or rng.random() < 0.3):
@@ -77,7 +77,7 @@ def steps_for(scheduler, sequences):
 
 def test_requests_of_one_version_decode_together_unless_padding_would_fill_the_cache():
     sequences = [Sequence(None, 0, np.arange(length), 10) for length in [*range(1, 21), 2000]]
-    steps = steps_for(StaticBatchScheduler(10**6, 64, 2000, joins=True), sequences)
+    steps = steps_for(StaticBatchScheduler(10**6, 64, 2000, can_join_caches=True), sequences)
     assert sorted(map(len, steps)) == [1] * (21 + 9) + [20] * 9
 
 
@@ -112,7 +112,7 @@ def test_a_short_request_overtakes_a_long_one_which_still_ends_under_a_stream_of
 @pytest.mark.parametrize("joins", [False, True])
 def test_a_user_with_one_request_gets_every_other_step(samples, joins):
     rng = np.random.default_rng(0)
-    scheduler = StaticBatchScheduler(10_000, 64, 16, joins=joins)
+    scheduler = StaticBatchScheduler(10_000, 64, 16, can_join_caches=joins)
     for index in range(100):
         scheduler.add([Sequence(None, 0, np.arange(4) + index, 8, "many") for _ in range(samples)])
     single = Sequence(None, 0, np.arange(4), 20, "one")

@@ -8,7 +8,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.weights import Weights
 from tinsmith.inference.request import Adapter
 
-_MEMORY_SHARE = 0.15  # of the memory that is free at start-up
+_MEMORY_SHARE = 0.15  # the cache's budget, as a share of the memory that is free at start-up
 
 
 class AdapterCache(abc.ABC, Generic[Adapter]):

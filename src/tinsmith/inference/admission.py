@@ -8,7 +8,7 @@ import numpy as np
 from tinsmith.core.training import Array
 from tinsmith.inference.sequence import Sequence
 
-LengthClass: TypeAlias = tuple[str, int]
+LengthClass: TypeAlias = tuple[str, int]  # the user, and the number of bits in `max_tokens`
 
 _REMEMBERED_LENGTHS = 512  # in each class
 _SAFETY_DEVIATIONS = 1.5  # standard deviations above the expected demand, to keep space for
@@ -16,9 +16,10 @@ _SAFETY_DEVIATIONS = 1.5  # standard deviations above the expected demand, to ke
 _HORIZONS = np.unique(np.r_[0, np.round(1.12 ** np.arange(130))]).astype(np.int64)
 
 _REMEMBERED_ARRIVALS = 64  # for each user
+# The bounds on how long a history is protected between two turns; see `hold_seconds`.
 _MIN_HOLD_SECONDS = 0.2
 _MAX_HOLD_SECONDS = 30.0
-_MAX_IDLE_HOLD_SECONDS = 1.0
+_MAX_IDLE_HOLD_SECONDS = 1.0  # while the device has nothing else to do
 
 
 def length_class(sequence: Sequence[Any]) -> LengthClass:
@@ -63,7 +64,7 @@ class LengthHistory:
 
 
 class DemandForecast:
-    """The further slots that sequences are expected to hold at each horizon. It lasts for one step.
+    """Forecasts how many more slots the running sequences will need. Each plan makes a new one.
 
     A sequence takes a slot at each step, and gives back all that it generated when it ends. So
     sequences of different ages need far less than the sum of their full lengths.
@@ -84,16 +85,17 @@ class DemandForecast:
         self._survival_curves: dict[LengthClass, SurvivalCurve] = {}
         groups = list(self._running_by_class.values())
         self._sequences = [sequence for group in groups for sequence in group]
+        # The moments are [sequences, 2, horizons], from `_growth_moments`.
         no_moments = np.empty((0, 2, len(_HORIZONS) - 1))
         self._moments = np.concatenate([no_moments, *map(self._growth_moments, groups)])
 
     def peak(self, newcomer: Sequence[Any] | None = None, max_tokens: float = np.inf) -> int:
         """Returns the most further slots that will be held at once, with a margin for chance.
 
-        It counts `newcomer`, and the admitted sequences whose own limit is within `max_tokens`.
+        It counts `newcomer`, and the admitted sequences whose `max_tokens` is at most this one.
         """
         is_counted = [each.admitted and each.max_tokens <= max_tokens for each in self._sequences]
-        moments = np.tensordot(np.array(is_counted, float), self._moments, 1)
+        moments = np.tensordot(np.array(is_counted, float), self._moments, 1)  # [2, horizons]
         unprefilled = sum(
             len(sequence) - sequence.num_slots
             for sequence, counted in zip(self._sequences, is_counted, strict=True)
@@ -107,6 +109,7 @@ class DemandForecast:
         return unprefilled + int(demand.max(initial=0))
 
     def add(self, sequence: Sequence[Any]) -> None:
+        """Counts a sequence that is being admitted in later calls of `peak`."""
         self._sequences.append(sequence)
         self._moments = np.concatenate([self._moments, self._growth_moments([sequence])])
 
@@ -123,7 +126,10 @@ class DemandForecast:
         # The last token that a sequence samples never needs a slot.
         steps_left = np.minimum(max_tokens, assumed_length) - generated - 1
 
+        # These are [sequences, horizons]. At each horizon a sequence either still runs, and holds
+        # `slots_if_running`, or has ended and holds none.
         survival = probabilities[np.searchsorted(lengths, generated + _HORIZONS[:-1], "right")]
+        # The division conditions on its having lasted until now, which is horizon 0.
         p_running = survival / survival[:, :1] * (_HORIZONS[:-1] <= steps_left)
         slots_if_running = (generated + np.minimum(_HORIZONS[1:], steps_left)).astype(float)
         mean = p_running * slots_if_running - generated

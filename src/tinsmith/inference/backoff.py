@@ -6,7 +6,7 @@ from typing import Any
 from tinsmith.inference.scheduler import Scheduler
 from tinsmith.inference.sequence import Chunk
 
-_INITIAL_WAIT_STEPS = 64
+_INITIAL_WAIT_STEPS = 64  # the steps after a change of the limits before they are doubled
 
 
 class Backoff:
@@ -27,9 +27,9 @@ class Backoff:
         self._last_change_was_growth = False
 
     def shrink(self, failed_step: Sequence[Chunk[Any]]) -> bool:
-        """Halves the prompt tokens or the sequences, whichever are more.
+        """Halves the limit on prompt tokens if the step was mostly prefill, or else on sequences.
 
-        Returns whether it could.
+        Returns False if the step cannot be made smaller.
         """
         scheduler = self._scheduler
         num_tokens = sum(len(chunk.tokens) for chunk in failed_step)

@@ -23,7 +23,7 @@ _QUANTUM_GROWTH = 3
 class Schedulable(Protocol):
     """What the queue orders: a sequence, or a batch of sequences that advance together."""
 
-    deadline: float
+    deadline: float  # on the queue's virtual clock
     quantum_end: int  # the number of generated tokens at which its quantum is over
 
     @property
@@ -54,6 +54,7 @@ class FairQueue(Generic[Item]):
         return item in self._locations
 
     def add(self, item: Item, line: Hashable) -> None:
+        """Queues an item at its present deadline, in the line that has this key."""
         sort_key = item.deadline, next(self._arrival_numbers)
         self._locations[item] = line, sort_key
         bisect.insort(self._lines.setdefault(line, []), (*sort_key, item))
@@ -98,9 +99,9 @@ class FairQueue(Generic[Item]):
 def interleave_users(
     items: Sequence[Item], size: Callable[[Item], int] = lambda _: 1
 ) -> list[Item]:
-    """Reorders items so that users have equal shares of any prefix.
+    """Reorders items round-robin by user, so that users have equal shares of any leading part.
 
-    Each user's keep their order.
+    A share is the sum of its items' `size`. The items of one user keep their order.
     """
     user_totals: Counter[str] = Counter()
     running_totals = []

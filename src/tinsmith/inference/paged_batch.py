@@ -25,17 +25,21 @@ class TileSizes(NamedTuple):
     """The tiles that suit an implementation of paged attention."""
 
     max_rows: int  # in a wide tile
-    # The reads of keys that sharing a prompt must save, to be worth merging two partial results.
+    # Decoding rows read a shared prompt in one wide tile only if that saves this many reads of
+    # keys, because each row then has two partial results to merge.
     min_saved_keys: int
 
 
 class PagedBatch(NamedTuple):
-    """A step's rows, and the tiles of its attention. A row is in at most one tile of each kind."""
+    """A step's rows, and the tiles of its attention.
 
-    tokens: Array
-    positions: Array  # in the sequence
-    slots: Array  # that the rows' keys and values are written to
-    table_rows: Array
+    A *wide* tile has several rows, and a *narrow* one has one. A row is in at most one of each.
+    """
+
+    tokens: Array  # [rows]
+    positions: Array  # [rows], in the sequence
+    slots: Array  # [rows], that the rows' keys and values are written to
+    table_rows: Array  # [rows], where the slot table lists each row's sequence
     wide_tiles: Array  # [tiles, 5]: parts of prompts, and decoding rows that read a shared prompt
     narrow_tiles: Array  # [tiles, 5]: one decoding row each, for the keys that are its own
 
@@ -73,9 +77,9 @@ class TableRows:
         self._owners = [lambda: None] * len(self._owners)
 
     def assign(self, chunks: abc.Sequence[Chunk[Any]]) -> list[Backfill]:
-        """Gives each chunk's sequence a row.
+        """Gives each chunk's sequence a row, and returns the earlier slots that those rows lack.
 
-        The caller writes the backfills, then the chunks' slots.
+        The caller writes these backfills to the table, and then the chunks' own slots.
         """
         self._num_steps += 1
         rows_in_use = []
@@ -104,12 +108,12 @@ class TableRows:
         return backfills
 
 
-def plan_batch(chunks: abc.Sequence[Chunk[Any]], sizes: TileSizes) -> PagedBatch:
+def plan_paged_batch(chunks: abc.Sequence[Chunk[Any]], sizes: TileSizes) -> PagedBatch:
     """Lays out chunks that have their table rows. Those that share a prompt should be adjacent."""
     counts = np.array([len(chunk.tokens) for chunk in chunks])
     starts = np.array([chunk.start for chunk in chunks])
     table_rows = np.array([chunk.sequence.table_row for chunk in chunks])
-    first_rows = counts.cumsum() - counts
+    first_rows = counts.cumsum() - counts  # like the three above, one for each chunk
     tokens = np.array([token for chunk in chunks for token in chunk.tokens])
     slots = np.array([slot for chunk in chunks for slot in chunk.slots])
     positions = np.arange(len(tokens)) + np.repeat(starts - first_rows, counts)
@@ -120,6 +124,7 @@ def plan_batch(chunks: abc.Sequence[Chunk[Any]], sizes: TileSizes) -> PagedBatch
             num_rows = min(sizes.max_rows, counts[index] - offset)
             key_stop = starts[index] + offset + num_rows
             wide.append((first_rows[index] + offset, num_rows, table_rows[index], 0, key_stop))
+    # A decoding row's narrow tile starts after the keys that a wide tile has read for it.
     own_key_starts = np.zeros(len(chunks), np.int64)
     for first, num_rows in _runs_sharing_a_prompt(chunks, sizes):
         prompt_length = len(chunks[first].sequence.prompt)

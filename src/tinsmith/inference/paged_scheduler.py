@@ -16,9 +16,13 @@ from tinsmith.inference.sequence import NO_SLOTS, PENDING_TOKEN, Chunk, Output, 
 
 _PROMPT_TOKENS_PER_STEP = 32  # this many prompt tokens put a deadline off by one step
 _FAR_LONGER = 4  # a sequence is far longer than another if its max_tokens is this many times more
-_MIN_SHARED_TOKENS = 16  # for which a prefill waits one step, to reuse another's work
-_MAX_REPEATS = 32  # of one decoding batch while others wait, before they are considered again
-_MIN_FORECAST_BATCH = 64  # sequences of unknown length that are admitted whatever their max_tokens
+# A prefill waits one step if another is computing this many of its next tokens, and reuses them.
+_MIN_SHARED_TOKENS = 16
+# While sequences wait, a decoding batch runs at most this many times before a step is planned anew.
+_MAX_REPEATS = 32
+# Until lengths have been observed, the forecast assumes that this many sequences fit in the cache.
+# So a huge max_tokens does not make them run one at a time.
+_ASSUMED_BATCH_SIZE = 64
 # No new episode begins beyond this share of the cache. The rest is for histories to grow into.
 _EPISODE_CACHE_SHARE = 0.7
 
@@ -33,20 +37,26 @@ class _StepPlan(Generic[Output]):
     # Users who get no more of the cache, because one who has less of it is waiting.
     users_over_share: set[str]
     chunks: list[Chunk[Output]] = field(default_factory=list)
+    # The chunks that end a prompt. Other sequences with that prompt can sample from them.
     finished_prompts: dict[PrefixKey, Chunk[Output]] = field(default_factory=dict)
+    # For each prefill chunk, its sequence's tokens up to `_MIN_SHARED_TOKENS` past its start.
     prefixes_in_progress: set[PrefixKey] = field(default_factory=set)
-    # The largest max_tokens that may still pass a sequence which is waiting for the cache.
-    max_tokens_to_pass: float = math.inf
+    # The largest max_tokens that may still overtake a sequence which is waiting for the cache.
+    max_tokens_to_overtake: float = math.inf
     # Users whose running episodes leave no space for another.
     users_at_episode_limit: set[str] = field(default_factory=set)
-    forecast: DemandForecast | None = None
+    forecast: DemandForecast | None = None  # made when the first admission needs it
 
 
 class PagedScheduler(Scheduler[Output]):
-    """Gives a step's rows and the cache's slots to the sequences with the earliest deadlines.
+    """Gives a step's places and the cache's slots to the sequences with the earliest deadlines.
 
-    Users have equal shares of the rows, of the prompt tokens and of the cache. For each step, call
-    `plan`, run its chunks, call `commit`, and then append each sampled token to its sequence.
+    A sequence is *admitted* while it has space in the cache, and otherwise waits in the queue. A
+    preempted one goes back to the queue, and later computes again whatever was evicted meanwhile.
+    Users have equal shares of a step's sequences, of its prompt tokens and of the cache.
+
+    For each step, call `plan`, run its chunks, call `commit`, and then append each sampled token to
+    its sequence.
     """
 
     def __init__(self, cache: RadixCache, max_sequences: int, prefill_tokens: int) -> None:
@@ -57,7 +67,7 @@ class PagedScheduler(Scheduler[Output]):
         self._sequences_per_user: Counter[str] = Counter()
         self._lengths = LengthHistory()
         self._episodes = EpisodeTracker()
-        self._cache_is_short = False
+        self._cache_is_contended = False  # whether the last plan left a sequence waiting for space
         # The last step's sequences, if it only decoded and nothing has changed since.
         self._repeatable_batch: list[Sequence[Output]] = []
         self._num_repeats = 0
@@ -108,22 +118,22 @@ class PagedScheduler(Scheduler[Output]):
             return self._repeat(batch, [sequence.generated[-1] for sequence in batch])
         self._free_slots_for_decoding()
         candidates, plan = self._begin_plan()
-        num_rows = 0
+        num_planned = 0
         for sequence in candidates:
-            if num_rows == self.max_sequences:
+            if num_planned == self.max_sequences:
                 break
             if plan.preemptible and plan.preemptible[-1] is sequence:
                 plan.preemptible.pop()
             if sequence.decoding:
-                num_rows += self._plan_decode(sequence, plan)
+                num_planned += self._plan_decode(sequence, plan)
             else:
-                num_rows += self._plan_prefill(sequence, plan)
-        self._queue.advance_clock(num_rows, len(self))
+                num_planned += self._plan_prefill(sequence, plan)
+        self._queue.advance_clock(num_planned, len(self))
 
-        cache_was_short = self._cache_is_short
-        self._cache_is_short = plan.max_tokens_to_pass < math.inf
+        cache_was_contended = self._cache_is_contended
+        self._cache_is_contended = plan.max_tokens_to_overtake < math.inf
         only_decodes = all(chunk.decodes for chunk in plan.chunks)
-        is_repeatable = only_decodes and cache_was_short == self._cache_is_short
+        is_repeatable = only_decodes and cache_was_contended == self._cache_is_contended
         self._repeatable_batch = [chunk.sequence for chunk in plan.chunks] if is_repeatable else []
         self._num_repeats = 0
         return plan.chunks
@@ -133,7 +143,7 @@ class PagedScheduler(Scheduler[Output]):
         if len(batch) != len(self._repeatable_batch):
             return []
         if any(len(sequence.generated) + 1 == sequence.max_tokens for sequence in batch):
-            return []
+            return []  # the running step samples that sequence's last token
         return self._repeat(batch, [PENDING_TOKEN] * len(batch)) if self._can_repeat() else []
 
     def commit(self, chunks: abc.Sequence[Chunk[Output]]) -> None:
@@ -176,7 +186,10 @@ class PagedScheduler(Scheduler[Output]):
     # Planning a step.
 
     def _can_repeat(self) -> bool:
-        """Returns whether the last decoding batch can run again, which skips planning."""
+        """Returns whether the last decoding batch can run again, which skips planning.
+
+        If it can, a slot has been freed for each of its sequences.
+        """
         size = len(self._repeatable_batch)
         others_are_due = self._num_repeats >= _MAX_REPEATS and size < len(self)
         return (
@@ -184,6 +197,7 @@ class PagedScheduler(Scheduler[Output]):
         )
 
     def _repeat(self, batch: list[Sequence[Output]], tokens: list[int]) -> list[Chunk[Output]]:
+        """Returns a step in which each of the sequences decodes its token from `tokens`."""
         self._num_repeats += 1
         self._queue.advance_clock(len(batch), len(self))
         slots = self.cache.allocate(len(batch)).tolist()
@@ -208,7 +222,7 @@ class PagedScheduler(Scheduler[Output]):
 
     def _users_over_share(self, admitted_per_user: Counter[str]) -> set[str]:
         """Returns the users with more admitted sequences than one who is waiting for the cache."""
-        if not self._cache_is_short:
+        if not self._cache_is_contended:
             return set()
         waiting_users = [
             user
@@ -240,8 +254,10 @@ class PagedScheduler(Scheduler[Output]):
         # The last token always runs, because the cache holds no logits. A sequence in the middle of
         # its prefill has inserted all its slots, so the match is never shorter than what it holds.
         tokens = sequence.tokens()
-        reusable = tokens[: -1 if sequence.score_from is None else sequence.score_from]
-        matched_slots = self.cache.match_prefix(sequence.version, sequence.user, reusable)
+        match_stop = -1 if sequence.score_from is None else sequence.score_from
+        matched_slots = self.cache.match_prefix(
+            sequence.version, sequence.user, tokens[:match_stop]
+        )
         self._replace_slots(sequence, matched_slots)
         start = sequence.num_slots
 
@@ -298,6 +314,7 @@ class PagedScheduler(Scheduler[Output]):
         history = self.cache.find_history(sequence.version, sequence.user, sequence.prompt[:-1])
         cached_tokens, pause_seconds = history or (0, 0.0)
         new_tokens = len(sequence.prompt) - 1 - cached_tokens
+        # A later turn is a prompt that is mostly, but not wholly, an earlier sequence.
         continues_episode = 0 < new_tokens < cached_tokens and sequence.score_from is None
         self._episodes.record(sequence.user, pause_seconds if continues_episode else None)
         return cached_tokens if continues_episode else 0
@@ -309,12 +326,15 @@ class PagedScheduler(Scheduler[Output]):
         begins_episode = not sequence.history_tokens
         return (
             (begins_episode and sequence.user in plan.users_at_episode_limit)
-            or sequence.max_tokens > plan.max_tokens_to_pass
+            or sequence.max_tokens > plan.max_tokens_to_overtake
             or sequence.user in plan.users_over_share
         )
 
     def _admit(self, sequence: Sequence[Output], plan: _StepPlan[Output]) -> bool:
-        """Admits a sequence that holds its cached prefix, or else takes that back and says no."""
+        """Tries to admit a sequence, and returns whether it is admitted.
+
+        The caller has given it the slots of its cached prefix. They are released if it must wait.
+        """
         if sequence.admitted:
             return True
         if sequence.num_slots < sequence.history_tokens:  # its history was evicted while it waited
@@ -329,16 +349,15 @@ class PagedScheduler(Scheduler[Output]):
             sequence.admitted = True
             return True
         else:
-            # Far shorter sequences may still pass it, unless it is they that keep it waiting.
+            # Far shorter sequences may still overtake it, unless it is they that keep it waiting.
             far_shorter = (sequence.max_tokens - 1) // _FAR_LONGER
             others_are_longer = any(other.max_tokens > far_shorter for other in self._admitted)
-            plan.max_tokens_to_pass = far_shorter if others_are_longer else 0
+            plan.max_tokens_to_overtake = far_shorter if others_are_longer else 0
         self._replace_slots(sequence, NO_SLOTS)
         return False
 
     def _would_evict_episodes(self, sequence: Sequence[Output]) -> bool:
-        """Returns whether a sequence with no cached history should wait for running episodes to
-        end.
+        """Returns whether a sequence with no cached history should wait for episodes to end.
 
         If too many episodes shared the cache, each would evict another's history, and every turn
         would have to compute its history again.
@@ -357,9 +376,10 @@ class PagedScheduler(Scheduler[Output]):
         return has_episodes and needed > _EPISODE_CACHE_SHARE * self.cache.limit
 
     def _reserve(self, sequence: Sequence[Output], plan: _StepPlan[Output]) -> bool:
-        """Returns whether the cache is forecast to hold a new sequence beside its peers.
+        """Makes space for a new sequence in the plan's forecast, and returns whether it could.
 
-        Its peers are the sequences that are not far longer. It may preempt those that are.
+        The cache must hold the sequence and its peers as they grow. Its peers are the sequences
+        that are not far longer. Those that are far longer are preempted if need be.
         """
         peer_max_tokens = _FAR_LONGER * sequence.max_tokens
         plan.forecast = plan.forecast or self._new_forecast()
@@ -380,13 +400,14 @@ class PagedScheduler(Scheduler[Output]):
         return True
 
     def _new_forecast(self) -> DemandForecast:
-        batch_size = min(max(self.max_sequences // 2, 1), _MIN_FORECAST_BATCH)
-        return DemandForecast(self._lengths, list(self._admitted), self.cache.limit // batch_size)
+        batch_size = min(max(self.max_sequences // 2, 1), _ASSUMED_BATCH_SIZE)
+        assumed_length = self.cache.limit // batch_size
+        return DemandForecast(self._lengths, list(self._admitted), assumed_length)
 
     # Preemption, and the slots of a sequence.
 
     def _free_slots_for_decoding(self) -> None:
-        """Preempts sequences until there is a free slot for each row of a step."""
+        """Preempts sequences until there is a free slot for each sequence of a step."""
         while len(self._admitted) > 1:
             if self.cache.ensure_free(min(len(self._admitted), self.max_sequences)):
                 return
@@ -395,8 +416,8 @@ class PagedScheduler(Scheduler[Output]):
     def _cheapest_victim(self) -> Sequence[Output]:
         """Returns the sequence to preempt.
 
-        It finds the least urgent sequence of the user with the most, and then picks the one in that
-        sequence's length class that has generated least.
+        Among the users with the most admitted sequences, the latest deadline picks a length class.
+        The victim is the sequence in that class that has generated least, so least work is lost.
         """
         admitted_per_user = Counter(sequence.user for sequence in self._admitted)
         least_urgent = max(
@@ -425,7 +446,10 @@ class PagedScheduler(Scheduler[Output]):
         self._release(sequence, reusable=True)
 
     def _release(self, sequence: Sequence[Output], *, reusable: bool) -> None:
-        """Takes a sequence's slots, and sends it back to the queue."""
+        """Takes a sequence's slots, and sends it back to the queue.
+
+        If they are `reusable`, they stay in the cache as an idle prefix.
+        """
         self._repeatable_batch = []
         if reusable and sequence.num_slots:
             self._insert_prefix(sequence)
@@ -440,14 +464,15 @@ class PagedScheduler(Scheduler[Output]):
         sequence.set_slots(slots)
 
     def _insert_prefix(self, sequence: Sequence[Output]) -> None:
+        """Puts a sequence's computed tokens in the radix tree, where others can match them."""
         tokens = sequence.tokens()[: sequence.num_slots]
         slots = self.cache.insert_prefix(sequence.version, sequence.user, tokens, sequence.slots)
         sequence.set_slots(slots)
 
     def _enqueue(self, sequence: Sequence[Output]) -> None:
         self._repeatable_batch = []
-        # Sequences that may pass others have lines of their own, so they are seen behind any
-        # backlog.
+        # Planning sees only the front of each line. Short sequences and later turns of episodes may
+        # overtake others, so they have lines of their own, where no backlog hides them.
         line = *length_class(sequence), bool(sequence.history_tokens)
         self._queue.add(sequence, line)
 

@@ -8,7 +8,7 @@ import numpy as np
 from tinsmith.core.sampling import ALTERNATIVES_RNG_KEY, PromptScores, SampleRequest, ScoredTokens
 from tinsmith.core.training import Array
 
-SCORED_ROWS = 64  # the positions whose logits exist at once
+_MAX_QUERY_ROWS = 64  # the positions whose logits exist at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,9 +16,10 @@ class LogprobQuery:
     """What is wanted of the next-token distributions at some positions, with a row for each."""
 
     tokens: Array  # [rows, any number] to get the log-probabilities of
-    top_k: int
-    # [rows, alternatives] in (0, 1]. Each samples the token where the cumulative sum reaches it.
-    quantiles: Array
+    top_k: int  # how many of the likeliest tokens to return
+    # An *alternative* is a token that is sampled at a position, in place of the prompt's next. Each
+    # is the token at which the cumulative probability reaches its quantile.
+    quantiles: Array  # [rows, alternatives], in (0, 1]
     temperature: float  # of those alternatives
 
     def select(self, rows: Array) -> "LogprobQuery":
@@ -56,6 +57,7 @@ class PromptScorer:
         self.scores = PromptScores.unscored(request)
         scoring = request.scoring
         length = len(request.prompt)
+        # `last_n` limits the prompt's own and the top tokens' scores to the positions from here on.
         self._first_reported = 0 if scoring.last_n is None else length - 1 - scoring.last_n
         first_positions = []  # that each kind of score needs
         if scoring.logprobs or scoring.top_k:
@@ -75,14 +77,14 @@ class PromptScorer:
     def read(
         self, start: int, count: int, compute: Callable[[slice, LogprobQuery], LogprobResult]
     ) -> None:
-        """Takes what it needs from a chunk of `count` positions that begins at `start`.
+        """Scores the positions that are still wanted, in a chunk of `count` that begins at `start`.
 
         `compute` answers a query about some rows of that chunk.
         """
         end = min(start + count, len(self._request.prompt) - 1)
         while self._next_position < end:
             first = self._next_position
-            stop = min(first + SCORED_ROWS, end)
+            stop = min(first + _MAX_QUERY_ROWS, end)
             result = compute(slice(first - start, stop - start), self._query(first, stop))
             self._record(first, stop, result)
             self._next_position = stop

@@ -42,8 +42,8 @@ class RadixCache:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`grow` is given the capacity that is wanted, and calls `resize` with what it can get."""
-        self.capacity = capacity
-        self.limit = capacity
+        self.capacity = capacity  # the slots that exist now
+        self.limit = capacity  # the most that it may grow to; an owner that passes `grow` sets this
         self.num_free = capacity
         self.num_referenced = 0
         self.clock = clock
@@ -79,7 +79,7 @@ class RadixCache:
                 parent_of_last_evicted = node.parent
 
     def allocate(self, count: int) -> Array:
-        """Returns free slots, each with one reference for the caller."""
+        """Returns free slots, each with one reference for the caller. Call `ensure_free` first."""
         self.num_free -= count
         self.num_referenced += count
         slots = self._free_slots[self.num_free : self.num_free + count][::-1].copy()
@@ -165,11 +165,10 @@ class RadixCache:
             self._remove_node(node)
 
     def resize(self, capacity: int) -> Array:
-        """Changes the capacity to at least `num_referenced`, and returns each old slot's new
-        number.
+        """Changes the capacity, and returns each old slot's new number.
 
-        Slots that are in use past the new end move to free ones before it. The caller moves their
-        contents, and renumbers its sequences' slots.
+        `capacity` must be at least `num_referenced`. Slots that are in use past the new end move to
+        free ones before it. The caller moves their contents, and renumbers its sequences' slots.
         """
         self.evict(self.capacity - capacity)
         in_use = (self._ref_counts > 0) | self._in_tree
@@ -222,6 +221,7 @@ class RadixCache:
         return head
 
     def _is_idle(self, node: _RadixNode) -> bool:
+        # A sequence references all of a node or none of it, so one slot speaks for the rest.
         return not self._ref_counts[node.slots[0]]
 
     def _touch(self, node: _RadixNode) -> None:

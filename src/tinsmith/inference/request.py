@@ -25,14 +25,15 @@ Adapter = TypeVar("Adapter")  # a version of the weights, as a backend holds it 
 
 @dataclass(eq=False)
 class SequenceOutput(Generic[Adapter]):
-    """One sample so far, but for its tokens, which are in its `Sequence`."""
+    """What one sequence has produced so far, other than its tokens, which its `Sequence` has."""
 
     state: "RequestState[Adapter]"
     index: int  # among the request's samples
     noise_key: int  # with a position, it decides the random numbers there
+    # These lists have an entry for each generated token.
     logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    top: list[ScoredTokens] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)  # of the weights that sampled it
+    top: list[ScoredTokens] = field(default_factory=list)  # empty without `top_logprobs`
     stop_reason: StopReason | None = None
 
 
@@ -56,7 +57,7 @@ class RequestState(Generic[Adapter]):
         self.weights: Weights | None = (
             policy.latest if isinstance(policy, InFlightWeights) else policy
         )
-        self.adapter: Adapter | None = None  # set when it first runs
+        self.adapter: Adapter | None = None  # set when the request first runs
         self.scorer = PromptScorer(request)
         self.num_unfinished = request.num_samples
         self._stop_rule = stop_rule
@@ -94,6 +95,7 @@ class RequestState(Generic[Adapter]):
         return True
 
     def result(self) -> SampleResult:
+        """Returns the request's result, once all of its sequences have ended."""
         samples = [_finished_sample(sequence) for sequence in self.sequences]
         return SampleResult(samples, self.scorer.scores, self.sequences[0].cached_tokens or 0)
 

@@ -1,4 +1,4 @@
-"""A `Sampler` but for its tensors: takes requests through the steps that a scheduler plans."""
+"""The built-in samplers' common loop: takes requests through the steps that a scheduler plans."""
 
 import abc
 import itertools
@@ -39,10 +39,12 @@ class SamplerOutput(NamedTuple):
 
     tokens: Iterable[int] = ()
     logprobs: Iterable[float] = ()  # NaN where the weights have diverged
-    top: ScoredTokens | None = None  # at least as many as any of the sequences wants
+    top: ScoredTokens | None = None  # [rows, k], with k at least each request's `top_logprobs`
 
 
 class _LaunchedStep(NamedTuple, Generic[Adapter]):
+    """A step that the device may still be running. `read_output` waits for it."""
+
     chunks: Chunks[Adapter]
     read_output: Callable[[], SamplerOutput]
 
@@ -66,6 +68,10 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         splits_prompts: bool = True,
         run_ahead: bool = False,
     ) -> None:
+        """`capacity` is the KV cache's size in tokens.
+
+        `splits_prompts` says whether the model can prefill a prompt in several chunks.
+        """
         if capacity < context_length:
             logger.warning(
                 "A sample and its prompt are limited to kv_cache_tokens, which is %d.", capacity
@@ -88,14 +94,14 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         # Whichever thread drops the last reference to a version's weights adds it here.
         self._dead_versions: deque[int] = deque()
         self._reserved_versions: set[int] = set()  # as of the last `_reserve_adapter_memory`
-        self._reservation_is_stale = False
+        self._reservation_is_stale = False  # whether to call that again before the next plan
 
     @abc.abstractmethod
     def _launch(self, chunks: Chunks[Adapter]) -> Callable[[], SamplerOutput]:
         """Starts a step, and returns a function that waits for its output.
 
-        The chunks are sorted by version. It must tell the scheduler that they have run, and call
-        `_score_prompt` on each.
+        The chunks are sorted by version. An implementation must tell its scheduler that they have
+        run, with `commit` or `record`, and call `_score_prompt` on each.
         """
 
     @abc.abstractmethod
@@ -107,13 +113,14 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         """Drops what is cached for a version of the weights that no longer exists."""
 
     @abc.abstractmethod
-    def _is_out_of_memory(self, error: Exception) -> bool: ...
+    def _is_out_of_memory(self, error: Exception) -> bool:
+        """Returns whether an error from `_launch` means that the device ran out of memory."""
 
     def _reserve_adapter_memory(self, wanted: set[Weights]) -> None:
         """Lets a subclass free memory for the weights of all requests, whenever those change."""
 
     def _cache_will_grow(self) -> bool:
-        """Returns whether the cache has lent memory out, so an oversized sequence can wait."""
+        """Returns whether training will give memory back, so an oversized sequence can wait."""
         return False
 
     @property
@@ -142,6 +149,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         self.scheduler.add(state.sequences)
 
     def cancel(self, request_id: int) -> None:
+        """Ends a request with no outcome. An unknown id is ignored."""
         self._outcomes.pop(request_id, None)
         if request_id in self._requests:
             self._close(self._requests[request_id], reusable=True)
@@ -186,11 +194,11 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
             self._fail_oversized()
 
     def _run_next_step_ahead(self) -> None:
-        """Launches the next step if it can have the same rows, and then reads the running one."""
+        """Launches the next step if it has the same sequences, and then reads the running one."""
         assert self._launched is not None
-        chunks = (
-            [] if self._outdated_requests() else self.scheduler.plan_ahead(self._launched.chunks)
-        )
+        chunks: Chunks[Adapter] = []
+        if not self._outdated_requests():  # a change of weights needs a fresh plan
+            chunks = self.scheduler.plan_ahead(self._launched.chunks)
         next_step = self._try_launch(chunks) if chunks else None
         self._drain()
         self._launched = next_step if self._requests else None
@@ -208,7 +216,9 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
 
     def _split_into_batches(self, planned: Chunks[Adapter]) -> list[Chunks[Adapter]]:
         """Loads the chunks' weights, and separates the versions that cannot run together."""
+        # The key None is for all the versions that can share a batch.
         batches: defaultdict[int | None, Chunks[Adapter]] = defaultdict(list)
+        # Chunks with one prompt become neighbours, so that attention can read it once for them all.
         planned.sort(key=lambda chunk: (chunk.sequence.version, chunk.sequence.prompt_slot))
         for version, run in itertools.groupby(planned, lambda chunk: chunk.sequence.version):
             chunks = list(run)
@@ -221,6 +231,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         return list(batches.values())
 
     def _try_launch(self, chunks: Chunks[Adapter]) -> _LaunchedStep[Adapter] | None:
+        """Launches a batch. If that fails, its requests are retried or failed, and this is None."""
         try:
             read_output = self._launch(chunks)
         except Exception as error:
@@ -309,6 +320,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
                 self._close(state, reusable=False)
 
     def _close(self, state: RequestState[Adapter], *, reusable: bool) -> None:
+        """Forgets a request, which is left with no `sequences`. See `Scheduler.remove`."""
         del self._requests[state.request_id]
         self._untrack_in_flight(state)
         # Emptying the list breaks a reference cycle, so the weights are freed now and not at some
@@ -380,4 +392,5 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
 
 
 def _sequences_in(chunks: Chunks[Adapter]) -> list[Sequence[SequenceOutput[Adapter]]]:
+    """Returns the sequences that the chunks serve, including those that share another's prompt."""
     return [sequence for chunk in chunks for sequence in chunk.sampling or (chunk.sequence,)]

@@ -15,13 +15,13 @@ _LOWEST_TOP_P = 1e-30  # which is not zero in fp32
 
 
 class SamplingBatch(NamedTuple):
-    """The settings of each sequence that samples in a step.
+    """The settings of each sequence that samples in a step. Each array has shape [sequences].
 
     Temperature applies first, then top-k, then top-p. A token that ties with the last one that is
     kept is kept too.
     """
 
-    noise_keys: Array
+    noise_keys: Array  # the `keys` of `exponential_noise`
     positions: Array  # of the tokens to be sampled
     temperature: Array  # 0 is greedy
     top_k: Array  # 0 keeps every token
@@ -46,7 +46,7 @@ class SamplingBatch(NamedTuple):
         positions: abc.Sequence[int],
         vocab_size: int,
     ) -> "SamplingBatch":
-        """Returns a row for each of `params`, with every way of asking for greedy made the same."""
+        """Returns a row for each of `params`. A `top_k` of 1 becomes a temperature of 0."""
         temperature = np.array([each.temperature for each in params], np.float64)
         top_k = np.array(
             [each.top_k if 0 < each.top_k < vocab_size else 0 for each in params], np.int64

@@ -16,7 +16,7 @@ class Scheduler(abc.ABC, Generic[Output]):
     """Chooses the tokens that each sampling step runs."""
 
     def __init__(self, max_sequences: int, prefill_tokens: int) -> None:
-        # The limits of one step, which `Backoff` lowers when memory runs out.
+        # The most sequences and prompt tokens in a step. `Backoff` lowers them if memory runs out.
         self.max_sequences = max_sequences
         self.prefill_tokens = prefill_tokens
         self.stats = SamplerStats()
@@ -46,10 +46,13 @@ class Scheduler(abc.ABC, Generic[Output]):
 
     @abc.abstractmethod
     def plan(self) -> list[Chunk[Output]]:
-        """Returns the next step."""
+        """Returns the chunks of the next step, or [] if nothing can run."""
 
     def plan_ahead(self, running: list[Chunk[Output]]) -> list[Chunk[Output]]:
-        """Returns the step after one that is still running, if it can have the same rows, or []."""
+        """Returns the step after `running`, whose sampled tokens are not yet known.
+
+        It is [] unless the same sequences can decode again, in the same order.
+        """
         return []
 
     @abc.abstractmethod

@@ -34,9 +34,9 @@ class Sequence(Generic[Output]):
 
     # Its place in a paged cache.
     num_slots: int = 0  # the leading tokens that have a slot
-    prompt_slot: int = -1  # of the prompt's last token; sequences with the same one share a prompt
+    prompt_slot: int = -1  # the slot of the prompt's last token; equal for a shared prompt
     table_row: int = -1  # in the device's slot table
-    num_uploaded: int = 0  # the leading slots that the table's row has
+    num_uploaded: int = 0  # the leading slots that have been copied to that row
     _slot_buffer: Array = field(default_factory=lambda: NO_SLOTS)
 
     # The scheduler's own notes.
@@ -44,9 +44,9 @@ class Sequence(Generic[Output]):
     cached_tokens: int | None = None  # prompt tokens that the cache supplied when it first ran
     history_tokens: int = 0  # prompt tokens cached on arrival, if it continues an episode
     max_computed: int = 0  # the most slots that it had before any preemption
-    prompt_key: PrefixKey = (0, "", b"")
-    deadline: float = 0.0
-    quantum_end: int = FIRST_QUANTUM
+    prompt_key: PrefixKey = (0, "", b"")  # the `prefix_key` of its whole prompt
+    deadline: float = 0.0  # on the virtual clock of `FairQueue`
+    quantum_end: int = FIRST_QUANTUM  # the number of generated tokens at which its deadline moves
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.generated)
@@ -61,6 +61,7 @@ class Sequence(Generic[Output]):
         return self._slot_buffer[: self.num_slots]
 
     def set_slots(self, slots: Array) -> None:
+        """Replaces the slots. The caller sees to their reference counts."""
         self.num_uploaded = min(self.num_uploaded, common_prefix(self.slots, slots))
         self._slot_buffer = slots.copy()
         self.num_slots = len(slots)

@@ -1,4 +1,8 @@
-"""Schedules a model's own (Hugging Face) cache, where every row of a step takes as many tokens."""
+"""Schedules the fallback path, on which a model keeps its own `transformers` cache.
+
+That cache is a padded rectangle with a row for each sequence, so all the chunks of a step must have
+the same number of tokens.
+"""
 
 import itertools
 import weakref
@@ -16,9 +20,9 @@ _FREE_PADDING_TOKENS = 128
 
 @dataclass(frozen=True, eq=False)
 class SharedCache:
-    """A cache object of the model's. Its rows end together, so the shorter are left-padded."""
+    """A cache of the model's, which one or more batches use. Its shorter rows are left-padded."""
 
-    state: Any
+    state: Any  # the `transformers` cache object
     rows: int
     width: int  # in tokens
 
@@ -31,9 +35,9 @@ class StaticBatch(Generic[Output]):
     """
 
     sequences: list[Sequence[Output]]
-    deadline: float
+    deadline: float  # for this and `quantum_end`, see `Schedulable`
     quantum_end: int = FIRST_QUANTUM
-    last_step: int = -1
+    last_step: int = -1  # the number of the step that last ran it
     cache: SharedCache | None = None
     num_computed: int = 0  # the tokens of each sequence that are in the cache
     cache_rows: dict[Sequence[Output], int] = field(default_factory=dict)
@@ -65,11 +69,12 @@ class StaticBatch(Generic[Output]):
 
 
 class StaticBatchScheduler(Scheduler[Output]):
-    """Gives the cache's memory to the batches with the earliest deadlines, and steps them in
-    rotation.
+    """Gives the cache's memory to the batches with the earliest deadlines.
 
-    Users have equal shares of that memory and of the steps. A batch that has memory is *resident*.
-    For each step, call `plan`, run its chunks on the caches from `sources`, and call `record`.
+    A batch that has memory is *resident*, and the residents are run in rotation. Users have equal
+    shares of that memory and of the steps.
+
+    For each step, call `plan`, run its chunks on the `source_caches`, and call `record`.
     """
 
     def __init__(
@@ -78,18 +83,19 @@ class StaticBatchScheduler(Scheduler[Output]):
         max_sequences: int,
         prefill_tokens: int,
         *,
-        sequence_tokens: int = 0,
-        joins: bool = False,
+        fixed_state_tokens: int = 0,
+        can_join_caches: bool = False,
     ) -> None:
-        """`capacity` is in tokens, and `sequence_tokens` is the size of a sequence's fixed state.
+        """`capacity` is the cache's memory, in tokens.
 
-        `joins` says that the model's caches can be concatenated. A batch that decodes then takes
-        along the others of its version, whoever's they are.
+        `fixed_state_tokens` is the memory, also in tokens, that a sequence takes whatever its
+        length, as for the state of linear attention. `can_join_caches` says that the model's caches
+        can be concatenated. Decoding batches of one version, of any user, can then share a step.
         """
         super().__init__(max_sequences, prefill_tokens)
         self._capacity = capacity
-        self._sequence_tokens = sequence_tokens
-        self._can_join_caches = joins
+        self._fixed_state_tokens = fixed_state_tokens
+        self._can_join_caches = can_join_caches
         self._batches: dict[Sequence[Output], StaticBatch[Output]] = {}
         self._residents: list[StaticBatch[Output]] = []  # as of the last step
         self._queue: FairQueue[StaticBatch[Output]] = FairQueue()  # all the other batches
@@ -169,15 +175,16 @@ class StaticBatchScheduler(Scheduler[Output]):
             self._queue.renew_quantum(batch, len(batch.sequences[0].generated))
         self._num_steps += 1
 
-        # Chunks keep the order of their rows, so a cache is rearranged only if sequences come or
-        # go.
+        # Chunks keep their rows' order, so a cache is rearranged only if sequences come or go.
         chunks = []
         for group in groups:
             group_chunks = [chunk for batch in group for chunk in self._chunks_of(batch)]
             chunks += sorted(group_chunks, key=self._cache_row)
         return chunks
 
-    def sources(self, chunks: abc.Sequence[Chunk[Output]]) -> list[tuple[SharedCache, list[int]]]:
+    def source_caches(
+        self, chunks: abc.Sequence[Chunk[Output]]
+    ) -> list[tuple[SharedCache, list[int]]]:
         """Returns the caches that the chunks continue, with their rows. A new prompt has none."""
         sources = []
         runs = itertools.groupby(chunks, lambda chunk: self._batches[chunk.sequence].cache)
@@ -246,7 +253,8 @@ class StaticBatchScheduler(Scheduler[Output]):
             if batch.decoding and batch.version == leader.version:
                 by_cache.setdefault(batch.cache, []).append(batch)
         groups: list[list[StaticBatch[Output]]] = []
-        # These describe the joined cache so far, in tokens. It may use the memory of its parts.
+        # These describe the joined cache so far. It is `num_rows` by `width` tokens, of which
+        # `unpadded` are real. The memory `available` to it includes that of the caches it replaces.
         available = self._capacity - sum(map(self._padded_tokens, self._residents))
         num_rows = width = unpadded = 0
         for group in by_cache.values():
@@ -266,18 +274,16 @@ class StaticBatchScheduler(Scheduler[Output]):
         return groups
 
     def _chunks_of(self, batch: StaticBatch[Output]) -> list[Chunk[Output]]:
-        """Returns a batch's next chunks: one for the shared prompt, and later one for each
-        sequence.
-        """
-        has_diverged = bool(batch.sequences[0].generated)
-        row_sequences = batch.sequences if has_diverged else batch.sequences[:1]
+        """Returns a batch's next chunks: one for its prompt, and later one for each sequence."""
+        has_sampled = bool(batch.sequences[0].generated)
+        row_sequences = batch.sequences if has_sampled else batch.sequences[:1]
         start = batch.num_computed
         stop = min(batch.length, start + max(self.prefill_tokens // len(row_sequences), 1))
         chunks = []
         for sequence in row_sequences:
             sampling = []
             if stop == len(sequence):
-                sampling = [sequence] if has_diverged else list(batch.sequences)
+                sampling = [sequence] if has_sampled else list(batch.sequences)
             chunks.append(Chunk(sequence, start, sequence.token_range(start, stop), sampling))
         return chunks
 
@@ -285,7 +291,8 @@ class StaticBatchScheduler(Scheduler[Output]):
         return num_tokens <= self._capacity and num_sequences <= self.max_sequences
 
     def _row_tokens(self, batch: StaticBatch[Output]) -> int:
-        return batch.length + self._sequence_tokens
+        """Returns how much of the capacity one of a batch's sequences takes, without padding."""
+        return batch.length + self._fixed_state_tokens
 
     def _padded_tokens(self, batch: StaticBatch[Output]) -> int:
         """Returns how much of the capacity a batch takes, with the padding in its present cache."""

@@ -43,18 +43,18 @@ def cache_capacity(
     context_length: int,
     *,
     on_cpu: bool,
-    sequence_tokens: int = 0,
+    fixed_state_tokens: int = 0,
 ) -> int:
     """Returns the KV cache's size in tokens, given how many would fill the free memory.
 
-    `sequence_tokens` is the size, in tokens, of a state that each sequence needs whatever its
+    `fixed_state_tokens` is the size, in tokens, of a state that each sequence needs whatever its
     length. Raises `UserError` if the `kv_cache_tokens` setting does not fit.
     """
     configured = settings.kv_cache_tokens
     if configured is None:
         max_sequences, _ = step_limits(settings, on_cpu=on_cpu)
         default_tokens = max(2**15 if on_cpu else 2**20, context_length)
-        wanted = default_tokens + (max_sequences - 1) * sequence_tokens
+        wanted = default_tokens + (max_sequences - 1) * fixed_state_tokens
         return min(int(_KV_CACHE_SHARE * tokens_that_fit), wanted)
     if configured > tokens_that_fit:
         raise UserError(

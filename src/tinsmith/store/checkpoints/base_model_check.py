@@ -48,7 +48,8 @@ def check_base_model(
     """Raises `UserError` unless `trained_on` is `base_model`, by the best evidence that there is.
 
     That is the recorded fingerprint, or else the files of the model `trained_on`, or else the two
-    names. `named_in` is the file that names `trained_on`.
+    names. `fingerprint` is that of `base_model`. `named_in` is the file that names `trained_on`,
+    and `written_by_tinsmith` says whether that is a checkpoint's manifest.
     """
     trained_on = canonical_name(trained_on)
     has_same_name = trained_on == base_model
@@ -56,7 +57,8 @@ def check_base_model(
         return
     trained_on_fingerprint = trained_on_fingerprint or fingerprint_of(trained_on)
     check_fingerprint(trained_on, trained_on_fingerprint, base_model, fingerprint)
-    if (trained_on_fingerprint and fingerprint) or has_same_name:
+    have_compared_fingerprints = bool(trained_on_fingerprint and fingerprint)
+    if have_compared_fingerprints or has_same_name:
         return
     if not _may_name_same_model(trained_on, base_model, written_by_tinsmith):
         raise UserError(
@@ -67,6 +69,7 @@ def check_base_model(
 
 
 def _may_name_same_model(trained_on: str, base_model: str, written_by_tinsmith: bool) -> bool:
+    """Returns whether two different names could be one model's, with no fingerprints to go by."""
     if _is_hub_name(trained_on) and _is_hub_name(base_model):
         return trained_on.lower() == base_model.lower()
     looks_published = _is_hub_name(trained_on) or _MODEL_SIZE.search(_bare_name(trained_on))

@@ -27,8 +27,9 @@ class BucketStorage:
     """A `CheckpointStorage` in a bucket.
 
     A bucket cannot rename a folder atomically. While an id's files are being uploaded or deleted,
-    an empty marker file of that name therefore exists in `markers_folder`. The markers are local,
-    so a server never mistakes another's upload for a leftover, and can write them in an outage.
+    `markers_folder` has an empty file named for the id, by which `recover` finds what a crash left.
+    The markers are local, so a server never mistakes another's upload for a leftover, and can write
+    them in an outage.
     """
 
     def __init__(
@@ -153,4 +154,4 @@ class BucketStorage:
             yield
         except Exception as error:  # The library's errors share no narrower class.
             logger.warning("%s failed: %s", self.name, cloud_client.operator_message(error))
-            raise OSError(errno.EIO, cloud_client.client_message(error)) from None
+            raise OSError(errno.EIO, cloud_client.public_message(error)) from None

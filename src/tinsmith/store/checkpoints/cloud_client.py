@@ -32,6 +32,7 @@ def connect(url: str) -> "ObjectStore":
     scheme, bucket, path = match.groups(default="")
     try:
         create_client = _client_factory(scheme, bucket, prefix=path.strip("/") or None)
+        # The check retries little, so that a wrong setting fails the server's start quickly.
         _check_access(create_client(retry_config={"max_retries": 2}))
         return create_client(retry_config={"retry_timeout": datetime.timedelta(minutes=1)})
     except ImportError:
@@ -41,12 +42,12 @@ def connect(url: str) -> "ObjectStore":
         ) from None
     except Exception as error:  # The libraries' errors share no narrower class.
         raise UserError(
-            f"cannot keep checkpoints in {url}: {client_message(error)} ({operator_message(error)})"
+            f"cannot keep checkpoints in {url}: {public_message(error)} ({operator_message(error)})"
         ) from None
 
 
-def client_message(error: Exception) -> str:
-    """Describes a bucket's error to the server's client, without naming any address."""
+def public_message(error: Exception) -> str:
+    """Describes a bucket's error to the server's users, without naming any address."""
     text = str(error)
     if re.search("NoSuchBucket|ContainerNotFound|bucket does not exist", text):
         return "the bucket does not exist"

@@ -57,7 +57,7 @@ _GRADIENT = "gradient."
 _EDITABLE_IN_MANIFEST = ("base_model", "path", "base_fingerprint", "checksums")
 _EDITABLE_IN_PEFT_CONFIG = ("base_model_name_or_path", "revision", "inference_mode", "task_type")
 # This matches layers of Nemotron-H and LongCat. The releases that wrote no checksums sorted those
-# models' layers into `train_attn` and `train_mlp` differently.
+# models' layers into `train_attn` and `train_mlp` differently; see `_effective_spec`.
 _REGROUPED_LAYER = re.compile(r"\.(mixer|self_attn\.0)\.")
 
 
@@ -70,7 +70,7 @@ class CheckpointManifest(Versioned):
     path: str | None  # The `tinker://` path, which identifies the folder without the database.
     # The modules that are stacks of experts, which PEFT's names and shapes do not reveal.
     expert_stacks: list[str] = Field(default=[])
-    text_names: bool = False  # See `Weights`.
+    text_names: bool = False  # Whether the adapter has a text-only model's names; see `Weights`.
     # The checkpoints of earlier releases lack the next two fields.
     base_fingerprint: str | None = None
     checksums: dict[str, str] = Field(default={})  # The checksum of each other file, by name.
@@ -79,7 +79,10 @@ class CheckpointManifest(Versioned):
 def write_checkpoint(
     folder: Path, base_model: str, state: ModelState, path: str | None = None
 ) -> None:
-    """Writes a state as a checkpoint. The folder appears complete and flushed, or not at all."""
+    """Writes a state as a checkpoint. The folder appears complete and flushed, or not at all.
+
+    `path` is the checkpoint's `tinker://` path, if it is a server's.
+    """
     weights = state.weights
     optimizer = state.optimizer
     with atomic_folder(folder) as partial:
@@ -110,7 +113,8 @@ def import_adapter(
 ) -> ModelSpec:
     """Converts the PEFT LoRA adapter in `source` into a checkpoint, and returns its spec.
 
-    Raises `UserError` if no checkpoint could compute exactly what the adapter does.
+    `path` is the checkpoint's `tinker://` path, and `fingerprint` is the base model's. Raises
+    `UserError` if no checkpoint could compute exactly what the adapter does.
     """
     with open_adapter(source, layers) as (spec, tensors), atomic_folder(folder) as partial:
         manifest = _write_weights(
@@ -204,7 +208,8 @@ def open_checkpoint(
 ) -> Iterator[ModelState]:
     """Yields a checkpoint's state, whose tensors are read from disk at each access in the block.
 
-    `optimizer` is as in `read_checkpoint`. `load` is applied to each mapping of tensors.
+    `optimizer` is as in `read_checkpoint`. `load` is applied to each mapping of tensors: the
+    weights, each moment and the gradient. `load=dict` reads them all into memory at once.
     """
     manifest = read_manifest(folder)
     if optimizer and manifest.optimizer_steps is None:
@@ -234,9 +239,10 @@ def open_checkpoint(
 
 
 def read_placeholder_weights(folder: Path) -> Weights:
-    """Returns weights that take no memory, and that fit a model exactly when the checkpoint's do.
+    """Returns stand-ins for a checkpoint's weights, to check that it suits a model before loading.
 
-    Each tensor is a constant, broadcast to the real tensor's shape. No checksum is verified.
+    They take no memory, and pass that check exactly when the real weights would. Each tensor is a
+    constant, broadcast to the real tensor's shape. No checksum is verified.
     """
 
     def placeholder(name: str, tensor: LazyTensor) -> Array:
@@ -264,7 +270,11 @@ def _open_trained_tensors(
 
 
 def _effective_spec(manifest: CheckpointManifest, tensor_names: Iterable[str]) -> ModelSpec:
-    """Returns the manifest's spec, with the layers listed if its groups now mean other layers."""
+    """Returns the manifest's spec, corrected for an old checkpoint that has a `_REGROUPED_LAYER`.
+
+    Its `train_attn` and `train_mlp` would now select other layers than it has, so the corrected
+    spec lists its layers by name.
+    """
     if manifest.checksums or manifest.spec.modules:
         return manifest.spec
     modules = sorted(lora_modules(tensor_names))

@@ -67,6 +67,8 @@ _IGNORED_KEYS = {
 
 
 class _PeftType(BaseModel):
+    """The key of PEFT's config that is read first, since other kinds of adapter lack the rest."""
+
     peft_type: str
 
 
@@ -75,6 +77,8 @@ class _BaseModelName(BaseModel):
 
 
 class _PeftLoraConfig(_PeftType):
+    """PEFT's `adapter_config.json`. The keys that are not named here are in `model_extra`."""
+
     model_config = ConfigDict(extra="allow")
 
     r: int = Field(ge=1)
@@ -169,6 +173,10 @@ def _first_match(patterns: Mapping[str, T] | None, module: str, default: T) -> T
 def _convert_adapter(
     config: _PeftLoraConfig, stored: Mapping[str, LazyTensor], base: BaseLayers
 ) -> tuple[ModelSpec, dict[str, LazyTensor]]:
+    """Returns the adapter's spec, and its factors at one rank under the base model's names.
+
+    Here a *module* is a name in the adapter, and a *layer* is the base model's name for the same.
+    """
     factors = _extract_factors(stored, base)
     stack_ranks = {stack: config.rank(stack) for stack in _find_expert_stacks(config, factors)}
     factors = from_peft(factors, stack_ranks)
@@ -178,7 +186,7 @@ def _convert_adapter(
         raise UserError(f"{CONFIG}: rank {rank} is above the limit of {MAX_RANK}")
     tensors = {}
     for layer, module in modules_by_layer.items():
-        ndim = 3 if module in stack_ranks else 2
+        ndim = 3 if module in stack_ranks else 2  # A stack has the expert as a first axis.
         _check_shapes(module, factors, config.rank(module), ndim)
         # Tinsmith multiplies B @ A by LORA_ALPHA / rank, which this scale cancels.
         scale = config.scale(module) * rank / LORA_ALPHA

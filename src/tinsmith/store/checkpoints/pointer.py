@@ -22,8 +22,8 @@ class CheckpointPointer(BaseModel):
     """The content of `tinker.json`."""
 
     format_version: Literal[1] = 1
-    path: str
-    server: str
+    path: str  # The checkpoint's `tinker://` path.
+    server: str  # The URL of the server that it was saved on.
     base_model: str
     spec: ModelSpec
     chat: ChatFormat = ChatFormat()

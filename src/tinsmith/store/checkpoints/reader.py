@@ -21,7 +21,7 @@ class CheckpointReader:
     """A checkpoint that `Store.open` has opened. Each method's `UserError` names the checkpoint."""
 
     checkpoint: CheckpointRecord
-    folder: Path
+    folder: Path  # It has the checkpoint's files, on the local disk.
     optimizer: bool  # Whether to read the optimizer's state too.
     scratch: ScratchSpace
     # Finds an older checkpoint that is intact, to suggest if this one is damaged.
@@ -51,6 +51,7 @@ class CheckpointReader:
             return await self.scratch.link_weights(self.folder)
 
     async def _read(self, read: Callable[[], T]) -> T:
+        """Runs `read` off the event loop, and puts the checkpoint's path in its `UserError`."""
         try:
             if self.checkpoint.encrypted:
                 raise UserError(

@@ -33,13 +33,19 @@ class CheckpointStorage(Protocol):
         """Returns the bytes of one file from `start` up to `end`."""
 
     def fetch(self, checkpoint_id: str, download_folder: Path, *, optimizer: bool) -> Path:
-        """Returns a local folder with the files. If they are remote, it is `download_folder`."""
+        """Returns a local folder with the files. Remote ones are downloaded to `download_folder`.
+
+        Without `optimizer`, the optimizer's file may be left out.
+        """
 
     def remove(self, checkpoint_id: str) -> None:
         """Removes the files. It never raises, and leaves what fails to `retry_removals`."""
 
     def recover(self, registered_ids: Collection[str]) -> set[str]:
-        """Clears what a crash left unfinished, and returns the ids that have files."""
+        """Clears what a crash left unfinished, at start-up, and returns the ids that have files.
+
+        `registered_ids` are the checkpoints in the database, whose files are known to be complete.
+        """
 
     def retry_removals(self) -> None:
         """Tries again to remove the files that `remove` could not."""
@@ -49,7 +55,10 @@ class LocalStorage:
     """A `CheckpointStorage` in a local folder, with a subfolder for each checkpoint."""
 
     def __init__(self, folder: Path, *, shared: bool) -> None:
-        """A `shared` folder may hold other things too, so only names that are ids count in it."""
+        """`shared` says that the folder may hold other things than checkpoints.
+
+        `recover` then looks only at the names that are ids.
+        """
         self.name = str(folder)
         self._folder = folder
         self._pattern = ID_PATTERN if shared else "[!.]*"

@@ -20,7 +20,8 @@ def open_folder(
 ) -> Iterator[ModelState]:
     """Yields the state in the folder, or raises `UserError` if it is not for this base model.
 
-    The tensors can be read only within the block. The caller must check that their shapes fit.
+    `fingerprint` and `layers` describe the base model. `optimizer` requires the optimizer's state
+    too. The tensors can be read only within the block. The caller must check that their shapes fit.
     """
     check_folder_base(folder, base_model, fingerprint)
     if _has_manifest(folder):
@@ -84,9 +85,10 @@ def verify_weights(folder: Path) -> None:
 
 
 def verify_saved(folder: Path, *, optimizer: bool) -> None:
-    """Raises `DamagedError` unless a model's folder that a run saved is intact.
+    """Raises `DamagedError` unless the folder in which a run saved one model is intact.
 
-    Of a pointer, only the pointer is verified. The server verifies the weights when it loads them.
+    If it holds a `CheckpointPointer`, only that is verified. The server verifies the weights when
+    it loads them.
     """
     if not folder.is_dir():
         raise DamagedError("there is no such folder")

@@ -81,7 +81,7 @@ async def _group_advantages(
     if estimator == "none":
         return [0.0] * len(group)
     total_rewards = np.array([math.fsum(rewards[trajectory]) for trajectory in group])
-    if not settings.grpo_norm_by_std:
+    if not settings.grpo_norm_by_std:  # The settings allow this only with "grpo".
         return list(estimators.subtract_mean(total_rewards))
     return list(_GROUP_ESTIMATORS[str(estimator)](total_rewards))
 

@@ -16,7 +16,9 @@ _BOUNDS = ("geo_mask", "product_mask", "outlier_token_is_threshold", "token_mask
 class CorrectionSettings(Settings):
     """The `[algorithm.off_policy_correction]` table.
 
-    A `log_ratio` is log(trainer / sampler) for a whole trajectory, with shape [sampled tokens].
+    In the keys, `tis` is truncated importance sampling, and `is` is importance sampling. A token's
+    ratio is the trainer's probability of it over the sampler's. Each `log_ratio` argument has the
+    logarithms for one whole trajectory, with shape [sampled tokens].
     """
 
     tis_ratio_type: Literal["token", "sequence"] | None = None

@@ -33,7 +33,10 @@ async def forward_backward(
     *,
     backward: bool,
 ) -> TrajectoryOutputs:
-    """Computes a loss on the trajectories. `inputs` has each one's inputs to the loss, by name."""
+    """Computes a loss on the trajectories, and with `backward` adds to the model's gradient.
+
+    `inputs` has each trajectory's inputs to the loss, by name.
+    """
     if not inputs:
         return TrajectoryOutputs({}, {}, {})
     data: list[Datum] = []
@@ -78,6 +81,7 @@ async def score_segments(
     """Returns the log-probabilities that fixed weights give to each segment's sampled tokens."""
 
     async def score_segment(segment: Segment) -> Array:
+        # Only the tokens from the first sampled one on are scored. Token 0 never has a score.
         first_sampled = segment.sampled[1:].argmax() + 1
         tail_mask = segment.sampled[first_sampled:]
         tail_logprobs = await sampling_client.score(segment.tokens, len(tail_mask))
@@ -99,7 +103,10 @@ async def optim_step(training_client: TrainingClient, adam: AdamParams) -> float
 
 
 def select_sampled(trajectory: Trajectory, segment_outputs: Iterator[Array]) -> Array:
-    """Takes the next array for each segment, and keeps the outputs for its sampled tokens."""
+    """Returns a model's outputs for a trajectory's sampled tokens.
+
+    It takes one array from `segment_outputs` for each segment. Entry i of that is for token i + 1.
+    """
     selected = [next(segment_outputs)[segment.sampled[1:]] for segment in trajectory.segments]
     return _join_segments(trajectory, selected)
 
@@ -117,6 +124,7 @@ def _segment_data(trajectory: Trajectory, loss_inputs: Mapping[str, Array]) -> I
 
 
 def _join_segments(trajectory: Trajectory, segment_outputs: Sequence[Array]) -> Array:
+    """Joins the segments' outputs in float64, or raises `UserError` if one is not finite."""
     joined = trajectory.from_segments(segment_outputs).astype(np.float64)
     if not np.isfinite(joined).all():
         raise _divergence_error("the model's output")

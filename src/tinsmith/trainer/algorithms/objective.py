@@ -34,7 +34,7 @@ class LossInputs:
     """What the policy loss needs of one trajectory. Each array has shape [sampled tokens]."""
 
     advantages: Array
-    weights: Array
+    weights: Array  # Each token's loss is multiplied by its weight, and 0 masks it.
     old_logprobs: Array | None  # The ratio's denominator. None stands for the current policy.
     reference_logprobs: Array | None  # None unless the loss has a KL term.
 
@@ -88,8 +88,9 @@ class Objective:
     def spec(self, *, with_ratio: bool) -> LossSpec:
         """Returns the plainest loss that has the right gradient.
 
-        Without a ratio, which is to say at a ratio of 1, every built-in surrogate has the gradient
-        of `-advantage * logprob`.
+        The ratio is the policy's probability of a token over its old one. Pass `with_ratio=False`
+        if it is known to be 1. Every built-in surrogate then has the gradient of
+        `-advantage * logprob`, which is cross-entropy with the advantages as its weights.
         """
         if with_ratio or self._settings.has_custom_loss:
             config = {**self._surrogate.config, **self._regularisers}
@@ -102,13 +103,14 @@ class Objective:
         """Returns a trajectory's inputs under the names that the loss from `spec` reads."""
         if not self.is_linear:
             named = {"advantages": inputs.advantages, "weights": inputs.weights}
-        elif inputs.old_logprobs is None:
+        elif inputs.old_logprobs is None:  # The loss is cross-entropy.
             named = {"weights": inputs.advantages * inputs.weights}
         else:
             named = {"advantages": inputs.advantages * inputs.weights}
         if inputs.old_logprobs is not None:
-            named["logprobs"] = inputs.old_logprobs
+            named["logprobs"] = inputs.old_logprobs  # This is the Tinker API's name for them.
             if self._surrogate.name == "gspo":
+                # A datum is padded with zeros, so this marks its sampled tokens.
                 named["sequence_ratio_mask"] = np.ones(len(inputs.old_logprobs))
         if inputs.reference_logprobs is not None:
             named["reference_logprobs"] = inputs.reference_logprobs

@@ -107,6 +107,8 @@ def _choice_name(plugin: Plugin) -> str:
 
 
 class CispoSettings(Settings):
+    """The `[algorithm.cispo]` table."""
+
     cispo_eps_clip_low: _Fraction = 1.0
     """For `cispo`: a token's weight is at least 1 less this."""
     cispo_eps_clip_high: NonNegativeFloat = 4.0
@@ -114,6 +116,8 @@ class CispoSettings(Settings):
 
 
 class SapoSettings(Settings):
+    """The `[algorithm.sapo]` table."""
+
     tau_pos: PositiveFloat = 1.0
     """For `sapo`: the gate's steepness where the advantage is positive."""
     tau_neg: PositiveFloat = 1.05
@@ -121,6 +125,8 @@ class SapoSettings(Settings):
 
 
 class DppoSettings(Settings):
+    """The `[algorithm.dppo]` table."""
+
     delta_low: _Fraction = 0.2
     """For `dppo`: a token with a negative advantage is dropped once its probability has fallen by
     more.
@@ -256,7 +262,10 @@ class AlgorithmSettings(Settings):
             )
 
     def _choice_conflicts(self, setting: str) -> Iterator[str]:
-        """Yields a message if the choice is unknown, or for each key that only others read."""
+        """Yields the conflicts of one setting in `_KEYS_BY_CHOICE`.
+
+        Either its choice is unknown, or keys are set that only its other choices read.
+        """
         keys_by_choice = _KEYS_BY_CHOICE[setting]
         choice = _choice_name(getattr(self, setting))
         if choice not in keys_by_choice:
@@ -277,7 +286,7 @@ class AlgorithmSettings(Settings):
 
     @property
     def needs_teacher(self) -> bool:
-        """Whether these settings mean nothing without a teacher. Any others may have one too."""
+        """Whether these settings require a teacher. With any others, a teacher is optional."""
         return self.advantage_estimator == "none" or self.distillation_coef != 1
 
     @property

@@ -1,4 +1,9 @@
-"""One RL step's learning: from groups of rollouts to new weights for the policy and the critic."""
+"""One RL step's learning: from groups of rollouts to new weights for the policy and the critic.
+
+A *step* trains on one batch. It makes an *update*, which is one optimizer step, for each minibatch
+of each epoch. The *gap* is the absolute difference between the trainer's log-probability of a token
+and the sampler's.
+"""
 
 import copy
 import dataclasses
@@ -30,8 +35,8 @@ class _StepState:
     groups: Groups
     # Only for trajectories that have a loss. The reduction is not yet in their weights.
     loss_inputs: dict[Trajectory, LossInputs] = field(default_factory=dict)
-    values: PerToken = field(default_factory=dict)
-    returns: PerToken = field(default_factory=dict)
+    values: PerToken = field(default_factory=dict)  # The critic's predictions, before any update.
+    returns: PerToken = field(default_factory=dict)  # What the critic is trained to predict.
     # The trainer's log-probabilities before any update, for the trajectories that it ran by then.
     initial_logprobs: PerToken = field(default_factory=dict)
     policy_has_changed: bool = False
@@ -44,7 +49,9 @@ class _StepState:
 
     def record(self, metric: str, reading: float | None) -> None:
         """Adds a reading. None says that the metric applies, but the server does not report it."""
-        self.readings[metric] += [] if reading is None else [reading]
+        readings = self.readings[metric]  # This makes the key, by which `_step_metrics` can tell.
+        if reading is not None:
+            readings.append(reading)
 
 
 def check_algorithm(settings: AlgorithmSettings, max_tokens: int) -> None:
@@ -96,9 +103,10 @@ class Updater:
         self._reference = reference
         self._teacher = teacher
         self._value_loss = LossSpec("ppo_critic", {"value_clip": settings.value_clip})
-        # Whether the ratio's denominator is the trainer's policy at the start of the step. If not,
-        # it is the sampler's, and the ratio is itself the correction for stale samples.
-        self._ratio_is_to_trainer = on_policy or settings.off_policy_correction.is_on
+        # The old policy is the denominator of the loss's ratio. If it is the trainer's at the start
+        # of the step, the first update's ratio is 1. Otherwise it is the sampler's, and the ratio
+        # is itself the correction for stale samples.
+        self._old_policy_is_trainer = on_policy or settings.off_policy_correction.is_on
 
     async def prepare(self) -> None:
         """Raises `UserError` if the models cannot run a loss that the run will need."""
@@ -106,9 +114,9 @@ class Updater:
             self._settings.update_epochs_per_batch > 1
             or self._settings.policy_mini_batch_size is not None
         )
-        if self._ratio_is_to_trainer:
+        if self._old_policy_is_trainer:
             await self._policy.prepare(self._objective.spec(with_ratio=False))
-        if may_update_again or not self._ratio_is_to_trainer:
+        if may_update_again or not self._old_policy_is_trainer:
             await self._policy.prepare(self._objective.spec(with_ratio=True))
         if self._critic:
             await self._critic.prepare(self._value_loss)
@@ -120,12 +128,12 @@ class Updater:
         critic_adam: AdamParams | None,
         rng: np.random.Generator,
     ) -> tuple[dict[str, float], dict[Trajectory, LossInputs]]:
-        """Makes one step.
+        """Trains on one batch of groups. `rng` shuffles them into minibatches.
 
-        Returns its metrics, and the inputs of each trajectory that had a loss.
+        Returns the step's metrics, and the loss's inputs for each trajectory that had a loss.
         """
         start_time = time.perf_counter()
-        # Trajectories are keys by identity, so copies keep apart one that appears twice.
+        # A trajectory is hashed by its identity. Copying gives one that appears twice two keys.
         state = _StepState(
             [list(map(copy.copy, group.trajectories)) for group in groups if group.trajectories]
         )
@@ -136,13 +144,13 @@ class Updater:
         score_end_time = time.perf_counter()
 
         for minibatch in minibatches:
-            weights = reduction_weights(self._settings, minibatch, self._max_tokens)
-            await self._update_policy(state, weights, adam)
-            if self._critic and weights:
+            loss_weights = reduction_weights(self._settings, minibatch, self._max_tokens)
+            await self._update_policy(state, loss_weights, adam)
+            if self._critic and loss_weights:
                 assert critic_adam is not None
-                await self._update_critic(self._critic, state, weights, critic_adam)
+                await self._update_critic(self._critic, state, loss_weights, critic_adam)
         if not state.initial_logprobs:
-            # Nothing needed to run. One trajectory does, so that the gap is still measured.
+            # No trajectory had a gradient, so the policy never ran. Run one to measure the gap.
             outputs = await model_calls.forward(self._policy, state.trajectories[:1])
             state.initial_logprobs = outputs.logprobs
 
@@ -197,8 +205,8 @@ class Updater:
         for trajectory in trajectories:
             advantage = estimates[trajectory]
             if teacher_logprobs:
-                teacher_lead = teacher_logprobs[trajectory] - trajectory.logprobs
-                advantage = advantage + settings.distillation_coef * teacher_lead
+                teacher_log_ratio = teacher_logprobs[trajectory] - trajectory.logprobs
+                advantage = advantage + settings.distillation_coef * teacher_log_ratio
             magnitudes.append(np.abs(advantage))
             has_gradient = advantage.any() or not self._objective.is_linear
             if settings.trains_on(trajectory) and has_gradient:
@@ -222,11 +230,12 @@ class Updater:
     async def _recompute_old_logprobs(self, state: _StepState, *, several_updates: bool) -> None:
         """Replaces the sampler's log-probabilities with the trainer's, where a loss needs those.
 
-        The off-policy correction, if there is one, then weights and masks each token by the ratio
-        of the two.
+        They are needed for an off-policy correction, and as the old policy of any update after the
+        first. The correction, if there is one, then weights and masks each token by the ratio of
+        the two.
         """
         correction = self._settings.off_policy_correction
-        if not (correction.is_on or (self._ratio_is_to_trainer and several_updates)):
+        if not (correction.is_on or (self._old_policy_is_trainer and several_updates)):
             return
         outputs = await model_calls.forward(self._policy, list(state.loss_inputs))
         state.initial_logprobs = outputs.logprobs
@@ -249,12 +258,12 @@ class Updater:
             state.record("correction/masked", 1 - _token_mean(masks))
 
     async def _update_policy(
-        self, state: _StepState, weights: Mapping[Trajectory, float], adam: AdamParams
+        self, state: _StepState, loss_weights: Mapping[Trajectory, float], adam: AdamParams
     ) -> None:
-        """Makes one optimizer step on a minibatch, given as its trajectories' reduction weights."""
-        with_ratio = state.policy_has_changed or not self._ratio_is_to_trainer
+        """Makes one optimizer step of the policy. The keys of `loss_weights` are the minibatch."""
+        with_ratio = state.policy_has_changed or not self._old_policy_is_trainer
         minibatch = {}
-        for trajectory, weight in weights.items():
+        for trajectory, weight in loss_weights.items():
             inputs = state.loss_inputs.get(trajectory)
             if inputs and inputs.weights.any():
                 old_logprobs = inputs.old_logprobs if with_ratio else None
@@ -276,7 +285,7 @@ class Updater:
         state.record("grad_norm", await model_calls.optim_step(self._policy, adam))
         state.initial_logprobs = state.initial_logprobs or outputs.logprobs
         state.policy_has_changed = True
-        token_count = sum(map(len, weights))
+        token_count = sum(map(len, loss_weights))
         for name, value in self._objective.metrics(minibatch, outputs, token_count).items():
             state.record(name, value)
 
@@ -305,16 +314,17 @@ class Updater:
         self,
         critic: TrainingClient,
         state: _StepState,
-        weights: Mapping[Trajectory, float],
+        loss_weights: Mapping[Trajectory, float],
         adam: AdamParams,
     ) -> None:
+        """Makes one optimizer step of the critic. The keys of `loss_weights` are the minibatch."""
         inputs = {
             trajectory: {
                 "values": state.values[trajectory],
                 "returns": state.returns[trajectory],
                 "weights": np.full(len(trajectory), weight),
             }
-            for trajectory, weight in weights.items()
+            for trajectory, weight in loss_weights.items()
         }
         outputs = await model_calls.forward_backward(
             critic, inputs, self._value_loss, backward=True

@@ -15,7 +15,7 @@ from tinsmith.backends.torch.lora.adapter import LoRAFactors
 from tinsmith.backends.torch.lora.experts import GroupedLoRAFactors, grouped_linear
 from tinsmith.backends.torch.lora.grouped import Groups
 from tinsmith.core.sampling import SamplingParams
-from tinsmith.inference.paged_batch import plan_batch
+from tinsmith.inference.paged_batch import plan_paged_batch
 from tinsmith.inference.sampling_batch import SamplingBatch
 from tinsmith.inference.sequence import Chunk, Sequence
 from tinsmith.packing.prefix_tree import plan_packs
@@ -113,7 +113,7 @@ def test_paged_attention(seed, limit_splits):
     (q, k, v, *sinks), window = case.attention(size)
     keys, values = (case.normal(3001, *tensor.shape[1:]) for tensor in (k, v))
     keys[list(free)[:500]] = values[0 if 0 not in table else 3000] = torch.nan
-    batch = plan_batch(chunks, tile_sizes(q.shape[1] // k.shape[1], case.dtype))
+    batch = plan_paged_batch(chunks, tile_sizes(q.shape[1] // k.shape[1], case.dtype))
 
     def run(place, batch, plain, size):
         caches = {None: (place(keys), place(values))}

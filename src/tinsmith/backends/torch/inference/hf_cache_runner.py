@@ -35,21 +35,21 @@ class HFCacheRunner:
         # Even if the cache does not grow with the tokens, each prompt token has a hidden state.
         token_bytes = model.cache_bytes_per_token or model.head.weight[0].nbytes
         # A sequence's fixed state counts as this many tokens.
-        sequence_tokens = math.ceil(model.cache_bytes_per_sequence / token_bytes)
-        fitting_tokens = free_memory(model.device) // token_bytes - sequence_tokens
+        fixed_state_tokens = math.ceil(model.cache_bytes_per_sequence / token_bytes)
+        fitting_tokens = free_memory(model.device) // token_bytes - fixed_state_tokens
         self.capacity = cache_capacity(
             settings,
             fitting_tokens,
             model.info.context_length,
             on_cpu=on_cpu,
-            sequence_tokens=sequence_tokens,
+            fixed_state_tokens=fixed_state_tokens,
         )
         self.scheduler: StaticBatchScheduler[SequenceOutput[Adapter]] = StaticBatchScheduler(
-            self.capacity + sequence_tokens,
+            self.capacity + fixed_state_tokens,
             max_sequences,
             prefill_tokens if model.splits_prompts else self.capacity,
-            sequence_tokens=sequence_tokens,
-            joins=model.joins_caches,
+            fixed_state_tokens=fixed_state_tokens,
+            can_join_caches=model.joins_caches,
         )
 
     def forward(self, chunks: Chunks[Adapter], routing: Routing) -> Tensor:
@@ -67,7 +67,7 @@ class HFCacheRunner:
 
     def _gather_cache(self, chunks: Chunks[Adapter]) -> Any:
         """Returns the model's cache with a row for each chunk, or None at the start of a prompt."""
-        sources = self.scheduler.sources(chunks)
+        sources = self.scheduler.source_caches(chunks)
         if not sources:
             return None
         first, first_rows = sources[0]

@@ -29,7 +29,7 @@ from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.images import FIRST_PATCH_ID, Image
 from tinsmith.core.training import Array
-from tinsmith.inference.paged_batch import PagedBatch, TileSizes, pad_rows, plan_batch
+from tinsmith.inference.paged_batch import PagedBatch, TileSizes, pad_rows, plan_paged_batch
 from tinsmith.inference.paged_scheduler import PagedScheduler
 from tinsmith.inference.request import SequenceOutput
 from tinsmith.inference.sampler import Chunks
@@ -156,7 +156,7 @@ class PagedRunner:
     def _plan(self, chunks: Chunks[Adapter]) -> tuple[PagedBatch, Array]:
         """Returns a step's batch, and its position ids as [axes, rows]."""
         self.cache.prepare_table(chunks)
-        batch = plan_batch(chunks, self._tile_sizes)
+        batch = plan_paged_batch(chunks, self._tile_sizes)
         if self._model.vision and self._model.vision.on_grid:
             return batch, np.concatenate(self._positions.for_chunks(chunks), 1)
         return batch, batch.positions[None]

@@ -25,7 +25,7 @@ from tinsmith.backends.torch.lora.grouped import Groups
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.training import Array
-from tinsmith.inference.paged_batch import plan_batch
+from tinsmith.inference.paged_batch import plan_paged_batch
 from tinsmith.inference.sampling_batch import SamplingBatch
 from tinsmith.inference.sequence import Chunk, Sequence
 from tinsmith.packing.prefix_tree import plan_packs
@@ -250,7 +250,7 @@ def _check_paged_attention(inputs: _RandomInputs) -> None:
     chunks, table = _mixed_step(iter(inputs.rng.permutation(capacity).tolist()))
     layer = nn.Module()
     for shape, qkv, options in inputs.attention_cases(sum(len(chunk.tokens) for chunk in chunks)):
-        batch = plan_batch(chunks, tile_sizes(shape.heads // shape.kv_heads, model_dtype))
+        batch = plan_paged_batch(chunks, tile_sizes(shape.heads // shape.kv_heads, model_dtype))
         keys = inputs.normal(capacity, shape.kv_heads, shape.key_dim)
         values = inputs.normal(capacity, shape.kv_heads, shape.value_dim)
         outputs = []
