@@ -47,10 +47,7 @@ def translate_load_errors(name: str) -> Iterator[None]:
 
 
 def check_quantisation(config: Any, supported: Collection[str] = ()) -> str | None:
-    """Returns a config's quantisation method, if any.
-
-    Raises `ValueError` for an unsupported one.
-    """
+    """Returns a config's quantisation method, if any. Raises `ValueError` if it is unsupported."""
     quantization_config = getattr(config, "quantization_config", None) or {}
     method: str | None = quantization_config.get("quant_method")
     if method and method not in supported:

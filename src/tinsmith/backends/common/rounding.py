@@ -33,6 +33,7 @@ def equal_up_to_rounding(read_rows: Callable[[slice], Array], dtype: str, saved:
 def _dtypes_that_hold(values: Array) -> list[str]:
     """Returns the 16-bit dtypes that hold these fp32 values exactly, and may have rounded them."""
     dtypes = []
+    # A bfloat16 is the high 16 bits of an fp32, and this shift leaves only the low 16.
     low_bits = values.view(np.uint32) << 16
     if not low_bits.any():
         dtypes.append("bfloat16")

@@ -22,8 +22,8 @@ class BackendSettings(Settings):
     kv_cache_tokens: PositiveInt | None = None
     """The size of the built-in sampler's KV cache, in which one sample with its prompt must fit.
     Unset, on a GPU it grows into the free memory, and gives back what training needs. On a CPU it
-    is 32,768, and on JAX's other devices or with the HF-cache fallback 1,048,576, or the context if
-    that is longer, within 30% of the free memory."""
+    is 32,768, and on JAX's other devices or on the fallback path 1,048,576, or the context if that
+    is longer, within 30% of the free memory."""
     max_batch_sequences: PositiveInt | None = None
     """The most samples that advance in one step. The others wait. Unset, it is 128 on a CPU and 512
     elsewhere."""

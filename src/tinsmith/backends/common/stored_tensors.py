@@ -33,13 +33,13 @@ class StoredTensor:
         return tensor.clone() if framework == "pt" else tensor
 
 
-def list_tensors(name: str) -> dict[str, StoredTensor]:
+def list_tensors(model_name: str) -> dict[str, StoredTensor]:
     """Returns a model's tensors by key. Of two files with one key, the later counts.
 
-    It downloads a model that is on the Hub, and raises unless every file is there and whole.
+    A model on the Hub is downloaded first. Raises unless every file is there and whole.
     """
     tensors = {}
-    for path in weight_files(name):
+    for path in weight_files(model_name):
         try:
             with safe_open(path, "numpy") as file:
                 for key in file.offset_keys():
@@ -62,4 +62,5 @@ def check_shape(name: str, stored: tuple[int, ...], expected: tuple[int, ...]) -
 
 
 def missing_tensor_error(name: str) -> ValueError:
+    """Returns the error for a tensor that the model needs and its files do not have."""
     return ValueError(f"its files lack the tensor {name!r}")

@@ -51,7 +51,10 @@ class TrainState(abc.ABC, Generic[Buffer]):
         """Adds a finished request's gradient to the pending one, and takes over its buffer."""
 
     def step(self, params: AdamParams) -> OptimStepResult:
-        """Applies the pending gradient with AdamW. A gradient that is not finite is dropped."""
+        """Applies the pending gradient with AdamW. A gradient that is not finite is dropped.
+
+        If the step raises, the gradient stays pending.
+        """
         if self._gradient is None:
             return OptimStepResult(grad_norm=0.0, had_gradient=False)
         # The moments are allocated first, so that running out of memory changes nothing.
@@ -71,8 +74,10 @@ class TrainState(abc.ABC, Generic[Buffer]):
     def export(self, *, optimizer: bool, gradient: bool = False, copy: bool = True) -> ModelState:
         """Returns the state as arrays on the host.
 
-        With `gradient`, the result has the pending gradient and the optimizer's state, where they
-        exist. Without `copy`, the arrays may share memory with the buffers.
+        With `optimizer`, the result has the moments, which are zeros before the first step. With
+        `gradient`, it has all that resuming needs: any pending gradient, and the moments if there
+        is a gradient or has been a step. Without `copy`, the arrays may share memory with the
+        buffers.
         """
         pending_gradient = None
         if gradient and self._gradient is not None:

@@ -1,6 +1,7 @@
 """Chooses how a sampling step applies its adapters.
 
-They may come from LoRA slots, from a packed copy of the weights, or be applied one by one.
+Adapters are applied all at once from LoRA slots, or one by one. On a CPU, a lone adapter may
+instead be merged into the packed copy of the weights. Every slot in this module is a LoRA slot.
 """
 
 import dataclasses
@@ -67,14 +68,17 @@ class StepAdapters:
 
     @property
     def can_be_captured(self) -> bool:
-        """Whether a CUDA graph can run the step, which needs each row's adapter to be mere data."""
+        """Whether a CUDA graph can run the step.
+
+        A graph launches fixed kernels, so any LoRA must be chosen by a tensor of the rows' slots.
+        """
         if self.slots:
             return self.use_kernel
         return not any(adapter.lora for adapter in self.adapters.values())
 
     @property
     def weights_owner(self) -> object | None:
-        """The object that holds the trained tensors which such a graph reads, if it reads any."""
+        """The object that holds the trained tensors which the step's graph reads, if any."""
         return self.slots or next(iter(self.adapters.values()), None)
 
     def graph_routing(self, row_slots: Tensor) -> Routing:
@@ -131,6 +135,7 @@ class AdapterRouter:
         return StepAdapters(adapters, copy, self._fused, slots, slot_of, use_kernel)
 
     def _wants_slots(self, adapters: dict[int, Adapter], chunks: Chunks[Adapter]) -> bool:
+        """Returns whether slots are likely to be faster than applying the adapters one by one."""
         if not (self._model.mixes_adapters and any(adapter.lora for adapter in adapters.values())):
             return False
         if self._model.kernels.grouped_matmul:
@@ -166,6 +171,7 @@ class AdapterRouter:
 
     def _slots_shape(self, count: int, rank: int, names: set[str]) -> SlotsShape:
         """Returns the shape of slots for `count` adapters of the named layers."""
+        # A group is the layers that read the same input. Each stack of experts is a group alone.
         groups = [linear.names for linear in [*self._linears, self._model.head]]
         groups += [(name,) for name, target in self._targets.items() if target.stack]
         layers = []

@@ -34,6 +34,8 @@ def graph_size(rows: int) -> int:
 
 
 class _CapturedStep(NamedTuple):
+    """A graph, with the tensors at whose addresses it reads its inputs and writes its output."""
+
     inputs: Tensor
     graph: torch.cuda.CUDAGraph
     output: StepOutput
@@ -82,6 +84,7 @@ class DecodeGraphs:
         besides the base model's. `forward` must launch the same kernels whenever the first array
         has the same length, and must be safe to run twice. Raises `CaptureError` if capture fails.
         """
+        # Graphs of weights that have been freed must go, and all graphs go together.
         if any(graph_set.weights_owner() is None for graph_set in self._graph_sets.values()):
             self.clear()
         if id(weights_owner) not in self._graph_sets:

@@ -1,7 +1,7 @@
 """Measures a `transformers` cache, and joins rows of several such caches into one.
 
-This reaches into the attributes of the cache's layers. `ModelCheck.check_joined_caches` proves at
-start-up that it works for the model at hand.
+The joining reaches into the attributes of the cache's layers. `ModelCheck.check_joined_caches`
+proves at start-up that it works for the model at hand.
 """
 
 from collections.abc import Sequence

@@ -37,7 +37,8 @@ class PagedKVCache:
         """`limit` is in slots. `on_move` is called whenever a tensor gets a new address."""
         self._device = model.device
         self._on_move = on_move
-        self._peak_slots = _INITIAL_SLOTS  # After shrinking, it grows back to this in one step.
+        # The largest capacity so far. After shrinking, the cache grows back to it in one step.
+        self._peak_slots = _INITIAL_SLOTS
         self.slots = RadixCache(min(limit, _INITIAL_SLOTS), self._grow)
         self.slots.limit = limit
 
@@ -45,6 +46,7 @@ class PagedKVCache:
             shape = (self.slots.capacity + 1, kv_heads, head_dim)
             return torch.empty(shape, dtype=model.dtype, device=model.device)
 
+        # For each attention layer, its keys and its values: [slots + 1, kv_heads, head_dim].
         self.layers: dict[nn.Module, list[Tensor]] = {}
         for layer, shape in model.attention_shapes.items():
             keys = allocate(shape.kv_heads, shape.key_dim)
@@ -52,6 +54,7 @@ class PagedKVCache:
             self.layers[layer] = [keys, values]
         self._table_rows = TableRows(max_sequences)
         width = min(model.info.context_length, _INITIAL_TABLE_WIDTH)
+        # `table[row, position]` is the slot of one token of the sequence that has that row.
         self.table = torch.empty(max_sequences + 1, width, dtype=torch.int32, device=model.device)
 
     def prepare_table(self, chunks: Sequence[Chunk[Any]]) -> None:

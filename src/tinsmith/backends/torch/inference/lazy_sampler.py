@@ -16,7 +16,7 @@ from tinsmith.core.weights import BaseModelInfo, Policy
 class LazySampler:
     """A `Sampler` that loads its own copy of the model at the first request.
 
-    So a model that is only trained never has to fit in one process.
+    A model that is trained and never sampled therefore need not fit in one process.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """Manages a CPU's second copy of the weights, in the layout that decodes fastest.
 
-While one adapter has the sampler to itself, the copy includes that adapter.
+"Packed" here means oneDNN's blocked layout, and has nothing to do with packing sequences. While one
+adapter has the sampler to itself, the copy includes that adapter.
 """
 
 from collections.abc import Sequence
@@ -37,8 +38,8 @@ class PackedWeights:
             return WeightCopy.ORIGINAL
         wanted = self._best_version(chunks)
         self._steps_since_packing += 1
-        # Only a copy with an adapter must pay off first. That still bounds how often they
-        # alternate.
+        # A copy with an adapter is kept until it has paid off, but the base model's may be replaced
+        # at once. Every cycle between the two still lasts at least `_PAYBACK_STEPS`.
         has_paid_off = self._steps_since_packing >= _PAYBACK_STEPS
         may_repack = has_paid_off or self._packed_version == BASE_VERSION
         if wanted != self._packed_version and may_repack:
@@ -61,9 +62,11 @@ class PackedWeights:
             chunk.sequence.max_tokens - len(chunk.sequence.generated) for chunk in chunks
         )
         is_lasting = max(steps_left, self._sole_steps) >= _PAYBACK_STEPS
-        return self._sole_version if version == self._packed_version or is_lasting else BASE_VERSION
+        is_already_packed = version == self._packed_version
+        return self._sole_version if is_already_packed or is_lasting else BASE_VERSION
 
     def _repack(self, version: int, adapter: Adapter | None) -> None:
+        """Makes the copy again. The first copy is made only if memory is plentiful."""
         self._steps_since_packing = 0
         has_copy = self._packed_version is not None
         if has_copy or self._nbytes <= _MAX_MEMORY_FRACTION * free_memory(self._device):

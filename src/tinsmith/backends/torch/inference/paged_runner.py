@@ -43,7 +43,11 @@ _LOGIT_COPIES = 4  # A full batch's logits exist in the step itself, and in the 
 
 
 class PagedRunner:
-    """Owns the paged KV cache and its scheduler, and runs the model on them."""
+    """Owns the paged KV cache and its scheduler, and runs the model on them.
+
+    `capacity` is the most tokens that the cache may grow to, and `cache.slots.capacity` is its size
+    now. `working_bytes` is the memory beside the cache that a step needs.
+    """
 
     def __init__(self, model: TorchModel, settings: TorchSettings, *, elastic: bool) -> None:
         """With `elastic`, the cache may by default grow to fill a GPU."""
@@ -90,7 +94,7 @@ class PagedRunner:
         host_batch = None if self._use_kernel else batch
         attention = PagedAttention(self.cache.layers, self.cache.table, device_batch, host_batch)
         with model.use_routing(routing):
-            if batch.tokens.max() < FIRST_PATCH_ID:
+            if batch.tokens.max() < FIRST_PATCH_ID:  # No token is a patch of an image.
                 hidden = model.forward_packed_text(
                     device_batch.tokens, device_position_ids, attention
                 )
@@ -112,19 +116,21 @@ class PagedRunner:
             return None
         batch, position_ids = self._plan(chunks)
         size = graph_size(len(chunks))
-        spare_slot = self.cache.slots.capacity
+        spare_kv_slot = self.cache.slots.capacity
         spare_table_row = len(self.cache.table) - 1
-        row_slots = adapters.row_slots([chunk.sequence.version for chunk in chunks])
+        lora_slots = adapters.row_slots([chunk.sequence.version for chunk in chunks])
+        # `_decode` unpacks its inputs in this order.
         arrays = [
-            *batch.padded(size, spare_slot, spare_table_row),
+            *batch.padded(size, spare_kv_slot, spare_table_row),
             pad_rows(position_ids.T, size).T,
-            pad_rows(row_slots, size, NO_SLOT),
+            pad_rows(lora_slots, size, NO_SLOT),
             *(pad_rows(array, size) for array in sampling_batch),
         ]
         decode = functools.partial(self._decode, adapters)
         fill_inputs = functools.partial(self._fill_pending_tokens, batch)
+        weights_owner = adapters.weights_owner or self  # The runner stands for the base model.
         try:
-            output = self.graphs.run(adapters.weights_owner or self, arrays, decode, fill_inputs)
+            output = self.graphs.run(weights_owner, arrays, decode, fill_inputs)
         except CaptureError as error:
             self.disable_graphs(f"a graph could not be recorded ({error})")
             return None
@@ -144,8 +150,8 @@ class PagedRunner:
         """Runs the step that a graph captures. It copies nothing to or from the host."""
         num_fields = len(DeviceBatch._fields)
         batch = DeviceBatch(*inputs[:num_fields])
-        position_ids, row_slots, *sampling_batch = inputs[num_fields:]
-        routing = adapters.graph_routing(row_slots)
+        position_ids, lora_slots, *sampling_batch = inputs[num_fields:]
+        routing = adapters.graph_routing(lora_slots)
         with self._model.use_routing(routing):
             attention = PagedAttention(self.cache.layers, self.cache.table, batch, None)
             hidden = self._model.forward_packed_text(batch.tokens, position_ids, attention)

@@ -61,7 +61,7 @@ class TorchSampler(BuiltInSampler[Adapter]):
         *,
         elastic: bool = True,
     ) -> None:
-        """Unless it is `elastic`, its KV cache keeps to a fixed fraction of a GPU's memory."""
+        """With `elastic` the KV cache may fill a GPU, and without it keeps to a fixed fraction."""
         name = model.info.name
         self._model = model
         self._pool = model.memory_pool
@@ -145,7 +145,8 @@ class TorchSampler(BuiltInSampler[Adapter]):
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
         """Locks the sampler and enters inference mode. It is not reentrant."""
-        # The turnstile keeps a thread that steps all the time from starving one that waits.
+        # A thread holds the turnstile while it waits for the lock. So one that steps all the time
+        # cannot take the lock again ahead of it.
         with self._turnstile:
             self._lock.acquire()
         try:
@@ -169,7 +170,9 @@ class TorchSampler(BuiltInSampler[Adapter]):
         tolerance = min(working_bytes // 4 // token_bytes, int(_RESIZE_TOLERANCE * limit))
         if abs(limit - current) <= tolerance and limit < self.capacity:
             return current
-        return limit - tolerance // 2 if limit < current else limit
+        if limit < current:
+            return limit - tolerance // 2  # The extra margin makes another shrink less likely.
+        return limit
 
     def _limit_slots(self, limit: int) -> None:
         assert self.paged is not None
@@ -189,8 +192,8 @@ class TorchSampler(BuiltInSampler[Adapter]):
         ]
         # The largest copy always gets its memory, even beyond `max_bytes`.
         copy_bytes = min(sum(copy_sizes), max([max_bytes, *copy_sizes]))
-        slot_bytes = self._router.slot_bytes_needed([weights.spec for weights in wanted])
-        self._pool.claim(self, copy_bytes + min(slot_bytes, max_bytes))
+        lora_slot_bytes = self._router.slot_bytes_needed([weights.spec for weights in wanted])
+        self._pool.claim(self, copy_bytes + min(lora_slot_bytes, max_bytes))
         self._limit_slots(self._slots_within(self._pool.bytes_per_cache()))
 
     def _cache_will_grow(self) -> bool:
@@ -236,17 +239,15 @@ class TorchSampler(BuiltInSampler[Adapter]):
         if num_top:
             if logits is None:
                 logits = self._model.head.logits(hidden, adapters.routing(versions))
-            results += logits.log_softmax(1).topk(num_top)
+            top_logprobs, top_tokens = logits.log_softmax(1).topk(num_top)
+            results += [top_logprobs, top_tokens]
         read_output = functools.partial(_read_output, download(results))
         if self.paged:
             self.paged.last_tokens = tokens
         return read_output
 
     def _forward(self, chunks: Chunks[Adapter], adapters: StepAdapters) -> Tensor:
-        """Runs the model and scores prompts.
-
-        Returns a hidden state for each token to be sampled.
-        """
+        """Runs the model, scores prompts, and returns a hidden state for each token to sample."""
         versions = [chunk.sequence.version for chunk in chunks for _ in chunk.tokens]
         hidden = self._runner.forward(chunks, adapters.routing(versions))
         sampling_rows = []
@@ -259,6 +260,7 @@ class TorchSampler(BuiltInSampler[Adapter]):
                     self._prompt_logprobs, hidden[start:], adapters, versions[start]
                 )
                 self._score_prompt(chunk, score)
+            # All samples of a prompt take their first token from its last row.
             sampling_rows += [stop - 1] * len(chunk.sampling)
         if sampling_rows == list(range(stop)):
             return hidden
@@ -280,7 +282,7 @@ class TorchSampler(BuiltInSampler[Adapter]):
         token_ids = model.vision.vocabulary_ids(query.tokens) if model.vision else query.tokens
         if query.quantiles.size:
             samples = sample_many(logprobs, query.quantiles, query.temperature)
-        else:
+        else:  # No samples are wanted, so this is [rows, 0].
             samples = torch.as_tensor(token_ids[:, :0], dtype=torch.int64, device=model.device)
         at_tokens = logprobs.gather(1, upload(token_ids.astype(np.int64), model.device))
         at_samples = logprobs.gather(1, samples)
@@ -292,6 +294,7 @@ class TorchSampler(BuiltInSampler[Adapter]):
 
 
 def _read_output(read: Callable[[], list[np.ndarray]]) -> SamplerOutput:
+    """Waits for the download that `_launch` started, and unpacks it."""
     tokens, logprobs, *top_arrays = read()
     top = None
     if top_arrays:

@@ -46,12 +46,12 @@ def sample(logits: Tensor, batch: SamplingBatch) -> tuple[Tensor, Tensor]:
     return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
 
 
-def sample_many(logprobs: Tensor, points: Array, temperature: float) -> Tensor:
-    """Samples [rows, samples] tokens by inverse CDF, at a `LogprobQuery`'s uniform `points`."""
+def sample_many(logprobs: Tensor, quantiles: Array, temperature: float) -> Tensor:
+    """Samples [rows, samples] tokens by inverse CDF, at `quantiles` of that shape in (0, 1]."""
     if temperature == 0:
-        return logprobs.argmax(1, keepdim=True).expand(points.shape)
+        return logprobs.argmax(1, keepdim=True).expand(quantiles.shape)
     cumulative = apply_temperature(logprobs, temperature).cumsum(1, dtype=torch.float64)
-    levels = upload(points, logprobs.device) * cumulative[:, -1:]
+    levels = upload(quantiles, logprobs.device) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, levels).clamp_(max=logprobs.shape[1] - 1)
 
 
@@ -87,7 +87,10 @@ def _apply_top_k_top_p(probabilities: Tensor, top_k: int, top_p: float) -> Tenso
 
 
 def _gumbel_max(probabilities: Tensor, noise: Tensor) -> Tensor:
-    """Samples a block of the vocabulary, then a token in it. See `inference/gumbel.py`."""
+    """Samples a block of the vocabulary, then a token in it.
+
+    `noise` is [rows, BLOCK + blocks], from `tinsmith.inference.gumbel`, which explains the method.
+    """
     padding = -probabilities.shape[1] % BLOCK
     if padding:
         probabilities = functional.pad(probabilities, (0, padding))

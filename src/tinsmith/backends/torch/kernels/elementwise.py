@@ -8,8 +8,8 @@ from torch import Tensor
 from tinsmith.backends.torch.kernels.common import cast, load_rows, store_rows
 
 _NORM_TILE = 2048  # A program takes this many entries, or one row if that is longer.
-_ROPE_HEADS = 16
-_SWIGLU_TILE = 1024
+_ROPE_HEADS = 16  # A program takes this many heads of one token.
+_SWIGLU_TILE = 1024  # A program takes this many entries of one token.
 
 
 def rms_norm(
@@ -175,7 +175,7 @@ def _swiglu(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Writes the output. Given a `grad`, it writes the gate's gradient there, and `grad_up`."""
+    """Writes `output`. Given `grad`, it writes the gradients to `output` (gate) and `grad_up`."""
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     is_column = columns < SIZE

@@ -34,7 +34,8 @@ class GroupedKernel:
             self._tile_rows = 128
         tile_counts = (bounds.diff() + (self._tile_rows - 1)) // self._tile_rows
         self._tile_stops = tile_counts.cumsum(0)
-        # This is the most tiles that any grouping needs. Spare ones get a group past the last.
+        # The true number of tiles is on the device, so the grid has the most that any grouping
+        # needs. A spare tile gets a group past the last, and its program returns at once.
         tiles = torch.arange(rows // self._tile_rows + min(rows, groups), device=order.device)
         self._tile_groups = torch.searchsorted(self._tile_stops, tiles, right=True)
 
@@ -50,16 +51,16 @@ class GroupedKernel:
         """Computes `Groups.matmul`."""
         x = x if x.stride(1) == 1 else x.contiguous()
         groups, outputs, inputs = weight.shape
-        is_small = self._tile_rows == 16
-        can_split = is_small and outputs <= _NARROW_OUTPUTS and bias is None and total is None
+        has_few_rows = self._tile_rows == 16
+        can_split = has_few_rows and outputs <= _NARROW_OUTPUTS and bias is None and total is None
         splits = triton.cdiv(inputs, _SPLIT_INPUTS) if can_split else 1
         output = total
         if output is None:
             shape = (splits * len(self._order), outputs)
             output = x.new_empty(shape, dtype=torch.float32 if splits > 1 else x.dtype)
-        is_wide = not is_small and x.itemsize == 2 and outputs > _NARROW_OUTPUTS
-        tile_outputs = min(block_size(outputs), 128 if is_wide else 64)
-        bf16_tile_inputs = 128 if is_small else 64
+        has_many_outputs = not has_few_rows and x.itemsize == 2 and outputs > _NARROW_OUTPUTS
+        tile_outputs = min(block_size(outputs), 128 if has_many_outputs else 64)
+        bf16_tile_inputs = 128 if has_few_rows else 64
         max_tile_inputs = 16 if x.itemsize == 4 else bf16_tile_inputs
         grid = (len(self._tile_groups), triton.cdiv(outputs, tile_outputs), splits)
         _matmul[grid](
@@ -86,7 +87,7 @@ class GroupedKernel:
             TILE_ROWS=self._tile_rows,
             TILE_OUTPUTS=tile_outputs,
             TILE_INPUTS=min(block_size(inputs), max_tile_inputs),
-            num_warps=4 if is_small else 8,
+            num_warps=4 if has_few_rows else 8,
             num_stages=3,
             maxnreg=MAX_REGISTERS,
         )

@@ -2,7 +2,10 @@
 
 As in Flash-Decoding, a program takes one tile of the step, one KV head with all of its query heads,
 and one split of the tile's keys. It writes a partial result with its log-sum-exp (`lse`) in base 2.
-A second kernel merges each row's partial results and its sink.
+A second kernel merges each row's partial results, its *parts*, and its sink.
+
+A wide tile is several rows that read the same keys, such as a shared prompt. A narrow tile is one
+row. `inference/paged_batch.py` plans them.
 """
 
 from typing import NamedTuple
@@ -45,7 +48,7 @@ class _Launch(NamedTuple):
     tiles: Tensor
     max_rows: int  # The most rows in one tile.
     first_part: int  # The index of its first partial result, among those of a row.
-    splits: int
+    splits: int  # The number of programs among which a tile's keys are divided.
 
 
 class PagedKernel:
@@ -117,6 +120,7 @@ class PagedKernel:
                 num_stages=3,
             )
         output = q.new_empty(rows, heads, value_dim)
+        # Each value of `PARTS` is compiled separately, so there are only three.
         if parts <= 4:
             parts_block = 4
         elif parts <= 16:
@@ -175,6 +179,7 @@ def _attend(
     key_start = tl.load(tile + 3).to(tl.int32)
     key_stop = tl.load(tile + 4).to(tl.int32)
 
+    # A query is one head of one row. Each row's `GROUP` heads are padded to `GROUP_BLOCK`.
     queries = tl.arange(0, QUERIES)
     is_query = (queries // GROUP_BLOCK < num_rows) & (queries % GROUP_BLOCK < GROUP)
     rows = tl.load(tile) + queries // GROUP_BLOCK

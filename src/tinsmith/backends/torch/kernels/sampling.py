@@ -1,6 +1,9 @@
 """Samples a token from each row of logits.
 
 Every sampling setting is read from a tensor, so one CUDA graph serves any request.
+
+A token's *weight* is its unnormalised probability. Top-k and top-p each become a threshold on the
+weights. `tinsmith.inference.gumbel` explains the blocks and the noise.
 """
 
 import torch
@@ -41,7 +44,7 @@ def sample(
 
 @triton.jit
 def _load_weights(logits_ptr, ids, max_logit, temperature, threshold, VOCAB: tl.constexpr):
-    """Returns unnormalised probabilities, of which the greatest is 1. Those too small are 0."""
+    """Returns the weights of tokens `ids`. A row's greatest is 1, and any below `threshold` 0."""
     logits = tl.load(logits_ptr + ids, mask=ids < VOCAB, other=float("-inf"))
     weights = tl.exp((logits - max_logit) / temperature)
     return tl.where(weights >= threshold, weights, 0.0)
@@ -80,6 +83,7 @@ def _find_threshold(
     """Returns the highest threshold at which `_total_above` is at least `needed`, with no sort.
 
     It finds one bit at a time, which works because positive floats are ordered like their bits.
+    No weight exceeds 1, so the two highest of the 32 bits are zero.
     """
     bits = tl.full([], 0, tl.int32)
     for bit in range(30):

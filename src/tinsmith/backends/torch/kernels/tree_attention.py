@@ -2,7 +2,8 @@
 
 It visits only the tiles that some query sees, which `packing/tile_mask.py` lists. Tensors are
 [tokens, heads, head_dim], and `lse` is the log-sum-exp of a query's scores. No sum uses atomics, so
-gradients are deterministic.
+gradients are deterministic. A *node* is a token's index in the pack, in depth-first order, so a
+node's descendants are those between it and its `subtree_end`.
 """
 
 from typing import Any, NamedTuple
@@ -89,14 +90,25 @@ class TreeKernel:
         return grad_q, grad_k, grad_v
 
     def _launch(
-        self, kernel: Any, stage: int, q: Tensor, k: Tensor, v: Tensor, scale: float, *others: Any
+        self,
+        kernel: Any,
+        kernel_index: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        *others: Any,
     ) -> None:
-        """Launches a kernel. `stage` is its index in a row of `_TILINGS`."""
+        """Launches a kernel. `kernel_index` is its place in a row of `_TILINGS`.
+
+        `others` are the kernel's own tensors, which its signature has after q, k and v.
+        """
         q, k, v = (x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous() for x in (q, k, v))
         tokens, heads, key_dim = q.shape
         _, kv_heads, value_dim = v.shape
         head_bytes = block_size(max(key_dim, value_dim)) * q.itemsize
-        tiling = _TILINGS[max(head_bytes, 128 if q.itemsize == 2 else 512)][stage]
+        min_head_bytes = 128 if q.itemsize == 2 else 512  # fp32 always gets small tiles.
+        tiling = _TILINGS[max(head_bytes, min_head_bytes)][kernel_index]
         by_key = kernel is _backward_kv
         if (tiling, by_key) not in self._tile_lists:
             lists = tile_lists(self._pack, self._window, tiling.outer, tiling.inner, by_key=by_key)

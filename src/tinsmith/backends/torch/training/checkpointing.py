@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 class Checkpointing(NamedTuple):
     """A level of gradient checkpointing. No level changes any bit of the gradient.
 
-    Of two levels, the one that compares greater takes less memory and more time.
+    Levels compare as tuples, and the greater of two takes less memory and more time.
     """
 
     fraction: float = 0.0  # This fraction of the layers, from the first on, keep only their input.

@@ -56,7 +56,10 @@ class ForwardBackward:
         self._computed_tokens = 0
 
     def plan(self, members: Sequence[int], sizes: PackSizes) -> list[MicroBatch]:
-        """Splits the data at these indices into micro-batches."""
+        """Splits the data at the indices `members` into micro-batches.
+
+        The `members` of each micro-batch are indices into the whole request's `data`.
+        """
         sequences = [self.data[member].tokens for member in members]
         micro_batches = self._plan_sequences(sequences, sizes)
         for micro_batch in micro_batches:
@@ -65,9 +68,10 @@ class ForwardBackward:
 
     @contextlib.contextmanager
     def adapter(self, gradient: Tensor | None) -> Iterator[Adapter]:
-        """Yields the weights for `run`.
+        """Yields the model's trained weights, as the `adapter` to pass to `run`.
 
-        By the block's end, its gradients are added to `gradient`.
+        By the end of the `with` block, the gradients of those runs are added to the flat buffer
+        `gradient`. It is a context manager so that a sharded subclass can add them at the end.
         """
         builder = self._model.adapter_builder(self.state.layout)
         yield builder.for_training(self.state.weights, gradient)
@@ -128,6 +132,7 @@ class ForwardBackward:
         model = self._model
         hidden = self._hidden_states(micro_batch, data)
         rows, targets = flatten_targets(micro_batch.paths, data)
+        # The head keeps this many bytes of logits for the backward pass, and recomputes the rest.
         kept_bytes = model.logit_budget(len(hidden)) if self._loss.reads == "logprobs" else 0
         logprobs, entropy = model.head.logprobs(
             hidden, adapter, rows, targets, self._loss.reads_entropy, gradient_mask, kept_bytes
@@ -138,6 +143,7 @@ class ForwardBackward:
         return outputs | value_head_outputs(hidden, micro_batch.paths, adapter)
 
     def _hidden_states(self, micro_batch: MicroBatch, data: list[Datum]) -> Tensor:
+        """Runs the model's layers, and returns a row for each of the micro-batch's tokens."""
         model = self._model
         tokens = micro_batch.tokens
         images = [image for datum in data for image in datum.images]
@@ -145,6 +151,8 @@ class ForwardBackward:
             by_datum = [model.positions(datum.images, tokens.shape[1]) for datum in data]
             return model.forward_padded(tokens, np.stack(by_datum, 1), images)
         by_datum = [model.positions(datum.images, len(datum.tokens)) for datum in data]
+        # A datum's path lists its tokens' rows in the pack. Data that share a row agree on its
+        # position. There is one axis of positions, or several where images lie on a grid.
         positions = np.empty((len(by_datum[0]), len(tokens)), np.int64)  # [axes, tokens]
         positions[:, np.concatenate(micro_batch.paths)] = np.concatenate(by_datum, 1)
         attention = TreeAttention(micro_batch, model.device, use_kernel=self._attention_kernel)

@@ -66,7 +66,11 @@ def value_head_outputs(
 def pack_loss(
     outputs: Mapping[str, Tensor], data: Sequence[Datum], loss: Loss, *, on_cpu: bool = True
 ) -> PackLoss:
-    """Computes the loss of each datum, on the CPU or else on the device of the outputs."""
+    """Sums the data's losses, and differentiates the sum with respect to `outputs`.
+
+    The loss is computed on detached copies of the outputs, on the CPU or else on their own device.
+    So the caller decides whether and when the model's backward pass runs.
+    """
     device = torch.device("cpu") if on_cpu else outputs["logprobs"].device
     leaves = {name: flat.detach().to(device) for name, flat in outputs.items()}
     root_names = _root_names(outputs, loss)
@@ -77,6 +81,7 @@ def pack_loss(
         "values": [datum.tokens.shape for datum in data],
         "entropy": [datum.tokens.shape for datum in data],
     }
+    # The entropy is an input of the loss, but is not among the outputs that the client gets.
     by_datum = {name: _split(leaf, shapes[name]) for name, leaf in leaves.items()}
     entropies = by_datum.pop("entropy", [None] * len(data))
 
@@ -124,5 +129,6 @@ def _upload_inputs(datum: Datum, device: torch.device) -> dict[str, Tensor]:
 
 
 def _split(flat: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+    """Returns a view of `flat` for each datum, in the given shape."""
     parts = flat.split([math.prod(shape) for shape in shapes])
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

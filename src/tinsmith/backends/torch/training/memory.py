@@ -11,7 +11,7 @@ from tinsmith.backends.torch.training.checkpointing import Checkpointing
 
 # The fraction of the available memory that training counts on. Other programs share a CPU's.
 _USABLE_FRACTION = {"cpu": 0.7, "cuda": 0.9}
-_HEAD_TILE_BYTES = {"cpu": 0, "cuda": 2**31}
+_HEAD_TILE_BYTES = {"cpu": 0, "cuda": 2**31}  # The allowance for `LMHead`'s tiles of logits.
 _HEAD_HIDDEN_COPIES = 8  # The head holds hidden states in the model's dtype, and fp32 gradients.
 _BUDGET_STEP = 2048  # Token budgets come in steps, so small changes of free memory change no pack.
 _MAX_PACK_TOKENS = 2**17
@@ -35,7 +35,10 @@ class PackSizes(NamedTuple):
 
 @dataclass(frozen=True)
 class DeviceMemory(MemoryBudget):
-    """Estimates what a micro-batch needs, and what the device's memory pool can give it."""
+    """Estimates what a micro-batch needs, and what the device's memory pool can give it.
+
+    A *choice* is a level of checkpointing, and `reserved` is bytes that are promised elsewhere.
+    """
 
     pool: MemoryPool
     sizes: ActivationSizes
@@ -62,8 +65,11 @@ class DeviceMemory(MemoryBudget):
     def choices(self, setting: bool | Literal["auto"]) -> list[Checkpointing]:
         """Returns the levels that `gradient_checkpointing` allows, from fastest to smallest."""
         num_layers = self.sizes.num_layers
-        counts = range(num_layers + 1) if setting == "auto" else [num_layers * setting]
-        choices = [Checkpointing(count / num_layers) for count in counts]
+        if setting == "auto":
+            recomputed_counts = list(range(num_layers + 1))
+        else:
+            recomputed_counts = [num_layers if setting else 0]
+        choices = [Checkpointing(count / num_layers) for count in recomputed_counts]
         if setting is not False and not self.on_cpu:
             choices.append(Checkpointing(1.0, offload=True))
         return choices
@@ -96,7 +102,8 @@ class DeviceMemory(MemoryBudget):
 
         default = self.default_micro_batch_tokens
         step = min(_BUDGET_STEP, default // 8)
-        budget = min(max(max_tokens(choices[0]) // step * step, step), default)
+        fitting_tokens = max_tokens(choices[0]) // step * step
+        budget = min(max(fitting_tokens, step), default)
         stretch = max_tokens(choices[-1]) // _BUDGET_STEP * _BUDGET_STEP
         return PackSizes(budget, stretch)
 

@@ -19,13 +19,16 @@ from tinsmith.core.training import ForwardBackwardResult
 
 logger = logging.getLogger(__name__)
 
-_GROWTH_FACTOR = 1.25
+_ESTIMATE_GROWTH = 1.25  # Running out of memory multiplies the request's estimates by this.
+_MIN_LOAN_GROWTH = 1.25  # Between micro-batches, a smaller gain is not worth resizing the cache.
 
 
 class MicroBatchRunner:
     """Runs one request's micro-batches, in memory that it borrows from the KV cache.
 
-    A micro-batch writes its gradient to a buffer, which joins the request's only if it succeeds.
+    The borrowed memory is the *loan*. A `choice` is an index into the levels of checkpointing,
+    which run from the fastest to the smallest. A micro-batch writes its gradient to a buffer, which
+    joins the request's only if it succeeds.
     """
 
     def __init__(
@@ -39,7 +42,8 @@ class MicroBatchRunner:
         self._request = request
         self._memory = memory
         weight_bytes = request.state.weights.nbytes
-        # `_fixed_bytes` is for the weights in the model's dtype, and the micro-batch's gradient.
+        # `_fixed_bytes` does not depend on the tokens. It is a 16-bit copy of the fp32 weights (0.5
+        # of their size), and for a backward pass the micro-batch's fp32 gradient (1.0).
         if request.backward:
             self._choices = memory.choices(settings.gradient_checkpointing)
             self._fastest_choice = 0
@@ -52,7 +56,7 @@ class MicroBatchRunner:
         self._reserved_bytes = reserved_bytes + self._fixed_bytes
         self._estimate_factor = 1.0  # It grows each time that an estimate of memory proves too low.
         self._loan_bytes = 0.0
-        self._borrows_everything = False
+        self._borrows_everything = False  # This is the last resort, for a sequence that failed.
         if settings.micro_batch_tokens:
             self._sizes = PackSizes(settings.micro_batch_tokens, 0)
         else:
@@ -80,7 +84,7 @@ class MicroBatchRunner:
                         accumulated.add_(gradient)
                         gradient.zero_()
                     yield
-                    self._borrow(queue, min_growth=_GROWTH_FACTOR)  # Samples may have ended.
+                    self._borrow(queue, min_growth=_MIN_LOAN_GROWTH)  # Samples may have ended.
             result = request.result()
             if gradient is not None:
                 if accumulated is not None:
@@ -112,8 +116,9 @@ class MicroBatchRunner:
             release_memory()
             if gradient is not None:
                 gradient.zero_()
-            self._estimate_factor *= _GROWTH_FACTOR
+            self._estimate_factor *= _ESTIMATE_GROWTH
             if choice < len(self._choices) - 1:
+                # Skip to the next level that recomputes every layer.
                 smaller = range(choice + 1, len(self._choices))
                 choice = next(index for index in smaller if self._choices[index].fraction == 1)
             else:
@@ -175,7 +180,9 @@ class MicroBatchRunner:
         length = len(data[longest].tokens)
         if failed.tokens.size > length:
             parts = self._request.plan(failed.members, PackSizes(failed.tokens.size // 2, 0))
-            return parts if len(parts) > 1 else self._request.plan(failed.members, PackSizes(1, 0))
+            if len(parts) > 1:
+                return parts
+            return self._request.plan(failed.members, PackSizes(1, 0))  # The smallest possible.
         if self._borrows_everything:
             raise UserError(f"datum {longest}: the server ran out of memory on its {length} tokens")
         self._borrows_everything = True

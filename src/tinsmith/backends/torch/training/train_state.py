@@ -78,6 +78,8 @@ class TorchTrainState(TrainState[Tensor]):
         return math.sqrt(self._all_reduce_sum(_total_norm(owned_shards) ** 2))
 
     def _adamw(self, gradient: Tensor, params: AdamParams, grad_scale: float) -> None:
+        # This is allocated first, so that running out of memory cannot leave the gradient scaled.
+        steps = torch.tensor(self._steps, dtype=torch.float32, device=gradient.device)
         if grad_scale != 1:
             gradient *= grad_scale
         exp_avg, exp_avg_sq = self._moments
@@ -87,7 +89,7 @@ class TorchTrainState(TrainState[Tensor]):
             [exp_avg],
             [exp_avg_sq],
             max_exp_avg_sqs=[],
-            state_steps=[torch.tensor(self._steps, dtype=torch.float32, device=gradient.device)],
+            state_steps=[steps],
             fused=True,
             amsgrad=False,
             beta1=params.beta1,
