@@ -17,6 +17,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.paths import ROOT
 
 pytest_plugins = ["tests.durations"]
 
@@ -41,18 +42,9 @@ logging.getLogger("tinker.lib.internal_client_holder").addFilter(
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# A machine that lacks the server's libraries collects only what has `gpu` tests.
 if importlib.util.find_spec("tinker") is None and os.environ.get("CI") != "true":
-    collect_ignore = [
-        "server",
-        "store",
-        "engine",
-        "cookbook",
-        *("agents", "dashboard", "data", "envs", "manual", "remote", "rollout", "trainer"),
-        "export",
-        "test_cli.py",
-        "test_real_model.py",
-    ]
-
+    collect_ignore = sorted(set(os.listdir(ROOT / "tests")) - {"backends", "test_benchmarks.py"})
 
 SIMULATES_CUDA = "benchmarks.simulated" in sys.modules  # as under `make test-kernels`
 collect_ignore_glob = [] if SIMULATES_CUDA else ["backends/torch/simulated/*"]
