@@ -11,22 +11,21 @@ from pydantic import Field, model_validator
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages
 from tinsmith.envs.base import message_text
-from tinsmith.envs.endpoint import Endpoint, EndpointResponse, EndpointSettings, unreachable
+from tinsmith.envs.endpoint import Endpoint, EndpointResponse, EndpointSettings, connection_error
 
 CONNECTION_REMEDY = "Check base_url, model and the key (api_key_env)"
-# A local server's key is often a word such as "x" or "none", which a reply may well use.
+# A key with fewer characters is not hidden in replies. A local server's key is often a word such as
+# "x" or "none", which a reply may well use.
 _SHORTEST_SECRET = 8
-# Servers report a fault with one of these once they have sent a status.
+# A server that fails after it has sent status 200 reports that with one of these.
 _FAILED_FINISH_REASONS = ("error", "abort", "content_filter")
-_ALLOWED_HEADERS = {
-    "accept",
-    "accept-encoding",
-    "connection",
-    "content-length",
-    "content-type",
-    "host",
-    "user-agent",
-    "x-stainless-raw-response",  # The package reads this back, to return the response unparsed.
+_FIXED_HEADERS = {
+    "Accept": "application/json",
+    "Accept-Encoding": "gzip, deflate",
+    "Content-Type": "application/json",
+    "User-Agent": "tinsmith",
+    # The `openai` package reads this back, to return the response unparsed.
+    "X-Stainless-Raw-Response": "true",
 }
 
 
@@ -90,12 +89,11 @@ class ChatEndpoint(Endpoint):
         import openai
 
         http_client = openai.DefaultAsyncHttpxClient(
-            event_hooks={"request": [self._replace_credentials]}, **self._client_options
+            event_hooks={"request": [self._set_query_and_headers]}, **self._client_options
         )
         client = openai.AsyncOpenAI(
             base_url=str(self._url.copy_with(query=None)),
-            default_query=dict(self._url.params),
-            api_key="replaced",
+            api_key="placeholder",  # Without one, the package would read OPENAI_API_KEY.
             max_retries=0,  # `Endpoint` retries, by the rules that `max_retries` documents.
             timeout=None,
             http_client=http_client,
@@ -109,17 +107,23 @@ class ChatEndpoint(Endpoint):
             except openai.APIStatusError as error:
                 response = error.response
             except openai.APIConnectionError as error:
-                raise unreachable(error.__cause__ or error) from None
-        return EndpointResponse(response.status_code, response.headers, response.text)
+                raise connection_error(error.__cause__ or error) from None
+        return EndpointResponse(
+            response.status_code, response.headers, response.content, response.text
+        )
 
-    async def _replace_credentials(self, request: Any) -> None:
-        """Leaves a request with our API key, if any, and with no header from the environment.
+    async def _set_query_and_headers(self, request: Any) -> None:
+        """Gives an outgoing request the base URL's query as written, and only our own headers.
 
-        The package adds those of OPENAI_ORG_ID, OPENAI_PROJECT_ID and OPENAI_CUSTOM_HEADERS for
-        every host, and has no option against that.
+        The `openai` package would encode the query anew. It also sends OPENAI_ORG_ID,
+        OPENAI_PROJECT_ID and OPENAI_CUSTOM_HEADERS to every host, with no option against that, and
+        the last of those can replace any header, even `Host`.
         """
-        for name in set(request.headers) - _ALLOWED_HEADERS:
-            del request.headers[name]
+        request.url = request.url.copy_with(query=self._url.query or None)
+        request.headers.clear()
+        request.headers["Host"] = request.url.netloc.decode()
+        request.headers["Content-Length"] = str(len(request.content))
+        request.headers.update(_FIXED_HEADERS)
         if self._api_key:
             request.headers["Authorization"] = f"Bearer {self._api_key}"
 

@@ -4,7 +4,6 @@ Requests have a time limit, retries with back-off, and a limit on concurrency.
 """
 
 import asyncio
-import ipaddress
 import json
 import random
 import re
@@ -19,7 +18,9 @@ from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, PositiveInt
 from tinsmith.core.grader_errors import BadResultError, GraderError
 from tinsmith.core.settings import Settings
 from tinsmith.system import attempt_clock
+from tinsmith.system.addresses import is_loopback
 
+# The ways in which servers say that a prompt does not fit their model's context.
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum model length|too long", re.IGNORECASE
 )
@@ -62,18 +63,19 @@ class EndpointResponse:
 
     status: int
     headers: Mapping[str, str]
-    text: str
+    content: bytes
+    text: str  # `content` in the charset that the headers name, for error messages
 
 
 class RetryableError(Exception):
-    """A request failed in a way that may pass. The server asks for `retry_after` seconds."""
+    """A failure that a retry may get past. `retry_after` is the server's wait, in seconds."""
 
     def __init__(self, cause: str, retry_after: float = 0) -> None:
         super().__init__(cause)
         self.retry_after = retry_after
 
 
-def unreachable(error: BaseException) -> RetryableError:
+def connection_error(error: BaseException) -> RetryableError:
     """Returns the error for a request that a network error ended."""
     return RetryableError(f"cannot be reached: {type(error).__name__}: {error}")
 
@@ -92,9 +94,10 @@ class Endpoint:
         self._slots = asyncio.Semaphore(settings.max_concurrency)
         self._client_options: dict[str, Any] = {
             "verify": httpx.create_ssl_context(),  # It is slow to make, so requests share one.
-            "timeout": None,  # A client's limit is for each read, and ours for the whole request.
+            "timeout": None,  # httpx would limit each read. `_post_once` limits the whole request.
             "follow_redirects": False,
-            "trust_env": not _is_loopback(self._url.host),  # HTTP_PROXY cannot reach this machine.
+            # The proxy that HTTP_PROXY names could not reach this machine's loopback address.
+            "trust_env": not is_loopback(self._url.host),
         }
 
     async def post(self, body: dict[str, Any]) -> Any:
@@ -136,8 +139,10 @@ class Endpoint:
             async with httpx.AsyncClient(**self._client_options) as client:
                 response = await client.post(self._url, json=body)
         except httpx.RequestError as error:
-            raise unreachable(error) from None
-        return EndpointResponse(response.status_code, response.headers, response.text)
+            raise connection_error(error) from None
+        return EndpointResponse(
+            response.status_code, response.headers, response.content, response.text
+        )
 
     async def _post_once(self, body: dict[str, Any]) -> Any:
         timeout = self._settings.timeout
@@ -148,7 +153,7 @@ class Endpoint:
             raise RetryableError(f"gave no answer in {timeout:g} s") from None
         if httpx.codes.is_success(response.status):
             try:
-                return json.loads(response.text.removeprefix("\ufeff"))
+                return json.loads(response.content)
             except ValueError:
                 raise self.error(f"did not answer in JSON: {response.text}") from None
         cause = f"answered {response.status}: {response.text}"
@@ -175,10 +180,3 @@ def _is_too_long(response: EndpointResponse) -> bool:
     if response.status == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
         return True
     return response.status == httpx.codes.BAD_REQUEST and bool(_TOO_LONG.search(response.text))
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -58,7 +58,8 @@ def test_a_rubric_needs_no_reference_and_openais_key_goes_to_no_other_server_una
 def test_no_address_or_header_comes_from_the_environment(monkeypatch, api_key_env):
     for name in ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_ADMIN_KEY"):
         monkeypatch.setenv(name, "private")
-    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Token: private\nAuthorization: Bearer private")
+    names = ("X-Token", "Authorization", "Host", "User-Agent", "Accept")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "\n".join(f"{name}: private" for name in names))
     monkeypatch.setenv("no_proxy", "")
     with json_server(lambda body: (500, "")) as (other_url, other_requests):
         for name in ("OPENAI_BASE_URL", "http_proxy"):
@@ -70,10 +71,16 @@ def test_no_address_or_header_comes_from_the_environment(monkeypatch, api_key_en
 
 
 def test_a_query_in_the_base_url_is_kept_and_a_redirect_is_not_followed():
-    _, [(path, _, _)] = judged(chat_response("Score: 1"), path="/v1?api-version=7")
-    assert path == "/v1/chat/completions?api-version=7"
+    _, [(path, _, _)] = judged(chat_response("Score: 1"), path="/v1?v=7&v=8&flag&a=b%20c")
+    assert path == "/v1/chat/completions?v=7&v=8&flag&a=b%20c"
     with pytest.raises(GraderError, match="answered 307"):
         judged((307, "", ("Location", "/elsewhere")))
+
+
+def test_json_is_read_as_unicode_whatever_charset_the_server_names():
+    answer = '\ufeff{"choices": [{"message": {"content": "Score: 1"}}]}'
+    reward, _ = judged((200, answer, ("Content-Type", "application/json; charset=iso-8859-1")))
+    assert reward == 1
 
 
 def test_a_request_that_is_too_long_is_blamed_on_the_reply_and_a_lost_connection_is_not():
