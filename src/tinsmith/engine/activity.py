@@ -53,8 +53,8 @@ class _StepTotals:
 class Curve:
     """One model's `METRICS` at each optimizer step.
 
-    When it is full, each pair of points is merged into their mean, so it always covers the whole
-    run.
+    Past `MAX_CURVE_POINTS`, each pair of neighbouring points is merged into their mean, so the
+    curve always covers the whole run.
     """
 
     def __init__(self) -> None:
@@ -86,6 +86,7 @@ class Curve:
         return {"step": steps.tolist(), **metric_columns}
 
     def _double_capacity(self) -> None:
+        """Makes space for twice as many steps: with more points, or else more steps in each."""
         self._totals = np.concatenate([self._totals, np.zeros_like(self._totals)])
         if len(self._totals) > MAX_CURVE_POINTS:
             self._totals = self._totals[::2] + self._totals[1::2]

@@ -98,18 +98,21 @@ class CheckpointManager:
     ) -> Engine:
         """Creates a model from a checkpoint, and returns its engine.
 
-        Weights without an optimizer stay on disk until they are used, because the SDK downloads a
-        checkpoint by loading it into a model and exporting that.
+        With `critic`, the model gets a value head if the checkpoint has none. Weights without an
+        optimizer stay on disk until they are used, because the SDK downloads a checkpoint by
+        loading it into a model and exporting that.
         """
         async with self._store.hold(path) as checkpoint:
             fingerprint = await self._store.base_fingerprint(checkpoint)
             engine = self._engines.for_checkpoint(checkpoint, base_model, fingerprint)
             async with self._store.open(checkpoint, optimizer=optimizer) as opened:
-                outline = await opened.placeholder_weights()
-                engine.check_weights(outline)
-                value_head = outline.spec.value_head or critic
-                spec = dataclasses.replace(outline.spec, value_head=value_head)
-                if optimizer or spec != outline.spec:
+                placeholders = (
+                    await opened.placeholder_weights()
+                )  # Only the names and shapes are read.
+                engine.check_weights(placeholders)
+                value_head = placeholders.spec.value_head or critic
+                spec = dataclasses.replace(placeholders.spec, value_head=value_head)
+                if optimizer or spec != placeholders.spec:
                     _check_optimizer_fits(checkpoint, spec, optimizer=optimizer)
                     async with opened.lazy_state() as state:
                         await engine.restore_model(model_id, _with_spec(state, spec))

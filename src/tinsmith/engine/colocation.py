@@ -12,20 +12,20 @@ logger = logging.getLogger(__name__)
 Side: TypeAlias = Literal["trainer", "sampler"]
 
 _OTHER_SIDE: dict[Side, Side] = {"trainer": "sampler", "sampler": "trainer"}
-# Bounds on the measured cost of switching there and back. A switch that had to wait for a restart
-# says nothing about the next.
-_MIN_SWITCH_SECONDS = 0.05
-_MAX_SWITCH_SECONDS = 5.0
-_SLICE_IN_SWITCHES = 10  # A time slice is this many times that cost.
+# A round trip is a switch to the other side and back. Its measured time is clamped, because a
+# switch that had to wait for the sampler to restart says nothing about the next.
+_MIN_ROUND_TRIP_SECONDS = 0.05
+_MAX_ROUND_TRIP_SECONDS = 5.0
+_ROUND_TRIPS_PER_SLICE = 10
 
 
 class Colocation:
     """Lets one side at a time use the device's memory, starting with the sampler.
 
     Work that has begun is never interrupted. While the other side waits, the owner may start new
-    work for one time slice: ten times what a switch there and back costs, or as long as the
-    previous owner overran its own slice if that is more. The slice ends early once the owner has
-    been idle for as long as one such switch.
+    work for one time slice: ten round trips' time, or as long as the previous owner overran its own
+    slice if that is more. The slice ends early once the owner has been idle for one round trip's
+    time. The owner then *drains*: its running work finishes, and its new work waits.
     """
 
     def __init__(self, switch_to: Callable[[Side], Awaitable[None]]) -> None:
@@ -68,7 +68,7 @@ class Colocation:
     @property
     def _round_trip_seconds(self) -> float:
         measured = sum(self._last_switch_seconds.values())
-        return min(max(measured, _MIN_SWITCH_SECONDS), _MAX_SWITCH_SECONDS)
+        return min(max(measured, _MIN_ROUND_TRIP_SECONDS), _MAX_ROUND_TRIP_SECONDS)
 
     def _start_waiting_work(self) -> None:
         self._draining_since = None
@@ -79,6 +79,7 @@ class Colocation:
             may_start.set()
 
     async def _switch_while_contended(self) -> None:
+        """Waits out the slice, drains the owner and switches, for as long as the other waits."""
         while self._waiting[_OTHER_SIDE[self._owner]]:
             if self._draining_since is None:
                 deadline = self._slice_deadline()
@@ -118,7 +119,7 @@ class Colocation:
         self._owner = side
         self._last_switch_seconds[side] = now - started_at
         self._last_used_at = now
-        slice_seconds = max(_SLICE_IN_SWITCHES * self._round_trip_seconds, overrun_seconds)
+        slice_seconds = max(_ROUND_TRIPS_PER_SLICE * self._round_trip_seconds, overrun_seconds)
         self._slice_ends_at = now + slice_seconds
         self._start_waiting_work()
 

@@ -1,4 +1,4 @@
-"""The one thread that touches the model, and shares its time fairly among users and the sampler.
+"""The one thread that runs a base model, and shares its time fairly among users and the sampler.
 
 Training work is a *job*: a generator that yields between small units, such as micro-batches.
 """
@@ -58,7 +58,8 @@ class DeviceLoop:
     ) -> None:
         """Starts the thread, which calls `on_sampler_step` after each step of the sampler."""
         self._on_sampler_step = on_sampler_step
-        self._sampler = cast(Sampler, sampler)  # It is used only after a call of `sample`.
+        # With a remote sampler this is None. `sample` is then never called, so it is never used.
+        self._sampler = cast(Sampler, sampler)
         self._request_ids = itertools.count()
         # Other threads change the loop's state only by sending it functions to call.
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -67,7 +68,7 @@ class DeviceLoop:
         self._jobs_by_user: dict[str, deque[_Job]] = {}  # The user to serve next is first.
         self._sample_futures: dict[int, Future[SampleResult]] = {}  # By request id.
         self._seconds_owed_to_sampler = 0.0
-        self._lap_started_at = time.monotonic()
+        self._stopwatch_started_at = time.monotonic()
         self._is_running = True
 
         self._thread = threading.Thread(target=self._run_loop, name="tinsmith-device", daemon=True)
@@ -84,7 +85,7 @@ class DeviceLoop:
         """Runs a function as a job of one unit."""
 
         def single_unit() -> Generator[None, None, T]:
-            yield from ()
+            yield from ()  # This makes the function a generator.
             return function()
 
         return self.run(single_unit(), user)
@@ -118,7 +119,11 @@ class DeviceLoop:
         return asyncio.wrap_future(future)
 
     def pause(self) -> None:
-        """Gives the sampler the time that it is owed. A job calls this wherever it cannot yield."""
+        """Runs the sampler for the time that it is owed, from within a job's unit.
+
+        A backend calls this on the device thread where it cannot yield, such as between layers.
+        Raises `UserError` once the loop is closing, which ends the job.
+        """
         if self._sample_futures:
             # Otherwise the GPU's time for the job's queued kernels would be charged to the sampler.
             self._sampler.wait_for_device()
@@ -149,7 +154,7 @@ class DeviceLoop:
                 self._sample_or_wait()
                 # Time in which no job wanted the device is owed to nobody.
                 self._seconds_owed_to_sampler = 0.0
-                self._lap_started_at = time.monotonic()
+                self._stopwatch_started_at = time.monotonic()
             self._repay_sampler()
 
     def _handle_message(self, timeout: float | None = None) -> None:
@@ -165,13 +170,13 @@ class DeviceLoop:
 
     def _repay_sampler(self) -> None:
         """Empties the inbox, and steps the sampler for as long as jobs have had the device."""
-        self._seconds_owed_to_sampler += self._lap_seconds()
+        self._seconds_owed_to_sampler += self._restart_stopwatch()
         while self._is_running:
             if not self._inbox.empty():
                 self._handle_message()
             elif self._sample_futures and self._seconds_owed_to_sampler > 0:
                 made_progress = self._step_sampler()
-                self._seconds_owed_to_sampler -= self._lap_seconds()
+                self._seconds_owed_to_sampler -= self._restart_stopwatch()
                 if not made_progress:
                     self._seconds_owed_to_sampler = 0.0
             else:
@@ -179,14 +184,14 @@ class DeviceLoop:
         if not self._sample_futures:
             self._seconds_owed_to_sampler = 0.0
 
-    def _lap_seconds(self) -> float:
-        """Returns the time since the last lap, and starts the next."""
-        started_at = self._lap_started_at
-        self._lap_started_at = time.monotonic()
-        return self._lap_started_at - started_at
+    def _restart_stopwatch(self) -> float:
+        """Returns the seconds since the stopwatch was last restarted, and restarts it."""
+        started_at = self._stopwatch_started_at
+        self._stopwatch_started_at = time.monotonic()
+        return self._stopwatch_started_at - started_at
 
     def _advance_next_job(self) -> None:
-        """Runs one unit of the next user's next job, and moves both to the back of their lines."""
+        """Runs one unit of the next user's next job, and then puts both last in order."""
         user, jobs = next(iter(self._jobs_by_user.items()))
         job = jobs.popleft()
         if job.advance():

@@ -64,8 +64,10 @@ class Engine:
     ) -> None:
         """Starts the device thread.
 
-        `chat` is the format of the models that bring none of their own. `user_of` gives the user
-        who owns a model id, since users get equal shares of the device. By default there is one.
+        Without `offload_pool`, train states never leave memory. `colocated` is given if a remote
+        sampler shares the trainer's device. `chat` is the format of the models that bring none of
+        their own. `user_of` gives the user who owns a model id, since users get equal shares of the
+        device. By default all models have the same user.
         """
         self.tokenizer = tokenizer
         self.fingerprint = backend.info.fingerprint or fingerprint_of(backend.info.name)
@@ -192,7 +194,7 @@ class Engine:
         return model.enqueue(replace)
 
     def offload_model(self, model_id: str) -> Awaitable[bool]:
-        """Moves a model's state to disk until its next call."""
+        """Moves a model's state to disk until its next call. Gives whether its memory is free."""
         model = self._model(model_id)
         return model.enqueue(model.offload)
 
@@ -342,7 +344,7 @@ class Engine:
     def _add_model(
         self, model_id: str, spec: ModelSpec, create: Callable[[ModelQueue], Awaitable[None]]
     ) -> Awaitable[None]:
-        """Makes a model's queue, with `create` as its first call. If that fails, it is dropped."""
+        """Adds a model whose queue starts with `create`, and drops the model if that fails."""
         validation.check_spec(spec)
         if model_id in self._models:
             raise UserError(f"model {model_id!r} already exists")
@@ -381,6 +383,7 @@ class Engine:
         return self._colocation.use_memory(side) if self._colocation else contextlib.nullcontext()
 
     async def _switch_memory_to(self, colocated: ColocatedSampler, side: Side) -> None:
+        """Has the other side give up the device's memory."""
         if side == "trainer":
             await colocated.sleep()
             return

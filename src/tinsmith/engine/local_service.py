@@ -69,7 +69,7 @@ class LocalTrainingClient:
     """A `TrainingClient` for one of the engine's models."""
 
     def __init__(self, engine: Engine, model_id: str, chat: ChatFormat) -> None:
-        self.updates = 0
+        self.updates = 0  # The optimizer steps that have been asked for.
         self._engine = engine
         self._model_id = model_id
         self._chat = chat

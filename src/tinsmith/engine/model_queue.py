@@ -55,7 +55,9 @@ class ModelQueue:
         offload_pool: OffloadPool | None,
     ) -> None:
         self.spec = spec
-        self.failed_passes = 0  # The backward passes that have failed since the last step.
+        # The `forward_backward` calls that have failed since the last optimizer step. That step
+        # reports them, because its gradient lacks theirs.
+        self.failed_passes = 0
         self._model_id = model_id
         self._backend = backend
         self._base_fingerprint = base_fingerprint
@@ -183,6 +185,10 @@ class ModelQueue:
             await self._remove_from_backend()
 
     async def _snapshot(self, *, copy: bool) -> ModelState:
+        """Returns the whole train state, with the pending gradient that `export` leaves out.
+
+        Without `copy`, it may refer to the backend's own memory, so keep the lock while using it.
+        """
         state = await self._device.call(lambda: self._backend.snapshot(self._model_id, copy=copy))
         return self._with_provenance(state)
 
@@ -205,6 +211,7 @@ class ModelQueue:
             raise NotFoundError(f"model {self._model_id!r} could not be created")
 
     def _on_queue_empty(self) -> None:
+        """Starts the timer that offloads an idle model. The next `enqueue` cancels it."""
         self._tail = None
         if self._pool and self._is_resident:
             loop = asyncio.get_running_loop()
@@ -242,6 +249,7 @@ class ModelQueue:
             self._pool.resident_models.add(self)
 
     async def _offload_locked(self) -> bool:
+        """Does the work of `offload`, for a caller that already holds the state lock."""
         if self._pool and self._is_resident:
             state = await self._snapshot(copy=False)
             base_model = self._backend.info.name

@@ -54,7 +54,7 @@ class EngineRegistry:
         return self.by_name(trained_on)  # This raises the error that lists what is served.
 
     def for_checkpoint(
-        self, checkpoint: CheckpointRecord, base_model: str | None, fingerprint: str | None = None
+        self, checkpoint: CheckpointRecord, base_model: str | None, fingerprint: str | None
     ) -> Engine:
         """Returns a checkpoint's engine. Raises `UserError` if `base_model` names another."""
         engine = self.for_weights(checkpoint.base_model, fingerprint)

@@ -28,11 +28,12 @@ class _CachedWeights:
     weights: Weights | None  # None while they are only on disk.
     # A running sample may keep offloaded weights alive, and then they need not be read again.
     weak_weights: Callable[[], Weights | None]
-    users: set[str]  # It counts against each one's quota, and expires only when it has for all.
-    folder: Path | None = None
+    # The weights count against each of these users' quotas, and expire when no user is left.
+    users: set[str]
+    folder: Path | None = None  # Where they are on disk, if they have been written.
     in_journal: bool = False  # The journal then owns the folder, and deletes it.
     is_pinned: bool = False
-    wants_offload: bool = False
+    wants_offload: bool = False  # They are to leave memory even if there is space for them.
     io_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -204,7 +205,10 @@ class SamplerWeightsCache:
                 self._scratch.delete(entry.folder)
 
     def _next_to_offload(self) -> tuple[Hashable, _CachedWeights] | None:
-        """Returns an entry that should leave memory, if there is one. The last one may stay."""
+        """Returns an entry that should leave memory, if there is one.
+
+        A lone entry is not offloaded for its size, even if it exceeds the memory budget.
+        """
         in_memory = [(key, entry) for key, entry in self._entries.items() if entry.weights]
         for key, entry in in_memory:
             if entry.wants_offload:

@@ -83,7 +83,10 @@ class SamplerRegistry:
     def publish(
         self, engine: Engine, model_id: str, sampler_id: str, weights: Weights, *, in_flight: bool
     ) -> None:
-        """Adds a sampler of a model's weights. Past the model's limit, its oldest one expires."""
+        """Adds a sampler of a model's weights.
+
+        Past `MAX_SAMPLERS_PER_MODEL`, the model's least recently used sampler expires.
+        """
         published = self._published_by_model.setdefault(model_id, ModelSamplers())
         key = _weights_key(model_id, sampler_id, in_flight=in_flight)
         if in_flight:
@@ -118,8 +121,8 @@ class SamplerRegistry:
     ) -> LogBase:
         """Writes the samplers' weights into a model's journal, and returns `base` listing them.
 
-        In-flight weights may be newer than `base`. That does no harm, as a replay would end at
-        those same weights.
+        `base` is the record that the model's log is about to start from. In-flight weights may be
+        newer than it. That does no harm, as a replay would end at those same weights.
         """
         folder_names = {}
         for key in {sampler.weights_key for sampler in published.by_id.values()}:
@@ -155,7 +158,7 @@ class SamplerRegistry:
                     key,
                     journal_folder / record.folder,
                     folder_bytes[record.folder],
-                    pinned=key in (model_id, base.newest),
+                    pinned=key in (model_id, base.newest),  # In flight, or the newest frozen.
                     user=engine.user_of(model_id),
                 )
         if base.newest:
@@ -168,6 +171,7 @@ class SamplerRegistry:
         return await sampler.engine.sample(policy, request, on_token)
 
     def offload_weights(self, weights_keys: Collection[str | None]) -> None:
+        """Moves these weights to disk. The key None is the base model's, and is ignored."""
         for key in weights_keys:
             self._cache.offload(key)
 

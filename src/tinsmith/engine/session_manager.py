@@ -48,6 +48,7 @@ class SessionManager:
         self._offload_tasks: set[asyncio.Task[None]] = set()
 
     async def open(self, session_id: str, details: Mapping[str, Any], owner: str) -> None:
+        """Opens a session, and records its base models' fingerprints for a replay to check."""
         await self._store.records.open_session(session_id, details, owner)
         await self._journal.open_session(session_id)
         fingerprints = {engine.info.name: engine.fingerprint for engine in self._engines}
@@ -114,7 +115,10 @@ class SessionManager:
         return sampler
 
     async def join_sampler(self, sampler_id: str) -> int:
-        """Returns a number, from 1, for a copy of a sampling client, which no other copy has."""
+        """Returns a new number, counting from 1, for a copy of a sampling client.
+
+        The SDK uses it to keep the sequence numbers of that copy's requests apart from the others'.
+        """
         await self.get_sampler(sampler_id)
         session = self._sessions.use(session_of(sampler_id))
         session.num_sampler_copies += 1
@@ -171,7 +175,7 @@ class SessionManager:
     def retries_expected_until(self, session_id: str) -> float:
         """Returns the monotonic time until which a call from before the restart may be retried."""
         models = self._journal.models(session_id)
-        if all(model.has_new_commands for model in models):
+        if all(model.has_new_commands for model in models):  # Each model's client is back already.
             return 0.0
         return self._sessions[session_id].retries_expected_until
 
@@ -220,7 +224,7 @@ class SessionManager:
             if session.is_offloaded or time.monotonic() - session.last_seen_at <= timeout:
                 continue
             logger.info(
-                "Session %s is silent. Its models and snapshots wait on disk until it returns.",
+                "Session %s is silent. Its models and samplers wait on disk until it returns.",
                 session.id,
             )
             session.is_offloaded = True

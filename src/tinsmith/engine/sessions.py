@@ -33,19 +33,26 @@ class Session:
     model_ids: set[str] = field(default_factory=set)
     # Its samplers of checkpoints and base models. Published ones are in the `SamplerRegistry`.
     samplers: dict[str, SamplerInfo] = field(default_factory=dict)
+    # Copies of its sampling clients, as in other processes, each of which has been given a number.
     num_sampler_copies: int = 0
     last_seen_at: float = field(default_factory=time.monotonic)
     is_offloaded: bool = False  # It has been silent, so its state waits on disk.
-    is_finished: bool = False  # It is kept only until the commands that it sent have run.
+    is_finished: bool = False  # A finished session stays only until its commands have run.
 
     # These are set only for a session that began before a restart.
     base_fingerprints: Mapping[str, str | None] = field(default_factory=dict)  # By base model.
-    silent_seconds_at_start: float = 0.0  # It is reset once the client is seen again.
-    retries_expected_until: float = 0.0  # For the calls that found the server down.
+    # How long the client had been silent when this process started, or 0 once it is seen again.
+    silent_seconds_at_start: float = 0.0
+    # By this time, the client will have retried any call that found the server down.
+    retries_expected_until: float = 0.0
 
 
 class SessionRegistry:
-    """The open sessions. Like the engine's, a call on a model takes its place in line at once."""
+    """The open sessions, and the calls that add models and samplers to them.
+
+    As in `Engine`, a method that returns an awaitable has already put its work in the model's
+    queue.
+    """
 
     def __init__(
         self,

@@ -38,7 +38,8 @@ class UserBacklog:
     cached_bytes: int = 0
     # A future for each request that has sent its headers and has not yet had its response.
     arriving: set[asyncio.Future[None]] = field(default_factory=set)
-    last_rejected_at: float = -math.inf  # When a request last waited for space in vain.
+    # When a request was last rejected, after its wait, because of the user's other queued work.
+    last_rejected_at: float = -math.inf
     space_freed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -162,7 +163,10 @@ class Reservation:
             self.release()
 
     def mark_unread(self, reply_bytes: int, *, bytes_only: bool = False) -> None:
-        """Makes the reply count against the limits in the place of the finished work."""
+        """Makes the reply count against the limits in the place of the finished work.
+
+        With `bytes_only`, it counts against the limit on bytes, but not that on requests.
+        """
         count = 0 if bytes_only else self._queued_count
         self.release()
         self._unread_count = count
@@ -194,6 +198,7 @@ class Reservation:
             totals.unread_bytes -= self._reply_bytes
         self._unread_count = 0
         self._reply_bytes = 0
+        # This wakes those who are waiting now, and leaves later ones to wait for the next release.
         totals.space_freed.set()
         totals.space_freed.clear()
 
@@ -202,7 +207,11 @@ class Reservation:
         return self._totals.queued_count - self._queued_count
 
     def _fits(self, count: int, num_bytes: int) -> bool:
-        """Returns whether the request may have this size. It may always shrink."""
+        """Returns whether the request may have this size.
+
+        `count` is its share of `max_count`, such as its number of samples. A request may always
+        shrink, and one that is alone may exceed the limits.
+        """
         other_count = self._others_queued + self._totals.unread_count
         other_bytes = self._totals.queued_bytes - self.queued_bytes + self._totals.unread_bytes
         if not other_count and not other_bytes:

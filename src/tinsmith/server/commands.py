@@ -27,7 +27,10 @@ _LOAD_WEIGHTS = TypeAdapter[schemas.LoadNew | schemas.LoadInto](schemas.LoadWeig
 
 
 def journal_body(request: BaseModel) -> bytes:
-    """Serializes a JSON request for the journal. A key that it holds is left out."""
+    """Serializes a JSON request for the journal.
+
+    `weights_access_token` is an API key, so it is checked on arrival and never stored.
+    """
     fields = request.model_dump(exclude={"weights_access_token"}, exclude_unset=True)
     return json.dumps(fields).encode()
 
@@ -159,7 +162,7 @@ class CommandDispatcher:
             raise UserError(message)
 
         def failing_data() -> Iterator[Datum]:
-            yield from ()
+            yield from ()  # As a generator, this raises only when the engine reads the data.
             raise UserError(message)
 
         engine = self._sessions.use_model(command.model_id)
@@ -171,7 +174,7 @@ class CommandDispatcher:
 def _split_metadata(
     metadata: dict[str, Any] | None,
 ) -> tuple[dict[str, Any] | None, ChatFormat | None]:
-    """Returns the user's own metadata, and the chat format that a run has sent within it."""
+    """Returns the user's own metadata, and the chat format that our trainer put within it."""
     if not metadata or METADATA_KEY not in metadata:
         return metadata, None
     chat = parse_chat_format(str(metadata[METADATA_KEY]), f"user_metadata's {METADATA_KEY}")

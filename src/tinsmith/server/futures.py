@@ -25,7 +25,8 @@ from tinsmith.server.errors import report_fault
 from tinsmith.store.scratch import ScratchSpace
 from tinsmith.system.futures import resolved, spawn
 
-# A sample changes no state, so it may be cancelled. A server that is stopping finishes each save.
+# A "sample" changes no state, so it may be cancelled, or run again. A "save" writes a checkpoint,
+# and a server that is stopping waits for it. An "update" is any other training request.
 RequestKind: TypeAlias = Literal["sample", "update", "save"]
 
 _KEEP_FETCHED_SECONDS = 120
@@ -82,9 +83,10 @@ class FutureRegistry:
         return request_id in self._entries
 
     def is_new(self, key: RequestKey) -> bool:
-        """Returns whether a request should run, which it should not if it is a retry.
+        """Returns False for a retry, even one whose reply has been forgotten. It must not run.
 
-        Raises a 503 for a new one while the server is stopping. The SDK retries for five minutes.
+        Raises a 503 for a new request while the server is stopping, which the SDK retries for five
+        minutes.
         """
         if key.request_id in self._entries:
             return False
@@ -205,6 +207,7 @@ class FutureRegistry:
             entry.reservation.mark_cached(lambda: self._forget(entry))
 
     def _on_abandoned(self, entry: _FutureEntry) -> None:
+        """Stops counting a reply that nobody has fetched. Only a sample's may then be dropped."""
         self._set_timer(entry, _KEEP_UNREAD_SECONDS, self._expire_unread)
         if entry.kind == "sample":
             self._make_evictable(entry)

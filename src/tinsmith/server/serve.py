@@ -28,13 +28,13 @@ _NEEDS_KEYS = (
 _DRAIN_SECONDS = 20  # Supervisors commonly allow 30 before they kill.
 # This is longer than the SDK keeps a connection, or it could send on one that has just closed.
 _KEEP_ALIVE_SECONDS = 600
-_GC_THRESHOLD = 10_000
+_GC_THRESHOLD = 10_000  # The net number of new objects that starts a collection.
 # After each of its system calls, the event loop may wait this long for the GIL.
 _GIL_SWITCH_SECONDS = 0.0005
 
 
 def address_of(host: str, *, keyed: bool) -> Address:
-    """Parses `--host`. Only a server with keys may listen beyond the loopback interface."""
+    """Parses `--host`. Only a server with API keys (`keyed`) may listen beyond loopback."""
     address = parse_host(host)
     if not (keyed or address.is_loopback):
         raise UserError(

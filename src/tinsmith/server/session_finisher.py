@@ -1,8 +1,8 @@
 """Finishes a session only after the calls that its script made before closing it.
 
 The SDK sends a model's calls one at a time, each when the last is acknowledged. Its request to
-finish does not wait in that line, and once it is answered the SDK sends nothing more. So the answer
-is held back until the line has run dry.
+finish overtakes the calls that it has yet to send, and once that is answered the SDK sends nothing
+more. So the answer is held back until no call has arrived for a while.
 """
 
 import asyncio
@@ -18,7 +18,8 @@ from tinsmith.system.futures import spawn
 _HOLD_REQUEST_SECONDS = 40  # The SDK gives up on one request after 60.
 _MAX_WAIT_SECONDS = 240  # For all of the SDK's tries together. It makes 11, and then raises.
 _MAX_WAIT_IF_INTERRUPTED_SECONDS = 3  # Whoever pressed Ctrl-C is waiting.
-_AUTOSAVE_WAIT_SECONDS = 2  # The script did not ask for one, so a slow one goes on afterwards.
+# The script did not ask for an autosave, so a slow one goes on after the answer.
+_AUTOSAVE_WAIT_SECONDS = 2
 
 # How long a session must be quiet before the SDK is taken to have nothing more to send.
 _QUIET_SECONDS = 0.1
@@ -32,8 +33,8 @@ class SessionFinisher:
 
     def __init__(self, state: ServerState) -> None:
         self._state = state
-        # Both of these are by session id.
-        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}  # By session id, as is the next.
+        # What `_idle_models` gave at the first request, so that calls since then are noticed.
         self._idle_at_first_request: dict[str, dict[ModelJournal, int]] = {}
 
     def require_one_retry(self, session_id: str) -> None:

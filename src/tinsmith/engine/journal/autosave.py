@@ -28,7 +28,7 @@ _TTL_SECONDS = _TTL_DAYS * 24 * 3600
 
 
 class Autosaver:
-    """Writes autosaves. A state's path is deterministic, so a crash never makes a second copy."""
+    """Writes autosaves. A state always gets the same path, so no crash leads to a second copy."""
 
     def __init__(
         self,
@@ -108,6 +108,7 @@ class Autosaver:
 
 
 def _destination(model_id: str, version: str) -> tuple[CheckpointPath, SaveOptions]:
+    """Returns where and how to autosave. `version` tells a model's states from one another."""
     checkpoint_id = uuid.uuid5(uuid.NAMESPACE_URL, f"{model_id}#{version}").hex
     path = CheckpointPath(model_id, "weights", AUTOSAVE_PREFIX + checkpoint_id[:8])
     return path, SaveOptions(ttl_seconds=_TTL_SECONDS, id=checkpoint_id)

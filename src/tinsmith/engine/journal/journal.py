@@ -24,7 +24,8 @@ class RecoveredRequests:
 
     unanswered: list[tuple[RequestKey, Awaitable[EncodedReply]]] = field(default_factory=list)
     answered: list[tuple[RequestKey, EncodedReply]] = field(default_factory=list)
-    # By model id, the highest request number that has been trimmed from the log.
+    # By model id, the highest sequence number that has been trimmed from the log. A request with
+    # that number or a lower one is a retry, and must not run again.
     last_trimmed_numbers: dict[str, int] = field(default_factory=dict)
 
 
@@ -46,8 +47,8 @@ class Journal:
         self._in_thread = context.scratch.run
         self._session_lock = KeyedLock()
         # These three are by session id.
-        self._open_sessions: dict[str, dict[str, ModelJournal]] = {}
-        self._replays: dict[str, list[asyncio.Future[Any]]] = {}
+        self._open_sessions: dict[str, dict[str, ModelJournal]] = {}  # And then by model id.
+        self._replays: dict[str, list[asyncio.Future[Any]]] = {}  # Each model's `caught_up`.
         self._closing: dict[str, asyncio.Task[None]] = {}
         # By model id, the reply to every command of a model whose log could not be read.
         self._damaged_models: dict[str, EncodedReply] = {}
@@ -92,7 +93,7 @@ class Journal:
             await models[model_id].wait_until_stored()
 
     async def wait_until_replayed(self, session_id: str) -> None:
-        """Waits until a session's models are where its client knows them to be."""
+        """Waits until a session's models have replayed each command that was already answered."""
         await wait_until_done(*self._replays.get(session_id, ()))
         self._replays.pop(session_id, None)
 
@@ -199,7 +200,11 @@ class Journal:
 
 
 def _creates_model(command: Command) -> bool:
-    """Returns whether a command makes its model. Its number is then the model's own."""
+    """Returns whether a command makes its model, whether newly or from a checkpoint.
+
+    Such a command is numbered within its session, and its number ends the new model's id. All other
+    commands are numbered within their model.
+    """
     key = command.key
     if key.scope == command.model_id or key.number is None:
         return False

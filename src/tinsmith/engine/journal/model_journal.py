@@ -6,8 +6,9 @@ A command goes through these stages, both when it arrives and when it is replaye
 2. It is *submitted* to the model's queue, after the command before it. A replay skips a command
    whose recorded reply shows that it left the model as it was.
 3. It is *completed*: its reply is appended to the log, and only then given to the client.
-4. A step that follows it in the model's queue advances the log's position past it. A snapshot is
-   taken there if one is due, and the log is then trimmed up to that position.
+4. The position is *advanced* past it, by a small piece of work that follows it in the model's
+   queue. There the model has had exactly the commands up to this one, so a snapshot is taken there
+   if one is due. The log is then trimmed up to that position.
 """
 
 import asyncio
@@ -60,7 +61,8 @@ class _Execution:
     """A command that has been given to the engine, or has been answered without running."""
 
     reply: Awaitable[EncodedReply]
-    release: Release | None = None  # Tells the poison request guard that the command has ended.
+    # Tells the poison request guard that the command has ended. It is None if it never ran.
+    release: Release | None = None
 
     @property
     def was_skipped(self) -> bool:
@@ -72,14 +74,15 @@ class ModelReplay:
     """A replay that has been started."""
 
     unanswered: list[tuple[RequestKey, Awaitable[EncodedReply]]]  # Replies that were never given.
-    caught_up: asyncio.Future[Any]  # Done when the model is where its client knows it to be.
+    caught_up: asyncio.Future[Any]  # Done when the commands that were answered have run again.
 
 
 class ModelJournal:
     """Logs, runs and replays one model's commands. Their indices count from 1."""
 
     def __init__(self, model_id: str, log: ModelLog, context: JournalContext) -> None:
-        self.last_index = 0  # Of the last command that was accepted.
+        # The index and the effect of the last command that was accepted.
+        self.last_index = 0
         self.last_effect: Effect | None = None
         self._model_id = model_id
         self._log = log
@@ -94,13 +97,15 @@ class ModelJournal:
         self._last_full_save_index = 0  # A checkpoint has this state, with its optimizer.
         self._last_weights_save_index = 0  # A checkpoint has these weights.
 
-        # Each stage handles commands in order, so waiting for its last one waits for them all.
+        # Commands are appended and submitted in order, so waiting for the last waits for them all.
+        # They may complete in any order.
         self._last_append: asyncio.Future[None] | None = None
         self._last_submission: asyncio.Future[Any] | None = None
         self._completions: dict[int, asyncio.Future[EncodedReply]] = {}  # Only the unfinished.
 
-        self._position = LogBase()  # How far the model's queue has come.
-        self._snapshot_index = 0  # How far the log has been trimmed.
+        # The last command that the model's queue has passed, as the base of the next snapshot.
+        self._position = LogBase()
+        self._snapshot_index = 0  # The log has been trimmed up to and including this command.
         self._snapshot_task: asyncio.Task[None] | None = None
         self._snapshot_timer = SnapshotTimer(context.min_snapshot_interval, self._on_snapshot_due)
 
@@ -117,7 +122,8 @@ class ModelJournal:
         self.last_index = max([base.index, *contents.commands])
         self._position = base
         self._snapshot_index = base.index
-        # Format 1 does not record the last step, so its snapshot is assumed to end in one.
+        # A journal of format 1 does not record the last optimizer step, so assume the worst case:
+        # that the snapshot's last command was one.
         self._last_step_index = base.index if base.last_step is None else base.last_step
         self._last_full_save_index = base.last_save
 
@@ -198,7 +204,7 @@ class ModelJournal:
         return is_saved
 
     def _process(self, entry: _LogEntry) -> asyncio.Future[EncodedReply]:
-        """Puts a command in line to be submitted, and returns its reply."""
+        """Has a command submitted after the one before it, and returns the future of its reply."""
         self.last_effect = entry.command.effect
         submission = spawn(self._submit(entry, previous=self._last_submission))
         self._last_submission = submission
@@ -212,9 +218,10 @@ class ModelJournal:
     async def _submit(
         self, entry: _LogEntry, previous: asyncio.Future[Any] | None
     ) -> Awaitable[EncodedReply]:
-        """Gives a command to the engine, and returns its reply once the next command may follow.
+        """Gives a command to the engine, and returns as soon as the next command may follow.
 
-        Usually that is at once, so that the model's queue stays full.
+        Usually that is before this one has run, so that the model's queue stays full. So what is
+        returned is not the reply, but an awaitable of it.
         """
         await wait_until_done(previous)
         del previous  # Otherwise it would keep that command's reply in memory.
@@ -231,7 +238,9 @@ class ModelJournal:
         advancing = self._enqueue_advance(entry, execution, completion, force_snapshot=has_loaded)
         release = execution.release
         if release:
-            spawn(wait_until_done(advancing, completion)).add_done_callback(lambda _: release())
+            # A crash counts against the command until it has both completed and been advanced past.
+            all_stages = spawn(wait_until_done(advancing, completion))
+            all_stages.add_done_callback(lambda _: release())
 
         if has_loaded:
             await advancing
@@ -278,6 +287,7 @@ class ModelJournal:
         return reply
 
     def _note_step_or_save(self, entry: _LogEntry) -> None:
+        """Records what a successful command leaves unsaved. After a load, nothing is."""
         if entry.command.kind == "optim_step":
             self._last_step_index = max(self._last_step_index, entry.index)
         elif entry.command.kind in ("save_weights", "load_weights"):
@@ -287,8 +297,8 @@ class ModelJournal:
 
     async def _log_reply(self, entry: _LogEntry, reply: EncodedReply) -> None:
         key = entry.command.key
-        # A replay would give a success again, so that need not be flushed. A failure might not
-        # come again, and a save must not be made twice.
+        # A success need not be flushed to disk, because a replay would give the same reply. A
+        # failure might succeed in a replay, and a save must not be made twice.
         flush = is_error_reply(reply) or entry.command.effect == "save"
         try:
             await self._write(lambda: self._log.add_outcome(entry.index, key, reply, flush=flush))
@@ -305,7 +315,7 @@ class ModelJournal:
         *,
         force_snapshot: bool,
     ) -> asyncio.Future[None]:
-        """Queues the step that follows a command, and moves the log's position past it."""
+        """Queues the work that follows a command: moving the position, and any snapshot."""
         effect = entry.command.effect
 
         async def advance(model: ModelQueue | None) -> None:
@@ -316,7 +326,7 @@ class ModelJournal:
             self._advance_position(entry)
             if model is None:
                 return
-            # The engine counts only the failures of what it ran.
+            # The engine counts the failed passes that it ran. Those that it never saw count here.
             is_skipped_backward = execution.was_skipped and effect == "gradient"
             if is_skipped_backward and is_error_reply(await execution.reply):
                 model.failed_passes += 1

@@ -1,7 +1,8 @@
 """Finds a poison request, which keeps killing the process, without blaming those beside it.
 
-Each piece of work is listed in the in-flight log while it runs. So after a crash, the next process
-knows how many crashes it has been present at. From two, it runs alone. From four, it is refused.
+Each command, sample, snapshot and autosave is listed in the `InFlightLog` on disk while it runs. So
+after a crash, the next process knows how many crashes each piece of work has been present at. After
+two crashes the work runs alone, and after four it is refused.
 """
 
 import asyncio
@@ -129,6 +130,7 @@ class PoisonRequestGuard:
             self._log.set(work, self._crashes.get(work, 0))
 
     async def _admit_alone(self, work: str) -> Release:
+        """Waits until nothing else runs. The result also frees the locks that keep others out."""
         with contextlib.ExitStack() as cleanup:
             for lock in (self._isolation_queue, self._isolation_lock):
                 await lock.acquire()
@@ -140,8 +142,9 @@ class PoisonRequestGuard:
             return cleanup.pop_all().close
 
     def _clear_bystanders(self) -> None:
-        """Clears the work that has not crashed alone, if another piece of work now has."""
-        if _CRASHES_TO_ISOLATE + 1 not in self._crashes.values():
+        """Resets the counts of the work that has not crashed alone, if other work just has."""
+        first_crash_alone = _CRASHES_TO_ISOLATE + 1
+        if first_crash_alone not in self._crashes.values():
             return
         for work, crashes in list(self._crashes.items()):
             if crashes <= _CRASHES_TO_ISOLATE:
@@ -149,6 +152,7 @@ class PoisonRequestGuard:
                 self._log.set(work, 0)
 
     def _crash_count(self, work: str) -> int:
+        """Returns the work's count of crashes. An hour after the start, all are reset."""
         if self._crashes and time.monotonic() > self._forget_at:
             for old_work in self._crashes.keys() - self._running.keys():
                 self._log.set(old_work, 0)

@@ -29,7 +29,7 @@ _RETRY_SECONDS = 1.0
 
 
 class SnapshotTimer:
-    """Says when a snapshot is due: one interval after the first command that none holds."""
+    """Says when a snapshot is due: one interval after the first command since the last one."""
 
     def __init__(self, min_interval: float, on_due: Callable[[], None]) -> None:
         self.is_due = False
@@ -71,7 +71,7 @@ class WrittenSnapshot:
     """A snapshot whose files are on disk, although the log does not name it yet."""
 
     base: LogBase
-    cost_seconds: float
+    cost_seconds: float  # The part of its time that taking snapshots less often would save.
 
 
 async def write_snapshot(
@@ -98,9 +98,11 @@ async def write_snapshot(
         base = await context.samplers.write_to_journal(published, base, log.folder)
         total_seconds = time.monotonic() - started_at
         on_failure.pop_all()
-    # Every published adapter is written in the end, so a longer interval would not save that time.
-    # Published whole models soon expire, so there it would.
-    return WrittenSnapshot(base, state_seconds if model.spec.is_lora else total_seconds)
+    # Each published adapter is written by some snapshot however rare they are, so that time is no
+    # cost of this one. Published full models are large and soon expire, so rarer snapshots write
+    # fewer of them.
+    cost_seconds = state_seconds if model.spec.is_lora else total_seconds
+    return WrittenSnapshot(base, cost_seconds)
 
 
 async def restore_snapshot(

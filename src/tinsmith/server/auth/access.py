@@ -11,7 +11,7 @@ from tinsmith.store.keys import KeyStore
 
 @dataclass(frozen=True)
 class Caller:
-    """The user who sent a request, and their key. While the server has no keys, that is blank."""
+    """The user who sent a request, and their API key, which is blank on a server with no keys."""
 
     user: str
     key_id: int = 0

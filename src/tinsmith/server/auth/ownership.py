@@ -90,7 +90,10 @@ class OwnershipCheck:
             raise checkpoint_not_found(path)
 
     def _checkpoint_reader(self, user: str, body_fields: dict[str, str]) -> str:
-        """Returns as whom to read a checkpoint: the caller, or one who has lent them a key."""
+        """Returns the user whose right to read a checkpoint is checked.
+
+        That is the caller, unless the body has another user's key in `weights_access_token`.
+        """
         if "weights_access_token" not in body_fields:
             return user
         lender = self._access.authenticate(body_fields["weights_access_token"])

@@ -1,7 +1,8 @@
 """Signs claims as JWTs, which the server can hand out and later trust without having kept them.
 
-The secret is kept in the data folder, so tokens, links and ids outlast a restart. The way that keys
-and ids are derived from it must therefore not change.
+They are JWTs because the SDK reads the claims in its token. The secret is kept in the data folder,
+so tokens, links and ids outlast a restart. The way that signing keys and ids are derived from it
+must therefore not change.
 """
 
 import hmac
@@ -45,7 +46,7 @@ class Signer:
             return None
 
     def id_for(self, user: str, idempotency_key: str) -> str:
-        """Returns an id that nobody can guess. Only the same user and key get it again."""
+        """Returns an id that nobody can guess. A retry by the same user gets the same id."""
         if not idempotency_key:
             return str(uuid.uuid4())
         message = f"{user}:{idempotency_key}".encode()

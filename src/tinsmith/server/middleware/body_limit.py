@@ -1,4 +1,7 @@
-"""Reads a request's body within the limits on its size, and on its user's queued work."""
+"""Reads a request's body within the limits on its size, and on its user's queued work.
+
+A large response is also sent in chunks here, so that a slow reader cannot pile up memory either.
+"""
 
 import asyncio
 import contextlib
@@ -173,7 +176,7 @@ async def _send_in_chunks(send: Send, reservation: Reservation | None, message: 
         return
     more_messages = message.get("more_body", False)
     if reservation and not reservation.outlives_response and not more_messages:
-        reservation.mark_unread(len(body))
+        reservation.mark_unread(len(body))  # The response counts until it has all been sent.
     for start in range(0, len(body), _RESPONSE_CHUNK_BYTES):
         end = start + _RESPONSE_CHUNK_BYTES
         more_body = more_messages or end < len(body)

@@ -1,4 +1,4 @@
-"""Answers the errors that no route's exception handler has: those of middleware, and our bugs."""
+"""Answers the errors that no exception handler catches: those of middleware, and our bugs."""
 
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
