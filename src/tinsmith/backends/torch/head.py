@@ -276,6 +276,7 @@ class _TiledLogprobs(torch.autograd.Function):
                 if entropy_coef is not None:
                     coef = torch.addcmul(softmax_coef, entropy_coef, log_softmax)
                 grad_logits = log_softmax.exp_().mul_(coef)
+                del log_softmax  # Otherwise this tile would live on beside the next one.
             grad_logits.view(-1).index_add_(0, tile.target_offsets, grad[tile.target_indices])
             if softcap_derivative is not None:
                 grad_logits.mul_(softcap_derivative)
