@@ -42,6 +42,7 @@ class _ActorInfo:
     import_error: str | None
 
     def sort_key(self) -> tuple[str, ...]:
+        """Orders actors by node, and then by GPU. The padding puts GPU 10 after GPU 9."""
         return self.host, self.node_id, (self.gpu or "").zfill(4)
 
 

@@ -107,6 +107,7 @@ class RayBackend:
                 continue
             if attempt is not None:
                 # Later requests start at the size that worked, or each would cost a restart.
+                # The last level, at which every sequence runs alone, is never where they start.
                 log.shrink = min(request.shrink, SHRINK_LEVELS[-2])
                 outputs = attempt.merged_outputs()
                 return outputs.result(constant_metrics, with_values=log.spec.value_head)
@@ -148,7 +149,7 @@ class RayBackend:
 
         Until the workers have held such a model, this is the size of the unsharded one.
         """
-        measured = self._footprints.get(dataclasses.replace(spec, seed=0))
+        measured = self._footprints.get(_footprint_key(spec))
         return measured or bytes_in_training(ParameterLayout(spec, self.metadata))
 
     def peak_memory(self) -> int | None:
@@ -173,7 +174,7 @@ class RayBackend:
         footprints = supervisor.call_with_recovery(
             log, lambda workers: workers.collective_rpc("footprint", spec)
         )
-        self._footprints[dataclasses.replace(spec, seed=0)] = max(footprints)
+        self._footprints[_footprint_key(spec)] = max(footprints)
         self.remove(model_id)
         self._replay_logs[model_id] = log
 
@@ -183,6 +184,7 @@ class RayBackend:
             if other_id != model_id:
                 # A model that cannot be replayed reports that to its own next request.
                 with contextlib.suppress(UserError, RuntimeError):
+                    # Acquiring the workers replays the model, so the call itself does nothing.
                     self._supervisor.call_with_recovery(log, lambda workers: None)
 
     def _attempt(
@@ -216,12 +218,12 @@ class RayBackend:
         return None
 
     def _take_snapshot(self, log: ReplayLog, pause: Pause | None) -> ModelState:
-        """Gathers the model's state from the workers, and restarts its replay log from that."""
+        """Gathers the model's state from the workers, and resets its replay log to that."""
 
         def gather(workers: WorkerGroup) -> ModelState:
             started_at = time.monotonic()
             state = workers.gather_state(log.model_key, "snapshot", pause)
-            log.restart_from(state, time.monotonic() - started_at)
+            log.reset_to(state, time.monotonic() - started_at)
             return state
 
         return self._supervisor.call_with_recovery(log, gather, pause)
@@ -239,7 +241,7 @@ class RayBackend:
 
 
 class RayBaseLayers:
-    """The `BaseLayers` that an upload is checked against. Only the workers have their values."""
+    """The `BaseLayers` that uploaded weights are checked against. Their values are on workers."""
 
     def __init__(self, supervisor: WorkerSupervisor) -> None:
         workers = supervisor.workers
@@ -268,6 +270,11 @@ class RayBaseLayers:
             return _head_matches(self._supervisor.workers, parameter, values)
         except WorkerGroupError:
             return self._supervisor.call_with_recovery(None, compare_or_close)
+
+
+def _footprint_key(spec: ModelSpec) -> ModelSpec:
+    """Returns the spec without its seed, which has no effect on a model's size."""
+    return dataclasses.replace(spec, seed=0)
 
 
 def _head_matches(workers: WorkerGroup, parameter: str, values: Array) -> bool:

@@ -139,7 +139,9 @@ def _pickle_loss(loss: LossSpec) -> bytes:
 
         function = getattr(loss.formula, "func", loss.formula)  # inside a `functools.partial`
         module = inspect.getmodule(function)
-        if not is_users_file(getattr(module, "__file__", None) or "<frozen"):
+        # A module with no file is treated as one of Python's own frozen modules.
+        module_file = getattr(module, "__file__", None) or "<frozen"
+        if not is_users_file(module_file):
             return bytes(cloudpickle.dumps(loss))
         cloudpickle.register_pickle_by_value(module)
         try:

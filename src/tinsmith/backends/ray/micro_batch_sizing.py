@@ -29,7 +29,7 @@ class MicroBatchSizing:
         self._choices = choices[-1:] if shrink else choices
         if settings.micro_batch_tokens:
             budget = settings.micro_batch_tokens
-            stretch = 0
+            stretch = 0  # No pack may grow past the user's limit to keep a long prefix whole.
         else:
             local_sizes = memory.pack_sizes(choices, reserved_bytes)
             budget = collectives.all_reduce_min(local_sizes.budget)

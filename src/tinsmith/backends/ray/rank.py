@@ -41,8 +41,9 @@ class Rank(Protocol):
     """One worker's part of a `Backend`, whose states hold only this worker's shards.
 
     A rank is built once `torch.distributed` is initialised. Every worker gets every call, in the
-    same order. Only `forward_backward` and `step` may use collectives, and if either raises on any
-    worker, the whole group is restarted. The other calls may raise on some workers alone.
+    same order, except for `head_shard`. Only `forward_backward` and `step` may use collectives, and
+    if either raises on any worker, the whole group is restarted. The other calls may raise on some
+    workers alone.
     """
 
     @property
@@ -68,7 +69,7 @@ class Rank(Protocol):
         """Returns the most bytes that such a model takes here, as `check_memory` counts them."""
 
     def create(self, model_id: str, spec: ModelSpec, *, admitted: bool = False) -> None:
-        """Adds a new model. It checks the memory budget first, unless the model is `admitted`."""
+        """Adds a new model. It calls `check_memory` first, unless the driver has `admitted` it."""
 
     def restore(self, model_id: str, state: ModelState, *, admitted: bool = False) -> None:
         """Adds a model from this worker's shards of its state. `admitted` is as in `create`."""

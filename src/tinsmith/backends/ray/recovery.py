@@ -41,16 +41,19 @@ class ReplayLog:
     def __init__(self, model_key: str, spec: ModelSpec, state: ModelState | None = None) -> None:
         self.model_key = model_key  # the model's id on the workers
         self.spec = spec
-        self.shrink = 0  # the shrink level that the model's requests start at
-        self.restart_from(state, 0)
+        self.shrink = 0  # the entry of `SHRINK_LEVELS` that the model's requests start at
+        self.reset_to(state, 0)
 
     @property
     def is_too_long(self) -> bool:
         """Whether a replay would cost so much that it is time for a new snapshot."""
         return self._seconds > self._max_seconds or self._nbytes > _MAX_REPLAY_BYTES
 
-    def restart_from(self, state: ModelState | None, snapshot_seconds: float) -> None:
-        """Replaces the log with a state, which nothing may change later. None is a new model."""
+    def reset_to(self, state: ModelState | None, snapshot_seconds: float) -> None:
+        """Replaces the log with a state, which nothing may change later. None is a new model.
+
+        `snapshot_seconds` is how long the state took to gather. A slow one puts off the next.
+        """
         self.state = state
         self.calls: list[SplitRequest | AdamParams] = []
         self._max_seconds = max(_MAX_REPLAY_SECONDS, _MIN_WORK_PER_SNAPSHOT * snapshot_seconds)

@@ -81,7 +81,8 @@ class WorkerGroup:
         """Calls a method that may use collectives on every worker, and returns the results by rank.
 
         Each worker gets `args`, followed by its own entry of `per_rank`. Any error closes the
-        group, because the other workers may wait for ever for the one that raised.
+        group, because the other workers may wait for ever for the one that raised. So this also
+        suits a call with no collectives whose failure would leave the workers in different states.
         """
         return self._call_all(method, args, per_rank, pause, collective=True)
 
@@ -179,8 +180,8 @@ class WorkerGroup:
 
     def _init_ranks(self, config: WorkerConfig, pause: Pause | None) -> list[InitReply]:
         configs = self._processes.distributed_configs
-        names = [(f"worker {rank}, on {own.host}",) for rank, own in enumerate(configs)]
-        self.rpc_all("fetch_model", config, per_rank=names, pause=pause)
+        names = [f"worker {rank}, on {own.host}" for rank, own in enumerate(configs)]
+        self.rpc_all("fetch_model", config, per_rank=[(name,) for name in names], pause=pause)
         store_address = None
         if not configs[0].rendezvous_file:
             host = configs[0].host
@@ -217,6 +218,7 @@ class WorkerGroup:
                     outcomes[rank] = outcome
                     if not isinstance(outcome, Exception):
                         continue
+                    # An unexpected error has exactly this type. A lack of memory is a subclass.
                     if collective or type(outcome) is WorkerGroupError:
                         if not isinstance(outcome, WorkerMemoryError):
                             _raise_if_any_died(pending)

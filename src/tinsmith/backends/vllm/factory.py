@@ -37,7 +37,7 @@ class _ColocatedVllm:
 def open_sampler(
     options: ModelOptions, loaded: LoadedBackend, tokenizer: Tokenizer | None
 ) -> Iterator[tuple[Backend, RemoteSampler, ColocatedSampler | None]]:
-    """Yields the backend, the sampler and, with `colocate`, a way to put its servers to sleep."""
+    """Yields `loaded.backend`, the sampler and, with `colocate`, a way to put vLLM to sleep."""
     settings = InferenceSettings.from_mapping(options.inference_config)
     backend = loaded.backend
     # These keys are not refused, because a run's teacher may use the built-in sampler.

@@ -43,6 +43,7 @@ def vllm_temperature(temperature: float) -> float:
 
 
 def vllm_seed(request: SampleRequest, *key: int) -> int:
+    """Returns a seed for one vLLM request, which depends only on the request's seed and `key`."""
     return int(request.rng(*key).integers(2**63))
 
 
@@ -62,6 +63,7 @@ def top_k_tokens(logprobs: Mapping[int, float], top_k: int) -> ScoredTokens:
 
 
 def current_weights(policy: Policy) -> Weights | None:
+    """Returns the weights that a policy stands for at this moment, or None for the base model."""
     return policy.latest if isinstance(policy, InFlightWeights) else policy
 
 
@@ -102,7 +104,7 @@ class SampleGeneration:
     ) -> Sample:
         """Generates to the end, with a new vLLM request each time the policy's weights change."""
         while self._stop_reason is None:
-            stored = await weight_sync.publish(self._weights)
+            stored = await weight_sync.ensure_stored(self._weights)
             await pool.run(affinity, stored, self._generate_segment)
             self._weights = current_weights(self._policy)
         top = None
@@ -135,6 +137,7 @@ class SampleGeneration:
             self.cached_tokens = lease.cached_tokens
 
     async def _stream_tokens(self, lease: ReplicaLease) -> None:
+        """Makes one vLLM request, which continues the sample, and appends its tokens."""
         start = len(self._token_ids)
         prompt = [*self._request.prompt.tolist(), *self._token_ids]
         async with lease.stream(prompt, self._sampling_params()) as tokens:
@@ -151,7 +154,7 @@ class SampleGeneration:
                     await self._on_token(sampled)
                 if self._stop_reason and not self._vllm_stops_at(token):
                     break  # at a stop string, which vLLM knows nothing of
-            else:
+            else:  # vLLM ended the stream.
                 if self._stop_reason is None:
                     raise VllmUnreachableError("a reply ended before its sample did")
         await lease.verify_weights()

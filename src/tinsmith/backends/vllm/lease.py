@@ -16,7 +16,8 @@ from tinsmith.backends.vllm.storage import StoredWeights
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import DIVERGED_MESSAGE
 
-# This route takes only the EOS ids from the model's generation_config, and Tinsmith sends its own.
+# The EOS ids are all that vLLM's generate route takes from the model's generation_config.
+# `ignore_eos` turns those off, since each request lists its own `stop_token_ids`.
 _FIXED_PARAMS = {"detokenize": False, "ignore_eos": True, "watermarking": False}
 
 
@@ -34,7 +35,7 @@ class ReplicaLease:
     def __init__(
         self, replica: Replica, label: str, adapter: StoredWeights | None, cache_salt: str
     ) -> None:
-        self.cached_tokens = 0
+        self.cached_tokens = 0  # the latest request's prompt tokens that vLLM found in its cache
         self.saw_mixed_weights = False  # The weights changed in the middle of a request.
         self._replica = replica
         self._label = label
@@ -75,6 +76,7 @@ class ReplicaLease:
             self._weights_verified = True
 
     def _body(self, prompt: Sequence[int], params: Mapping[str, Any]) -> dict[str, Any]:
+        # To vLLM, a `logprobs` of 0 asks for the sampled token's log-probability and no others.
         return {
             "model": self._replica.model_name_for(self._adapter),
             "token_ids": prompt,
@@ -132,6 +134,7 @@ class ReplicaLease:
 
 
 def _parse_token(entry: Mapping[str, Any]) -> VllmToken:
+    # vLLM writes `MIN_LOGPROB` for both a NaN and minus infinity, but only the second has a rank.
     is_nan = entry["logprob"] <= MIN_LOGPROB and entry.get("rank") is None
     if is_nan:
         raise UserError(DIVERGED_MESSAGE)

@@ -27,7 +27,7 @@ _ABSORBED_LAYER = "kv_b_proj"
 
 # Stores an adapter on the targets for the length of a block. It changes only the layers that match
 # the pattern.
-StoreCheckAdapter: TypeAlias = Callable[
+StoreSelfCheckAdapter: TypeAlias = Callable[
     [Sequence[LoRATarget], str], AbstractAsyncContextManager[StoredWeights]
 ]
 
@@ -47,13 +47,13 @@ class LoraSupportChecker:
         self,
         pool: ReplicaPool,
         metadata: ModelMetadata,
-        store_check_adapter: StoreCheckAdapter,
+        store_self_check_adapter: StoreSelfCheckAdapter,
         *,
         managed: bool,
     ) -> None:
         self._pool = pool
         self._metadata = metadata
-        self._store_check_adapter = store_check_adapter
+        self._store_self_check_adapter = store_self_check_adapter
         self._managed = managed
         self._results: dict[str, LoraLimitation | None] = {}  # by layer pattern
         self._lock = asyncio.Lock()
@@ -76,7 +76,10 @@ class LoraSupportChecker:
         return list(limitation_by_group.values())
 
     async def _check_layers(self, pattern: str, group: str) -> LoraLimitation | None:
-        """Returns None if an adapter on these layers is seen to change the server's output."""
+        """Returns why vLLM would not apply an adapter on these layers, or None if it does.
+
+        `group` is the setting that turns their LoRA on, such as `train_mlp`.
+        """
         server_info = self._pool.server_info
         remedy = f"train with {group} set to false"
         if pattern.endswith(_ABSORBED_LAYER):
@@ -115,13 +118,14 @@ class LoraSupportChecker:
     async def _max_logprob_change(self, targets: Sequence[LoRATarget], pattern: str) -> float:
         """Returns how far an adapter on these layers moves a log-probability."""
         affinity = RequestAffinity("", CHECK_PROMPT)
-        async with self._store_check_adapter(targets, pattern) as adapter:
-            adapted = await self._pool.run(affinity, adapter, _check_logprobs)
-        base = await self._pool.run(affinity, None, _check_logprobs)
+        async with self._store_self_check_adapter(targets, pattern) as adapter:
+            adapted = await self._pool.run(affinity, adapter, _self_check_logprobs)
+        base = await self._pool.run(affinity, None, _self_check_logprobs)
         return float(np.abs(adapted - base).max())
 
 
-async def _check_logprobs(lease: ReplicaLease) -> Array:
+async def _self_check_logprobs(lease: ReplicaLease) -> Array:
+    """Returns the log-probabilities that the leased weights give after `CHECK_PROMPT`."""
     tokens, _ = await lease.generate(CHECK_PROMPT.tolist(), CHECK_PARAMS)
     return np.array([token.logprob for token in tokens])
 

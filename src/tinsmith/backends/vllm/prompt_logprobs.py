@@ -99,7 +99,7 @@ class VllmPromptScorer:
     async def _fetch_prompt_logprobs(self, lease: ReplicaLease) -> None:
         params = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": self._top_k}
         _, rows = await lease.generate(self._prompt, params)
-        for position, row in enumerate(rows[1:]):
+        for position, row in enumerate(rows[1:]):  # The first token has no log-probability.
             logprobs = {int(token): entry["logprob"] for token, entry in row.items()}
             self._known_logprobs[position] = logprobs
 

@@ -47,11 +47,13 @@ _SHARED_FOLDER_REMEDY = (
 class Timeouts:
     """The sampler's time limits and intervals, in seconds."""
 
-    poll: float = 1  # between health checks
+    poll: float = 1  # between health checks, and between collections of unused weights
     health: float = 30  # for an answer to a health check
     outage: float = 600  # for any server to be up, which covers a restart with a large model
     outage_warning: float = 30  # between lines in the log during an outage
-    drain: float = 120  # for other clients to finish with a server whose weights must change
+    # For other clients to finish with a server whose weights must change. It also limits the checks
+    # of a server that joins, which wait in the same queue as its other requests.
+    drain: float = 120
     shutdown: float = 120  # for unloading adapters and putting the base model back
 
 
@@ -83,9 +85,10 @@ class Replica:
         self.client = client
         self.is_up = False
         self.last_error = f"{client.url} has not answered yet"
-        self.weights_lock = GroupLock(max_connections)  # Its groups are labels.
-        self.head_lock = GroupLock()  # keeps prompt scoring apart from adapters on the head
-        self.epoch = 0  # goes up each time the server turns out to have unexpected weights
+        # Requests share this lock if they need the same label, so no reload happens under one.
+        self.weights_lock = GroupLock(max_connections)
+        self.head_lock = GroupLock()  # keeps prompt scoring apart from adapters on the output head
+        self.epoch = 0  # counts the times that the server turned out to have unexpected weights
         self._timeouts = timeouts
         self._zero_adapter = zero_adapter
         self._on_unexpected_weights = on_unexpected_weights
@@ -102,9 +105,9 @@ class Replica:
 
     @property
     def placeholder_adapter(self) -> StoredWeights | None:
-        """The adapter to name in a request that needs none.
+        """The zero adapter, if a request that needs no adapter must still name one.
 
-        On a CPU, vLLM would give a request with no adapter the output head of another's.
+        On a CPU, vLLM would apply another request's output-head adapter to one that has none.
         """
         needs_one = self.server_info.enable_lora and self.server_info.device == "cpu"
         return self._zero_adapter if needs_one else None
@@ -136,6 +139,7 @@ class Replica:
             raise VllmInterruptedError(self.last_error) from None
 
     def interrupt(self, reason: str) -> None:
+        """Ends every `interruptible` block, by making its timeout expire at once."""
         self.last_error = reason
         while self._interruptible_scopes:
             self._interruptible_scopes.pop().reschedule(0)
@@ -226,6 +230,7 @@ class Replica:
             await self.unload_adapter(weights.name)
 
     async def _switch_weights(self, weights: StoredWeights | None) -> None:
+        """Reloads the model's weights, unless the server has the wanted label already."""
         wanted_label = weights_label(weights)
         async with self.interruptible(), self._reload_lock:
             if self._label == wanted_label:
@@ -253,11 +258,11 @@ class Replica:
         A label cannot show that a reload corrupted the weights, but this does.
         """
         if actual_label == _BASE_LABEL:
-            self._reference_logprobs = await self._check_logprobs()
+            self._reference_logprobs = await self._self_check_logprobs()
         if self._reference_logprobs is None:
             return  # Whichever client gave the server its label has made this check.
         await self._reload(self.server_info.model_path)
-        logprobs = await self._check_logprobs()
+        logprobs = await self._self_check_logprobs()
         mean_error = np.abs(logprobs - self._reference_logprobs).mean()
         if mean_error > logprob_tolerance(self.server_info.dtype):
             await self._set_label(_CORRUPTED_LABEL)
@@ -265,7 +270,7 @@ class Replica:
             raise self._corrupted_error()
         self._reload_is_exact = True
 
-    async def _check_logprobs(self) -> Array:
+    async def _self_check_logprobs(self) -> Array:
         """Returns the log-probabilities that the server's model gives after `CHECK_PROMPT`."""
         adapter = self.placeholder_adapter
         if adapter:
@@ -325,7 +330,7 @@ class Replica:
             ) from None
 
     async def _raise_if_engine_died(self) -> None:
-        """Tells a bad request from a dead engine, which rejects every request."""
+        """Raises if /health fails. A dead engine rejects every request, and not only bad ones."""
         await self.client.get("/health")
 
     def _corrupted_error(self) -> UserError:

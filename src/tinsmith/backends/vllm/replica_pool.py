@@ -129,6 +129,7 @@ class ReplicaPool:
     async def _choose_replica(
         self, affinity: RequestAffinity, weights: StoredWeights | None
     ) -> Replica:
+        """Returns the request's replica, or a new one if that is down. It waits out an outage."""
         if affinity.replica is None or not affinity.replica.is_up:
             deadline = time.monotonic() + self._timeouts.outage
             while not any(replica.is_up for replica in self.replicas):
@@ -155,7 +156,8 @@ class ReplicaPool:
             elif adapter and adapter.adapts_head:
                 await stack.enter_async_context(replica.head_lock.hold("adapted_heads"))
             if scores_prompt and self.server_info.enable_lora:
-                # The engine answers this only after it has aborted the samples that just closed.
+                # This is a barrier. The engine answers only after it has aborted the requests whose
+                # streams were just closed, so none of their adapters is left in its batch.
                 await replica.fetch_label()
             await replica.ensure_model_weights(weights)
             if adapter:
@@ -189,6 +191,7 @@ class ReplicaPool:
             replica.interrupt(reason)
 
     async def _admit(self, replica: Replica) -> None:
+        """Marks a replica up, once its flags are found suitable and the same as the others'."""
         server_info = await fetch_server_info(replica.client, self._base_model)
         if self._server_info is None:
             self._server_info = server_info

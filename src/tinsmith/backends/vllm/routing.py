@@ -14,8 +14,9 @@ _MAX_REMEMBERED_PROMPTS = 2**16
 class PrefixRouter:
     """Sends a prompt to the replica of the longest earlier prompt that it starts with.
 
-    So a group stays together, and an episode's turns follow its first. A shared system prompt
-    binds nothing, because only whole prompts are remembered.
+    So the rollouts on one prompt share a prefix cache, and an episode's later turns go where its
+    first went. A shared system prompt does not pin requests to one replica, because only whole
+    prompts are remembered.
     """
 
     def __init__(self, replicas: Sequence[Replica], max_prompt_length: int) -> None:
@@ -29,13 +30,17 @@ class PrefixRouter:
         )
 
     def choose(self, user: str, prompt: Array, label: str) -> Replica:
-        """Returns a replica that is up, as one must be. `label` names the weights to be used."""
+        """Returns a replica that is up. The caller makes sure that there is one.
+
+        `label` is the `weights_label` of the weights that the request needs.
+        """
         live_replicas = [replica for replica in self._replicas if replica.is_up]
         if len(self._replicas) == 1:
             return live_replicas[0]
         prefix_hashes = self._prefix_hashes(prompt)
         chosen = self._replica_with_longest_prefix(user, prefix_hashes)
         least_loaded = min(live_replicas, key=lambda replica: _cost(replica, label))
+        # A cached prefix is not worth a wait in a queue.
         if chosen is None or not chosen.is_up or _would_queue_needlessly(chosen, least_loaded):
             chosen = least_loaded
             self._replicas.remove(chosen)
@@ -62,5 +67,5 @@ def _cost(replica: Replica, label: str) -> tuple[bool, int]:
 
 
 def _would_queue_needlessly(cached: Replica, least_loaded: Replica) -> bool:
-    """A cached prefix is not worth a wait in a queue while another server has a free connection."""
+    """Says whether the replica with the prefix is full while another has a free connection."""
     return cached.weights_lock.is_full and not least_loaded.weights_lock.is_full

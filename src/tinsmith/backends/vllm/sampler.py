@@ -20,7 +20,7 @@ from tinsmith.backends.vllm.generation import (
 from tinsmith.backends.vllm.prompt_logprobs import VllmPromptScorer
 from tinsmith.backends.vllm.replica import Timeouts
 from tinsmith.backends.vllm.replica_pool import ReplicaPool, RequestAffinity
-from tinsmith.backends.vllm.self_check import check_adapter_tensors
+from tinsmith.backends.vllm.self_check import make_self_check_adapter
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.backends.vllm.storage import StoredWeights, WeightStorage
 from tinsmith.backends.vllm.weight_sync import WeightSync
@@ -64,6 +64,7 @@ class VllmSampler:
         self._started: Future[None] = Future()
         self._closing = asyncio.Event()
         self._loop = asyncio.new_event_loop()
+        # A client takes a function that returns its URL, which for the user's servers is constant.
         clients = managed_clients or [
             VllmClient(functools.partial(str, url), api_key) for url in settings.urls
         ]
@@ -80,6 +81,7 @@ class VllmSampler:
 
     @property
     def capacity(self) -> int:
+        """The most tokens that a prompt and its sample may have together."""
         return min(self._pool.server_info.max_model_len, self._info.context_length)
 
     async def sample(
@@ -166,13 +168,16 @@ class VllmSampler:
         """Writes an adapter that changes nothing, on the model's first ordinary linear layer."""
         for target in self._metadata.targets:
             if target.group != "train_unembed" and not target.stack:
-                return storage.write_adapter("blank", 1, check_adapter_tensors([target]))
+                return storage.write_adapter("blank", 1, make_self_check_adapter([target]))
         return None
 
     async def _prepare_replicas(
         self, storage: WeightStorage, zero_adapter: StoredWeights | None
     ) -> None:
-        """Unloads the adapters of processes that died, and checks that `storage` can be read."""
+        """Unloads the adapters of Tinsmith processes that died, and loads the zero adapter.
+
+        That load shows at start-up whether each server can read `storage`.
+        """
         for replica in self._pool.replicas:
             if not replica.is_up:
                 continue
@@ -244,7 +249,7 @@ class VllmSampler:
             SampleGeneration(request, index, policy, stop_rule, vocab_size, on_token)
             for index in range(request.num_samples)
         ]
-        stored = await self._weight_sync.publish(initial_weights)
+        stored = await self._weight_sync.ensure_stored(initial_weights)
         samples = await gather_or_cancel(
             generation.run(self._pool, self._weight_sync, affinity) for generation in generations
         )

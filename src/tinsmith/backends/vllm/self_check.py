@@ -26,10 +26,14 @@ def layer_pattern(target: LoRATarget) -> str:
     return re.sub(r"\.\d+\b", ".*", target.name)
 
 
-def check_adapter_tensors(
+def make_self_check_adapter(
     targets: Sequence[LoRATarget], active_pattern: str = ""
 ) -> dict[str, Array]:
-    """Returns a rank-1 adapter on the targets, which is zero except where `active_pattern` is."""
+    """Returns the tensors of a random rank-1 adapter on the targets.
+
+    The adapter changes only the layers whose `layer_pattern` is `active_pattern`. Elsewhere its B
+    is zero, so by default it changes nothing.
+    """
     rng = np.random.default_rng(0)
     tensors = {}
     for target in targets:

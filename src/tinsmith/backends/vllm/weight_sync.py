@@ -12,7 +12,7 @@ import numpy as np
 from tinsmith.backends.vllm.lora_support import LoraLimitation, LoraSupportChecker
 from tinsmith.backends.vllm.replica import start_detached
 from tinsmith.backends.vllm.replica_pool import ReplicaPool
-from tinsmith.backends.vllm.self_check import check_adapter_tensors
+from tinsmith.backends.vllm.self_check import make_self_check_adapter
 from tinsmith.backends.vllm.storage import StoredWeights, WeightStorage
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import LoRATarget, ModelMetadata
@@ -37,6 +37,7 @@ class WeightSync:
         *,
         managed: bool,
     ) -> None:
+        """`managed` says that Tinsmith started the servers, which changes the advice in errors."""
         self._pool = pool
         self._storage = storage
         self._base_model = base_model
@@ -49,11 +50,11 @@ class WeightSync:
         self._to_unload: deque[StoredWeights] = deque()
         self._to_delete: list[StoredWeights] = []
         self._lora_support = LoraSupportChecker(
-            pool, metadata, self._store_check_adapter, managed=managed
+            pool, metadata, self._store_self_check_adapter, managed=managed
         )
         self._logged_merge_reasons: set[str] = set()
 
-    async def publish(self, weights: Weights | None) -> StoredWeights | None:
+    async def ensure_stored(self, weights: Weights | None) -> StoredWeights | None:
         """Returns the stored copy, which the first caller writes. The base model needs none.
 
         Raises `UserError` if the servers could not sample from these weights exactly.
@@ -65,10 +66,10 @@ class WeightSync:
         return await asyncio.shield(self._writes[weights])
 
     async def collect_garbage(self, *, everything: bool = False) -> None:
-        """Unloads the weights that nothing refers to, and deletes those that the last call did.
+        """Unloads the weights that nothing refers to, or with `everything` all of them.
 
-        The files outlast the unloading, because vLLM dies if a request that it has yet to abort
-        needs them.
+        Their files are deleted only by the next call, because vLLM dies if a request that it has
+        yet to abort needs them.
         """
         while self._to_delete:
             await asyncio.to_thread(self._storage.delete, self._to_delete.pop())
@@ -158,8 +159,8 @@ class WeightSync:
     def _check_can_reload(self, problem: str) -> None:
         """Raises a `UserError` that begins with `problem` if vLLM cannot reload a full model."""
         server_info = self._pool.server_info
-        has_own_files = canonical_name(server_info.model_path) != self._base_model.name
-        if server_info.quantization and has_own_files:
+        serves_other_checkpoint = canonical_name(server_info.model_path) != self._base_model.name
+        if server_info.quantization and serves_other_checkpoint:
             raise UserError(
                 f"{problem}, as its own files are quantised with {server_info.quantization}. "
                 "Serve the base model"
@@ -173,11 +174,13 @@ class WeightSync:
             )
 
     @contextlib.asynccontextmanager
-    async def _store_check_adapter(
+    async def _store_self_check_adapter(
         self, targets: Sequence[LoRATarget], pattern: str
     ) -> AsyncIterator[StoredWeights]:
+        """Stores a self-check adapter for the length of the block, for `LoraSupportChecker`."""
+
         def write() -> StoredWeights:
-            tensors = check_adapter_tensors(targets, pattern)
+            tensors = make_self_check_adapter(targets, pattern)
             adapts_head = targets[0].group == "train_unembed"
             return self._storage.write_adapter("probe", 1, tensors, adapts_head=adapts_head)
 
@@ -190,7 +193,10 @@ class WeightSync:
 
 
 def _reject_diverged(tensors: Mapping[str, Array]) -> None:
-    """Keeps NaNs from the servers, where they would stay in the KV cache and spoil others' work."""
+    """Raises `UserError` for weights that hold a NaN or a value beyond fp16's range.
+
+    On a server, NaNs stay in the KV cache's blocks and spoil the next request that uses those.
+    """
     for name, array in tensors.items():
         if not -_MAX_WEIGHT <= array.min() <= array.max() <= _MAX_WEIGHT:
             raise UserError(

@@ -42,6 +42,7 @@ class JaxBaseModel:
         """Loads the model. Raises `UserError` if its files are bad or it does not fit."""
         self.static = static
         config = static.config
+        # The modules are built only so that the recorder sees which weights they ask for.
         recorder = ShapeRecorder(static)
         for layer, is_moe in enumerate(config.is_moe_layer):
             DecoderLayer(recorder[f"{_LAYER_PREFIX}{layer}"], is_moe=is_moe)
@@ -170,6 +171,7 @@ def split_name(name: str) -> tuple[int, str]:
 def embed(
     static: StaticConfig, tensors: Tensors, tokens: jax.Array, positions: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
+    """Runs `EmbeddingAndHeads.embed` on these tensors."""
     return EmbeddingAndHeads(Scope(static, tensors)).embed(tokens, positions)
 
 
@@ -183,5 +185,6 @@ def run_layer(
     attention_fn: AttentionFn,
     cache: Any,
 ) -> tuple[jax.Array, Any]:
+    """Runs a `DecoderLayer` on one layer's tensors. The `cache` is donated."""
     layer = DecoderLayer(Scope(static, tensors), is_moe=is_moe)
     return layer(hidden_states, cos_sin, attention_fn, cache)

@@ -31,8 +31,8 @@ class MLAConfig:
 class MoEConfig:
     """The sizes and routing of a mixture of experts.
 
-    With `num_groups`, it routes as DeepSeek does: by sigmoid, and within the best groups of
-    experts.
+    A `num_groups` above zero marks DeepSeek's kind, which routes by sigmoid within the best groups
+    of experts, and has shared experts too.
     """
 
     num_experts: int
@@ -162,8 +162,9 @@ def _decoder_config(hf_config: Any, eos: frozenset[int]) -> DecoderConfig:
 
 def _is_moe_layer(hf_config: Any, layer: int) -> bool:
     if hf_config.model_type == "qwen3_moe" and hf_config.num_experts:
-        is_dense = layer in hf_config.mlp_only_layers or (layer + 1) % hf_config.decoder_sparse_step
-        return not is_dense
+        if layer in hf_config.mlp_only_layers:
+            return False
+        return bool((layer + 1) % hf_config.decoder_sparse_step == 0)
     return bool(hf_config.model_type == "deepseek_v3" and layer >= hf_config.first_k_dense_replace)
 
 

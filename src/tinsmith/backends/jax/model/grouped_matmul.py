@@ -106,12 +106,12 @@ def _for_each_tile(
     initial: jax.Array,
 ) -> jax.Array:
     """Folds `update` over the tiles of every group, in order."""
-    tile_counts = -(-group_sizes // tile_size)
+    tile_counts = -(-group_sizes // tile_size)  # rounded up
     group_ends = jnp.cumsum(group_sizes)
     tile_ends = jnp.cumsum(tile_counts)
 
     def body(tile_index: jax.Array, carry: jax.Array) -> jax.Array:
-        expert = (tile_ends <= tile_index).sum()
+        expert = (tile_ends <= tile_index).sum()  # the number of groups that are finished
         group_start = group_ends[expert] - group_sizes[expert]
         index_in_group = tile_index - tile_ends[expert] + tile_counts[expert]
         start = group_start + index_in_group * tile_size

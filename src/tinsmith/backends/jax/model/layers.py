@@ -28,7 +28,7 @@ def matmul_precision(x: jax.Array) -> jax.lax.Precision:
 
 
 def einsum(formula: str, a: jax.Array, b: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-    """Returns `jnp.einsum` of two arrays at their own full precision, with a result in `dtype`."""
+    """Returns `jnp.einsum` of two arrays at `matmul_precision`, with a result in `dtype`."""
     return jnp.einsum(formula, a, b, precision=matmul_precision(a), preferred_element_type=dtype)
 
 
@@ -73,7 +73,10 @@ class Linear(nnx.Module):
         return barrier(y_transposed).T
 
     def _scale_lora(self, low_rank: jax.Array) -> jax.Array:
-        """Scales [tokens, rank] by alpha / rank. On LoRA slots it zeroes other adapters' ranks."""
+        """Scales [tokens, rank] by alpha / rank.
+
+        With `RANK_RANGES`, each token keeps only its own adapter's columns, and the rest are zero.
+        """
         total_rank = low_rank.shape[1]
         if self.rank_ranges is None:
             return low_rank * (LORA_ALPHA / total_rank)

@@ -1,4 +1,4 @@
-"""Reads slices of a model's weights from its files, in the shapes that the devices use."""
+"""Reads slices of a model's weights from its files, so that a device is sent only its shard."""
 
 import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
@@ -8,7 +8,7 @@ from tinsmith.backends.jax.model.decoder import EMBEDDING_NAME, LM_HEAD_NAME
 from tinsmith.core.training import Array
 
 _FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
-_COMPARED_ROWS = 4096  # of tied weights, at once
+_COMPARED_ROWS = 4096  # how many rows of two tied weights are compared at once
 
 
 class WeightReader:
@@ -30,6 +30,7 @@ class WeightReader:
         index = tuple(
             slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True)
         )
+        # Only the experts have more than two axes: four for `gate_up_proj`, three for `down_proj`.
         if len(shape) == 4:
             return self._read_gate_up_experts(name, shape, index)
         if len(shape) == 3 and name not in self._tensors:

@@ -108,7 +108,10 @@ class SparseMoE(nnx.Module):
         gate_up_proj: tuple[jax.Array, ...],
         down_proj: tuple[jax.Array, ...],
     ) -> jax.Array:
-        """Runs on one device's shards, with a row for each pair of a token and a chosen expert."""
+        """Runs on one device's shards, with a row for each pair of a token and a chosen expert.
+
+        `gate_up_proj` and `down_proj` are `ExpertWeights.arrays`. Returns [tokens, hidden_size].
+        """
         num_tokens, top_k = expert_ids.shape
         num_local_experts = len(down_proj[0])
         is_sharded = self.mesh.size > 1

@@ -27,11 +27,11 @@ class Rope:
         cls, parameters: Mapping[str, Any], dim: int, max_positions: int, *, interleaved: bool
     ) -> "Rope":
         """Builds the embedding for `dim` entries from a config's `rope_parameters`."""
-        # These are rounded to fp32 where `transformers` rounds, since a position multiplies any
+        # The values are rounded to fp32 where `transformers` rounds, since a position multiplies any
         # difference.
         exponents = np.arange(0, dim, 2, dtype=np.float32) / dim
-        periods = (parameters["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
-        inv_freq = 1 / periods
+        positions_per_radian = parameters["rope_theta"] ** exponents.astype(np.float64)
+        inv_freq = 1 / positions_per_radian.astype(np.float32)
         rope_type = parameters["rope_type"]
         if rope_type == "default":
             return cls(tuple(inv_freq.tolist()), 1.0, interleaved)
@@ -56,7 +56,11 @@ class Rope:
         return self.attention_factor * jnp.stack([jnp.cos(angles), jnp.sin(angles)], 1)
 
     def apply(self, x: jax.Array, cos_sin: jax.Array) -> jax.Array:
-        """Rotates `x`, which is [tokens, heads, dim]."""
+        """Rotates `x`, which is [tokens, heads, dim].
+
+        Interleaved pairs come out split into halves. Queries and keys are reordered alike, so their
+        products do not change.
+        """
         cos = cos_sin[:, :1]
         sin = cos_sin[:, 1:]
         if self.interleaved:
@@ -75,6 +79,7 @@ def mla_scale_correction(parameters: Mapping[str, Any]) -> float:
 
 
 def _llama3_ramp(parameters: Mapping[str, Any], inv_freq: Array, original_positions: int) -> Array:
+    """Returns how much of each frequency stays unscaled, from 0 to 1, as in Llama 3."""
     low = parameters["low_freq_factor"]
     high = parameters["high_freq_factor"]
     rotations = original_positions * inv_freq / (2 * math.pi)
@@ -83,6 +88,8 @@ def _llama3_ramp(parameters: Mapping[str, Any], inv_freq: Array, original_positi
 
 
 def _yarn_ramp(parameters: Mapping[str, Any], dim: int, original_positions: int) -> Array:
+    """Returns how much of each frequency stays unscaled, from 0 to 1, as in YaRN."""
+
     def index_with(rotations: float) -> float:
         """Returns the index of the frequency that rotates this often in the original context."""
         log_period = math.log(original_positions / (2 * math.pi * rotations))

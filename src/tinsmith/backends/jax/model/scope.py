@@ -18,8 +18,9 @@ from tinsmith.backends.jax.model.config import DecoderConfig
 from tinsmith.core.model_metadata import LoRATarget
 from tinsmith.core.weights import LayerGroup
 
-# The name of an extra tensor for a batch that runs on LoRA slots. It is [tokens, 2]: the start and
-# the stop of the ranks that belong to each token's adapter.
+# To sample several adapters in one batch, `inference/lora_slots.py` joins their factors along the
+# LoRA rank axis. This names the extra tensor, [tokens, 2], that says where each token's adapter
+# starts and stops on that axis.
 RANK_RANGES = "rank_ranges"
 
 
@@ -91,7 +92,7 @@ class Scope:
         return self._prefix + name in self._tensors
 
     def param(self, name: str, spec: WeightSpec) -> nnx.Param[jax.Array]:
-        """Returns a weight, cast to the dtype that it is used in and gathered from the replicas."""
+        """Returns a weight, cast to its compute dtype and gathered from its FSDP shards."""
         tensor = self._tensors[self._prefix + name].astype(spec.dtype(self.dtype))
         return nnx.Param(self.mesh.constrain(tensor, *spec.axes))
 

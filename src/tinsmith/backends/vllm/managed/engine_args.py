@@ -1,4 +1,4 @@
-"""Builds vLLM's command line: the defaults, then the user's `engine_args`, then the fixed ones."""
+"""Builds vLLM's command line, from defaults that `engine_args` overrides and some fixed flags."""
 
 import json
 import math
@@ -99,8 +99,8 @@ def serve_arguments(
     else:
         defaults |= _cpu_defaults(engine_args, dtype, has_experts)
     if {**defaults, **engine_args}.get("kv_cache_memory_bytes"):
-        # This takes as much of the context as the cache holds. It needs a cache of fixed size: one
-        # that is sized by the free memory could differ after a restart.
+        # "auto" allows as much of the context as the cache holds. That needs a cache of fixed size:
+        # one that is sized by the free memory could give another limit after a restart.
         defaults["max_model_len"] = "auto"
     arguments = ["serve", model]
     for name, value in {**defaults, **engine_args, **fixed}.items():

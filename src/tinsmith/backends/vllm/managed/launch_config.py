@@ -42,7 +42,11 @@ class LaunchConfig:
     def environment(
         self, inherited: Mapping[str, str], program: str, host: str, side_channel_port: int
     ) -> dict[str, str]:
-        """Returns the server's variables: defaults, then the node's own, then the fixed ones."""
+        """Returns the server's environment variables.
+
+        The node's own (`inherited`) override the defaults, and the fixed ones override both.
+        `side_channel_port` is for NIXL, which only a KV connector in `engine_args` would use.
+        """
         defaults = {
             # Without this, vLLM looks for the route to an outside address.
             "VLLM_HOST_IP": host,

@@ -125,6 +125,7 @@ def _stop_all(supervisors: Sequence["ServerSupervisor"]) -> None:
 
 
 def _make_marker_folder(lora_base: str | None) -> tempfile.TemporaryDirectory[str]:
+    """Makes an empty folder in `lora_base`, by which each node checks that it shares that."""
     base = resolve_lora_base(lora_base)
     with translate_os_errors(f"cannot write to lora_base, {base}"):
         base.mkdir(parents=True, exist_ok=True)
@@ -139,7 +140,7 @@ def _absolute_if_path(executable: str) -> str:
 
 
 def _threads_per_process(num_processes: int) -> int:
-    """Divides this process's own number of threads among the servers' on the same machine."""
+    """Divides this process's PyTorch threads among the servers' processes on a local cluster."""
     import torch
 
     return max(torch.get_num_threads() // num_processes, 1)

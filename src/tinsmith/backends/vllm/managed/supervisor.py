@@ -152,6 +152,7 @@ class ServerSupervisor:
         self._actor = None
         if actor:
             with contextlib.suppress(ray.exceptions.RayError):
+                # `stop` waits for the server, its children and its log, each for up to `exit`.
                 ray.get(actor.stop.remote(), timeout=3 * self._timeouts.exit)
             ray.kill(actor)  # Whatever is left of the server dies with its actor.
 
