@@ -29,7 +29,7 @@ class Episode:
 
     # `EnvironmentRegistry.open` sets these two.
     wrong_reward: float | None = None  # the reward of a wrong answer, which only a built-in knows
-    can_pass = True  # false if nothing grades the episode
+    can_pass = True  # whether the reward grades an answer, and so may count as a pass
 
     def __init__(self, prompt: Messages, *, max_turns: int = 1, stop: Sequence[str] = ()) -> None:
         self.prompt = _checked_messages(prompt, "the prompt")
@@ -127,7 +127,7 @@ class Environment:
 
 
 class InstructionSettings(Settings):
-    """The key of every built-in that tells the model the format of its answer."""
+    """The `instruction` key, which each built-in has that asks for a format of answer."""
 
     instruction: str | None = None
     """Added to every prompt, and `""` adds nothing. Unset, a prompt that does not state the

@@ -42,12 +42,19 @@ def built_in_for(row: Row, configured: Collection[str]) -> str:
         built_in = _BUILT_IN_BY_DATA_SOURCE.get(data_source)
     if built_in is None or _is_named_after_its_file(row):
         return "answer"
+    # A table for `answer`, and none for the built-in, shows that the user expects `answer`.
     if "answer" in configured and built_in not in configured:
         return "answer"
     return built_in
 
 
 def _is_named_after_its_file(row: Row) -> bool:
-    """Returns whether the `data_source` is only the default. An apps.csv need not hold programs."""
-    in_path = re.search(rf"(?:\A|/){re.escape(row.data_source)}(?:[./]|\Z)", row.file or row.origin)
-    return "reward_model" not in row.extras and "/" not in row.data_source and in_path is not None
+    """Returns whether the `data_source` is only the default, which comes from the file's name.
+
+    Such a name says nothing about the grader: a file called apps.csv need not hold programs.
+    """
+    is_verl_row = "reward_model" in row.extras
+    if is_verl_row or "/" in row.data_source:
+        return False
+    path_part = rf"(?:\A|/){re.escape(row.data_source)}(?:[./]|\Z)"
+    return re.search(path_part, row.file or row.origin) is not None

@@ -164,6 +164,7 @@ class EnvironmentRegistry:
         return self._settings.reward == "none" and self._id_for(row) == _REWARD_ID
 
     def _id_for(self, row: Row) -> str:
+        """Returns the row's `env_class`, or else the config's default, or else a built-in's id."""
         settings = self._settings
         if not (row.env_class or settings.env_class or settings.reward):
             return built_in_for(row, settings.config)
@@ -263,6 +264,7 @@ def _import_user_module(module: str) -> None:
 
 
 def _nested_max_turns(row: Row) -> Any:
+    """Returns the row's `extra_info.max_turns`, or None."""
     extra_info = row.extras.get("extra_info")
     return extra_info.get("max_turns") if isinstance(extra_info, dict) else None
 
@@ -275,7 +277,7 @@ def _short_name(name: str) -> str:
 
 
 def _look_up(name: str, *, in_config: bool) -> Any:
-    """Returns the factory for an id, which is named `in_config` or else by a data file.
+    """Returns the factory for an id. `in_config` is false if the id comes from a data file.
 
     What the user registered with skyrl_gym comes first, then our built-ins, then skyrl_gym's own.
     """

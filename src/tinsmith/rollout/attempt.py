@@ -36,7 +36,7 @@ class Attempt:
 
     def __init__(self, seconds: float, stages: StageSemaphores) -> None:
         self._time_limit = seconds
-        self._extended_limit = seconds
+        self._extended_limit = seconds  # with the time that `extend` has added
         self._seconds_left = seconds  # up to date only while the clock is stopped
         self._timeout: asyncio.Timeout | None = None
         self._num_pauses = 0
@@ -88,10 +88,7 @@ class Attempt:
                 raise asyncio.CancelledError
 
     async def enter_grading(self) -> None:
-        """Moves to grading.
-
-        The current slot is freed first, so slow graders never stall sampling.
-        """
+        """Frees the current slot, so that slow graders never stall sampling, and enters grading."""
         async with self._stage_change_lock:
             if self._stage is not self._stages.grading:
                 self._release_slot()

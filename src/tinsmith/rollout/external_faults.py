@@ -56,8 +56,8 @@ def _is_infrastructure_error(error: BaseException) -> bool:
 
 
 def _is_network_error(error: BaseException) -> bool:
-    # Its subclass `BrokenPipeError` does not count: it may come from a program that the model
-    # wrote.
+    # The type must match exactly, because the subclass `BrokenPipeError` may come from a program
+    # that the model wrote.
     if type(error) is ConnectionError:
         return True
     # A socket raises the same class as a grader's own time limit, so the traceback must tell.

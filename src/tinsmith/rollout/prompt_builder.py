@@ -54,7 +54,10 @@ class TokenizedPrompt(TokenizedText):
 
 
 class PromptBuilder:
-    """Builds prompts whose text is decided by the chat template alone. It is thread-safe."""
+    """Builds prompts whose text is decided by the chat template alone. It is thread-safe.
+
+    `variables` are the template's, from `rollout.chat_template_kwargs`.
+    """
 
     def __init__(self, tokenizer: Tokenizer, variables: Mapping[str, Any]) -> None:
         self.tokenizer = tokenizer
@@ -77,6 +80,8 @@ class PromptBuilder:
         The tokens of the longest `known` text that the prompt starts with are reused, and only the
         rest is encoded. A prompt far over `max_tokens` raises `TooLongError`. A data set's row
         (`is_row`) raises `UserError` if it has been through the chat template already.
+
+        `must_call` makes the reply a tool call: of the tool that it names or, if True, of any.
         """
         template = self.template
         conversation, schemas = parse_conversation(messages, tools)

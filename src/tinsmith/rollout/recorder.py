@@ -47,7 +47,7 @@ class Reply:
 
 
 class Recorder:
-    """Samples the replies of one attempt, and records each as a `Turn`.
+    """Samples the replies of one attempt, and records each as a `Turn`. Rollouts call it `policy`.
 
     Calling it runs `prompt`, `sample` and `record`. They are also offered separately, for replies
     that share a prompt or that may never be read. The first prompt ends the attempt's set-up. The
@@ -76,7 +76,7 @@ class Recorder:
 
         # A rollout keeps these three up to date. If it fails, its trajectory is made from them.
         self.trajectory_so_far: Callable[[], Trajectory] = lambda: Trajectory(self.turns)
-        self.wrong_reward = 0.0
+        self.wrong_reward = 0.0  # the most that the attempt earns if it fails before its grade
         self.graded = False  # whether every reward is in, and only cleaning up is left
 
     async def __call__(

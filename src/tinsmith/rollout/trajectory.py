@@ -16,7 +16,7 @@ from tinsmith.core.training import Array
 class Turn:
     """One call of the model: the tokens that it saw, and the tokens that it sampled."""
 
-    context: Array  # [prompt_length]
+    context: Array  # [prompt_length], the prompt
     tokens: Array  # [reply_length]
     logprobs: Array  # [reply_length], as the sampler reported them
     stop_reason: StopReason
@@ -72,7 +72,7 @@ class Failure:
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    """The record of one episode. Its length is the number of tokens that the model sampled.
+    """The record of one episode. Its `len` is the number of tokens that the model sampled.
 
     A *per-token array* has one entry for each of those tokens, turn after turn.
     """

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from tinsmith.core.settings import Settings
 
-# This command runs its standard input as a script. Unlike an argument, that may be of any length.
+# Runs standard input as a Bash script, because a script given as an argument has a maximum length.
 BASH = ("bash", "-c", 'eval "$(cat)" 2>&1')
 
 

@@ -15,8 +15,8 @@ from tinsmith.sandbox.local import LocalSandbox
 from tinsmith.system import attempt_clock, plugins
 
 _BUILT_INS = {"bubblewrap": BubblewrapSandbox, "unsafe": LocalSandbox}
-# The self-check starts a thread. Before Linux 5.14 none can start, because the limit on processes
-# counts all of the user's.
+# The self-check starts a thread, so that it fails before Linux 5.14. There the limit on processes
+# counts all of the user's, and a sandboxed command could start none.
 _SELF_CHECK = "import threading; threading.Thread(target=print, args=[input()]).start()"
 
 

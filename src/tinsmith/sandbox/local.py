@@ -72,6 +72,7 @@ class LocalSandbox:
 
     @contextlib.asynccontextmanager
     async def _prepare_launch(self, folder: Path | None) -> AsyncIterator[LaunchSpec]:
+        """Yields how to start a supervisor in `folder`, or else in a temporary folder."""
         command = [sys.executable, "-I", "-S", SUPERVISOR_PATH]
         with contextlib.nullcontext(folder) if folder else tempfile.TemporaryDirectory() as working:
             yield LaunchSpec(command, os.path.abspath(working))
@@ -130,7 +131,7 @@ class _LocalInterpreter:
         async with attempt_clock.slot(self._get_slots()):
             if self._supervisor is None:
                 self._supervisor = await self._stack.enter_async_context(self._open_supervisor())
-            is_alive = False
+            is_alive = False  # After an error or a cancellation, the interpreter is closed too.
             try:
                 result = await self._supervisor.run(json.dumps(code) + "\n", timeout)
                 is_alive = result.exit_code is None and not result.exceeded

@@ -2,7 +2,8 @@
 
 Its standard input brings a `Job`, and then the command's input with a time limit. Its standard
 output takes a report of the outcome and the command's output. Each message is one frame. The
-script gives up as soon as its input has more to say or closes, as when the trainer is killed.
+script kills a running command and exits if more input arrives, which asks it to stop, or if its
+input closes, as when the trainer is killed.
 
 A persistent command stops itself when it has dealt with an input. That is reported as an outcome
 of None, and the command stays frozen, with all that it started, until the next input.
@@ -28,7 +29,7 @@ MB = 1 << 20
 HEADER_BYTES = 8  # A frame begins with the length of its body.
 MIN_FILE_BYTES = 4096  # Every file counts for this much, so that empty ones are not free.
 POLL_SECONDS = 0.02  # between checks of memory and disk
-# Waiting for a core is free, until the command has had this many times its time limit in all.
+# Waits for a core do not count towards the time limit, but wall time is capped at this multiple.
 MAX_WALL_TIME_FACTOR = 5
 CLONE_NEWUSER = 0x10000000
 STARTED = b"\0started\0"  # goes to this script's standard error just before the command runs
@@ -48,6 +49,7 @@ class Job:
     output_mb: int
     disk_mb: int
 
+    # The first frame brings the fields above, and `main` sets those below.
     tmpfs_mounts: list[str]
     timeout: float  # seconds for the current input
     queued_before: float = 0  # seconds that the command waited for a core before that input
@@ -194,7 +196,7 @@ class Streams:
         return self.output_size() > size_before
 
     def _read(self, stream: int) -> None:
-        if stream == 0:
+        if stream == 0:  # The script's own input has closed, or has a request to stop.
             sys.exit("the caller has gone")
         chunk = os.read(stream, 1 << 16)
         if not chunk:
@@ -207,7 +209,7 @@ class Streams:
             written = os.write(self.stdin, self.unsent)
         except BlockingIOError:
             return
-        except BrokenPipeError:
+        except BrokenPipeError:  # The command has closed its input, so the rest is dropped.
             written = len(self.unsent)
         self.unsent = self.unsent[written:]
         if not self.unsent:
@@ -279,7 +281,7 @@ def is_out_of_time(job: Job, pid: int, elapsed: float) -> bool:
 
 
 def watch(job: Job, pid: int, streams: Streams, disk_allowed: float) -> int | str | None:
-    """Watches the command deal with one input.
+    """Watches the command deal with one input. Its folder may hold `disk_allowed` bytes.
 
     Returns its exit code, the name of the limit that it exceeded, or None if it waits for more.
     """

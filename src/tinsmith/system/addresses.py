@@ -12,7 +12,7 @@ from tinsmith.core.errors import HttpError, UserError, translate_os_errors
 
 Address: TypeAlias = ipaddress.IPv4Address | ipaddress.IPv6Address
 
-BACKLOG = 4096
+BACKLOG = 4096  # connections that may wait to be accepted
 # A Host header is an IPv6 address in brackets or any other host, and then perhaps a port.
 _HOST_HEADER = re.compile(r"(?:\[(.*)\]|([^:]*))(?::\d*)?")
 

@@ -41,7 +41,7 @@ def external(after: float = 0) -> AbstractContextManager[None]:
 
 @contextlib.asynccontextmanager
 async def slot(slots: asyncio.Semaphore) -> AsyncIterator[None]:
-    """Holds one of the slots, and stops the clock while it queues for one.
+    """Acquires the semaphore for the block, and stops the clock during the wait for it.
 
     Otherwise slow replies could time out the attempts that wait behind them.
     """

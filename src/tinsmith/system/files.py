@@ -12,7 +12,8 @@ import filelock
 from tinsmith.core.errors import UserError, translate_os_errors
 from tinsmith.system.permissions import PRIVATE_FOLDER
 
-PARTIAL_SUFFIX = ".partial"  # It marks a file or folder that is still being written or deleted.
+# The suffix of a file or folder that is still being written or deleted.
+PARTIAL_SUFFIX = ".partial"
 
 
 class LockedError(UserError):

@@ -27,7 +27,7 @@ _LOOKUP_ATTEMPTS = 3  # A listing of sockets can skip one while others open and 
 _NETLINK_SOCK_DIAG = 4
 _SOCK_DIAG_BY_FAMILY = 20
 _NLM_F_REQUEST = 1
-_ANY = 0xFFFFFFFF  # It matches everything as the mask of states, and as each half of the cookie.
+_ANY = 0xFFFFFFFF  # a wildcard, for the mask of states and for each half of the cookie
 # nlmsghdr: length, type, flags.
 _HEADER = struct.Struct("=IHH8x")
 # inet_diag_req_v2: family, protocol, states, endpoints, cookie.

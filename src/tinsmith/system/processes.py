@@ -1,4 +1,8 @@
-"""Starts and stops child processes, so that neither they nor their own children are left behind."""
+"""Starts child processes, and stops them together with their own children.
+
+Only a `process_group` dies with this process. A child from `start_process` alone has to notice that
+by itself, such as when its input ends.
+"""
 
 import contextlib
 import fcntl
@@ -33,6 +37,7 @@ def process_group(
     On Linux, the program's process group is also killed as soon as this process dies, even by
     SIGKILL. The program is not reaped: call its `wait` for that.
     """
+    # Nothing is sent through this pipe. The kernel closes `parent_end` however this process dies.
     child_end, parent_end = os.pipe()
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, parent_end)
@@ -46,6 +51,7 @@ def process_group(
 def _kill_group_when_pipe_closes(read_end: int, group_id: int) -> None:
     """Asks Linux to send SIGKILL to a process group when the pipe's write end is closed."""
     if sys.platform == "linux":
+        # O_ASYNC signals the read end's owner at any event on the pipe. A negative id is a group.
         with contextlib.suppress(ProcessLookupError):
             fcntl.fcntl(read_end, fcntl.F_SETOWN, -group_id)
             fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)

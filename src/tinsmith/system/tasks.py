@@ -1,4 +1,4 @@
-"""Runs coroutines concurrently, and leaves none of them running afterwards."""
+"""Runs coroutines concurrently, and cancels those that are left when the caller is done."""
 
 import asyncio
 import contextlib
@@ -12,13 +12,15 @@ async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list
     """Runs the coroutines in an `asyncio.TaskGroup`, and returns their results in order.
 
     The first error cancels the other coroutines, and is raised by itself once they have ended.
-    Callers catch errors by type, which an `ExceptionGroup` would prevent.
+    Callers catch errors by type, which an `ExceptionGroup` would prevent. If the caller is
+    cancelled while the others are ending, it still gets that error, and no `CancelledError`.
     """
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(coroutine) for coroutine in coroutines]
-            # Waiting inside the block passes on a task's cancellation, which the group ignores.
-            # Before Python 3.13, it also keeps a failure from leaving the caller `cancelling()`.
+            # The group alone would ignore a task that ends in `CancelledError`, and `gather` raises
+            # it. Before Python 3.13, a task that failed while the group's exit waited for it would
+            # also leave the caller's `Task.cancelling()` above 0.
             return await asyncio.gather(*tasks)
     except BaseExceptionGroup as errors:
         first_error = errors.exceptions[0]

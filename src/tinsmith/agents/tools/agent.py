@@ -25,7 +25,6 @@ from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.trajectory import Trajectory
 from tinsmith.sandbox.base import SandboxError
 from tinsmith.sandbox.factory import ConfiguredSandbox, SandboxSettings
-from tinsmith.sandbox.local import GRACE_SECONDS
 from tinsmith.system import plugins
 
 _SANDBOXED_TOOLS: Mapping[str, Callable[..., Any]] = {
@@ -35,6 +34,7 @@ _SANDBOXED_TOOLS: Mapping[str, Callable[..., Any]] = {
 }
 # Two calls of each tool, of which the second should print 7.
 _SELF_CHECKS = {"python": ["kept = 7", "print(kept)"], "shell": ["echo 7 > kept", "cat kept"]}
+_SELF_CHECK_SECONDS = 60
 _TOOLS_KEY = "agent.tools"
 
 
@@ -75,7 +75,8 @@ class ToolAgent(Agent):
 
     def __init__(self, config: Mapping[str, Any], environments: EnvironmentRegistry) -> None:
         super().__init__(config, environments)
-        self._settings = settings = ToolSettings.parse(config, "agent")
+        settings = ToolSettings.parse(config, "agent")
+        self._settings = settings
         self._sandbox = ConfiguredSandbox(settings, "agent") if settings.needs_sandbox else None
         self._retriever = settings.search and Retriever(settings.search, "agent.search")
         self._toolbox = Toolbox(map(self._load_tool, settings.tools), settings.max_output_chars)
@@ -145,7 +146,7 @@ class ToolAgent(Agent):
                 f"{sandbox_name} lacks (docs/sandbox.md). Add that, or leave python out: the shell "
                 "can run scripts"
             )
-        workspace = Workspace(Row([]), sandbox, GRACE_SECONDS)
+        workspace = Workspace(Row([]), sandbox, _SELF_CHECK_SECONDS)
         try:
             for tool, inputs in _SELF_CHECKS.items():
                 if tool not in tools:

@@ -77,7 +77,7 @@ class ToolLoop:
         self._time_budget = ToolTimeBudget(policy.attempt, settings.max_tool_seconds)
         self._summary = ""
         self._num_summaries = 0
-        self._max_summary_tokens = 0  # It stays 0 if there are to be no summaries.
+        self._max_summary_tokens = 0  # 0 means that no summaries are written.
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -103,6 +103,7 @@ class ToolLoop:
             if reply is None:
                 break
             self._append([reply.message])
+            # A reply without calls is an answer. One with calls has one only if a tool sets it.
             answer = await self._run_tools(reply) if calls_in(reply.parts) else reply.text
             fallback_answer = reply.content if answer is None else None
             if answer is not None and await self._submit(answer):
@@ -150,7 +151,10 @@ class ToolLoop:
         return None if answer is None else as_text(answer)
 
     async def _submit(self, answer: str) -> bool:
-        """Gives the environment the answer, and returns whether that ended the episode."""
+        """Gives the environment the answer, and returns whether that ended the episode.
+
+        An environment of several turns may respond with more messages instead.
+        """
         if self._episode.turns + 1 >= self._episode.max_turns:
             await self._policy.attempt.enter_grading()
         step = await self._episode.step(answer)
@@ -213,7 +217,10 @@ class ToolLoop:
         return history
 
     def _fallback_summary(self) -> str:
-        """Returns the end of the last summary and of what has followed, without the reasoning."""
+        """Returns a stand-in for a summary that the model did not write.
+
+        The stand-in is the end of the last summary and of what has followed, without the reasoning.
+        """
         texts = [self._summary]
         for message in self._history[len(self._episode.prompt) :]:
             text = message_text(message)

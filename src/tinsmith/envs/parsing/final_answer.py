@@ -15,6 +15,7 @@ from tinsmith.envs.parsing.reasoning import strip_reasoning
 
 HASHES = "####"
 JSON_KEY = r'"(?:final[_ ]?)?answer"\s*:\s*'
+# A word with which a reply goes on to doubt or change its answer.
 SECOND_THOUGHT = r"(?:or|maybe|perhaps|possibly|alternatively|actually|(?:no,? |but )?wait)\b"
 
 _BOX = r"\\(?:boxed|fbox)\s*\{"
@@ -163,8 +164,8 @@ def _restates(line: str, boxed: str) -> bool:
 def _formality(mark: re.Match[str]) -> int:
     """Ranks a mark from 0 to 2, of which the highest wins.
 
-    Prose (1) may only remark on an answer that was stated in form (2). A last `####` with no
-    number (0) may be a heading.
+    A formal mark (2) is one such as a box, a tag or "Answer:". Prose or a heading (1), such as "the
+    answer is", may only remark on that answer. A last `####` with no number (0) may be a heading.
     """
     if mark[0] == HASHES:
         has_number = number_after_hashes(mark.string[mark.start() :]) is not None

@@ -47,7 +47,7 @@ def lettered_choices(prompt: Messages) -> dict[str, str]:
 
 
 def picked_letter(answer: str, choices: Mapping[str, str]) -> str | None:
-    """Returns the letter that an answer such as "(B) Paris" picks, or None if it picks no one."""
+    """Returns the letter that an answer such as "(B) Paris" picks, or None if none or several."""
     first_line, _, later_lines = _strip_decoration(answer).partition("\n")
     first_line = first_line.strip()
     leading = _LEADING_LETTER.fullmatch(first_line)
@@ -95,6 +95,7 @@ def _is_hedged(letter: str, rest: str, choices: Mapping[str, str]) -> bool:
         rest = re.sub(rf"\A\(?{re.escape(own_text)}(?!\w)", "", rest, flags=re.IGNORECASE)
     if _ALTERNATIVE.match(rest):
         return True
+    # If the prompt lists no choices, any letter from A to J may be one.
     other_letters = set(others or string.ascii_uppercase[:10]) - {letter}
     # A reason does not excuse a list of letters, as in "B, C because ...".
     if re.match(r"[A-Z](?:,| because| since)", rest) and rest[0] in other_letters:

@@ -28,7 +28,7 @@ _MARKUPS = (
     _reasoning_block("<seed:think>", "</seed:think>"),
     _reasoning_block("◁think▷", "◁/think▷"),  # Kimi
     _reasoning_block("<|START_THINKING|>", "<|END_THINKING|>"),  # Cohere
-    _reasoning_block("<|END_RESPONSE|>", "<|START_RESPONSE|>"),
+    _Markup(re.escape("<|START_RESPONSE|>"), re.escape("<|END_RESPONSE|>")),  # Cohere's answer
     _Markup(  # gpt-oss's channels, and Muse's recipients
         r"(?:<\|channel\|>final(?: ?<\|constrain\|>\w+)?| to=user)<\|message\|>",
         r"\A to=[\w.-]+ ?(?=<\|)|<\|(?:channel|start|end|return|eom|eot)\|>",

@@ -151,7 +151,7 @@ class EpisodeEndpoint:
         for job in identical_jobs:
             if not job.num_waiting_clients and not job.is_delivered:
                 return job
-        # OpenAI's client sets it.
+        # OpenAI's client numbers its retries in this header.
         retry_count = request.headers.get("x-stainless-retry-count", "0")
         if identical_jobs and (idempotency_key or retry_count != "0"):
             return identical_jobs[-1]

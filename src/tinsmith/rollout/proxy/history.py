@@ -42,7 +42,8 @@ class SentReply:
             return False
         if self._matches_text(message, _reasoning(self.message), self.message.text):
             return True
-        # If the template knows no reasoning it is sent as text, and litellm splits it off itself.
+        # If the template has no format for reasoning, the harness gets the reasoning as part of the
+        # text. A harness that uses litellm splits it off by itself.
         inline = _INLINE_REASONING.fullmatch(self.message.text)
         if inline is None:
             return False
