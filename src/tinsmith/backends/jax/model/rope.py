@@ -27,7 +27,7 @@ class Rope:
         cls, parameters: Mapping[str, Any], dim: int, max_positions: int, *, interleaved: bool
     ) -> "Rope":
         """Builds the embedding for `dim` entries from a config's `rope_parameters`."""
-        # The values are rounded to fp32 where `transformers` rounds, since a position multiplies any
+        # Values are rounded to fp32 where `transformers` rounds, since a position multiplies any
         # difference.
         exponents = np.arange(0, dim, 2, dtype=np.float32) / dim
         positions_per_radian = parameters["rope_theta"] ** exponents.astype(np.float64)
