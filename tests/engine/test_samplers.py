@@ -94,3 +94,14 @@ async def test_an_overwrite_during_a_read_leaves_each_sampler_its_own_weights(pa
     overwritten.set()
     for sampler, weights in [(await finding, old), (await samplers.open(None, path), new)]:
         assert_same_tensors((await samplers._policy(sampler)).tensors, weights.tensors, 0)
+
+
+@in_loop
+async def test_in_flight_weights_are_freed_with_the_last_sampler_of_them(parts, monkeypatch):
+    monkeypatch.setattr("tinsmith.engine.samplers.MAX_SAMPLERS_PER_MODEL", 2)
+    samplers, engine, _, (weights, _) = parts
+    is_cached = []
+    for number, in_flight in enumerate([True, True, False, False]):
+        samplers.publish(engine, "model", f"sampler-{number}", weights, in_flight=in_flight)
+        is_cached.append("model" in samplers._cache)
+    assert is_cached == [True, True, True, False]

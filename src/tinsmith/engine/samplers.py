@@ -189,8 +189,10 @@ class SamplerRegistry:
         oldest_id = next(
             sampler_id for sampler_id in published.by_id if sampler_id != published.newest_frozen_id
         )
-        del published.by_id[oldest_id]
-        self._cache.discard(oldest_id)
+        key = published.by_id.pop(oldest_id).weights_key
+        # A model's in-flight samplers share their weights, which go with the last of them.
+        if all(sampler.weights_key != key for sampler in published.by_id.values()):
+            self._cache.discard(key)
         self._store.records.buffer_sampler_deletions([oldest_id])
 
     async def _policy(self, sampler: SamplerInfo) -> Policy:
