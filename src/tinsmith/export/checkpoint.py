@@ -114,7 +114,8 @@ def _resolve_checkpoint(checkpoint: str) -> str:
 def _open_source(checkpoint: str, server: str, key: str) -> _CheckpointSource:
     """Returns the place from which to fetch the checkpoint's files.
 
-    The key goes only to the server that the user names, and never to one that a pointer names.
+    A run that trained on a server has only a pointer to each checkpoint in its folder. The API key
+    goes only to the server that the user names, and never to one that a pointer names.
     """
     path = server_path(checkpoint)
     if path is None:
@@ -134,6 +135,7 @@ def _read_chat_format(
     checkpoint: str, source: _CheckpointSource, template: str | None
 ) -> ChatFormat:
     """Returns the checkpoint's chat format, with `template` in place of its own if one is given."""
+    # A local folder has the chat format even if it only points to weights on a server.
     if isinstance(source, RemoteCheckpoint) and checkpoint.startswith(SCHEME):
         chat = source.chat_format()
     else:
@@ -144,7 +146,10 @@ def _read_chat_format(
 def _write_adapter(
     source: _CheckpointSource, manifest: CheckpointManifest, scratch: Path, output: Path
 ) -> None:
-    """Writes the adapter under the trained model's own names, even if it is stored under others."""
+    """Writes the adapter under the trained model's own names.
+
+    A vision model's adapter may be stored under the text-only model's names; see `Weights`.
+    """
     source.fetch(peft_layout.ADAPTER, scratch)
     with files.open_weights(scratch, manifest) as tensors:
         peft_layout.write_adapter(

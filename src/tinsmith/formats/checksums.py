@@ -28,7 +28,7 @@ class DamagedError(UserError):
     """A file that Tinsmith wrote is missing, cannot be read, or has changed since."""
 
 
-def reading(file: Path) -> contextlib.AbstractContextManager[None]:
+def translate_read_errors(file: Path) -> contextlib.AbstractContextManager[None]:
     """Turns an `OSError` in the block into a `DamagedError` that names the file but no folder."""
     return translate_os_errors(f"{file.name} cannot be read", DamagedError, hide_paths=True)
 
@@ -55,7 +55,7 @@ def verify(file: Path, expected: str | None = None) -> None:
 
     Without `expected`, the file's embedded checksum is used. A file that has none passes.
     """
-    with reading(file), file.open("rb") as stream:
+    with translate_read_errors(file), file.open("rb") as stream:
         embedded, crc = _read_embedded_checksum(file, stream)
         expected = expected or embedded
         is_intact = expected is None or _finish_crc(stream, crc) == expected
@@ -81,7 +81,7 @@ def verify_json(file: Path, editable: Collection[str] = (), expected: str | None
     Without `expected`, the checksum under `KEY` is used. An object that has none passes.
     """
     try:
-        with reading(file):
+        with translate_read_errors(file):
             values = json.loads(file.read_bytes())
     except ValueError as error:
         raise _mismatch_error(file) from error

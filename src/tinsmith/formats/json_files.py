@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from tinsmith.core.errors import check_format_version, invalid_fields
-from tinsmith.formats.checksums import DamagedError, reading
+from tinsmith.formats.checksums import DamagedError, translate_read_errors
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -22,7 +22,7 @@ class Versioned(BaseModel):
 def read_text(file: Path) -> str:
     """Reads a UTF-8 file, with or without a byte order mark, or raises `DamagedError`."""
     try:
-        with reading(file):
+        with translate_read_errors(file):
             return file.read_text(encoding="utf-8-sig")
     except UnicodeError as error:
         raise DamagedError(f"{file.name} cannot be read: it is not UTF-8") from error

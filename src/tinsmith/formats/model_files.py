@@ -73,7 +73,7 @@ def has_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_PATTERNS)
 
 
-def describe_weights(folder: Path, dtype: str, *, untied: bool) -> None:
+def set_weights_format(folder: Path, dtype: str, *, untied: bool) -> None:
     """Edits the config to say that the weights are unquantised tensors of `dtype`.
 
     With `untied`, it also says that the output head no longer shares the input embeddings.
@@ -126,7 +126,7 @@ def eos_tokens_in(folder: Path) -> set[int]:
 
 def stop_generation_at(folder: Path, tokens: Sequence[int | None]) -> None:
     """Adds stop tokens to the generation config, which `generate`, vLLM and Ollama all read."""
-    config: dict[str, Any] = {}
+    config: dict[str, Any] = {}  # The top level's values override those of `text_config`.
     for section in reversed(_language_sections(_read_json(folder / CONFIG))):
         config |= {key: value for key, value in section.items() if value is not None}
     with _editing_json(folder / GENERATION) as generation:
@@ -144,7 +144,7 @@ def stop_generation_at(folder: Path, tokens: Sequence[int | None]) -> None:
 
 
 def replace_eos(folder: Path, token: int, text: str) -> None:
-    """Makes the token the only EOS of the tokenizer and the config, which llama.cpp reads."""
+    """Makes the token the only EOS of the tokenizer and the config. llama.cpp reads no other."""
     with _editing_json(folder / CONFIG) as config:
         for section in _language_sections(config):
             if section is config or "eos_token_id" in section:

@@ -20,7 +20,7 @@ def open_head(base_model: str, head: LoRATarget) -> Iterator[Callable[[int, int]
     """
     head_shape = [head.out_features, head.in_features]
     with contextlib.ExitStack() as stack:
-        candidates: dict[str, Any] = {}
+        candidates: dict[str, Any] = {}  # The tensors that have the head's shape.
         for file in local_weight_files(base_model):
             reader = stack.enter_context(safe_open(file, "numpy"))
             for name in reader.offset_keys():

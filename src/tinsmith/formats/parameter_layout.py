@@ -12,11 +12,11 @@ from tinsmith.core.model_metadata import LoRATarget, ModelMetadata
 from tinsmith.core.training import Array
 from tinsmith.core.weights import LAYER_GROUPS, VALUE_HEAD, ModelSpec
 
-VALUE_NAMES = (f"{VALUE_HEAD}.weight", f"{VALUE_HEAD}.bias")
+VALUE_HEAD_NAMES = (f"{VALUE_HEAD}.weight", f"{VALUE_HEAD}.bias")
 
-_FLOAT32_BYTES = 4
+FLOAT32_BYTES = 4
 # The weights, Adam's two moments, the accumulated gradient and the running request's gradient.
-_COPIES_IN_TRAINING = 5
+COPIES_IN_TRAINING = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,8 @@ class Shard:
 
     # The index into the full tensor's leading axes. At most one of its parts is an array.
     index: tuple[slice | Array, ...] = ()
-    # Several ranks may hold the same values, but exactly one of them owns them.
+    # Several ranks may hold the same values, but exactly one of them owns them. Only the owner
+    # counts them in the gradient's norm, and sends them when the state is saved.
     owned: bool = True
 
     def shape(self, full_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -57,7 +58,7 @@ class ParameterLayout:
         self, spec: ModelSpec, metadata: ModelMetadata, shards: Mapping[str, Shard] | None = None
     ) -> None:
         self.spec = spec
-        self.text_names = metadata.text_names
+        self.text_names = metadata.text_names  # See `Weights`.
         self.targets = _select_targets(spec, metadata.targets) if spec.is_lora else []
         self.full_shapes = _full_shapes(spec, metadata, self.targets)
         self.shards = dict.fromkeys(self.full_shapes, Shard()) if shards is None else shards
@@ -80,7 +81,7 @@ class ParameterLayout:
         for name, array in self.arrays(flat).items():
             if name.endswith("lora_A.weight"):
                 array[...] = self._initial_lora_a(name)[self.shards[name].index]
-            elif not self.spec.is_lora and name not in VALUE_NAMES:
+            elif not self.spec.is_lora and name not in VALUE_HEAD_NAMES:
                 array[...] = base_parameter(name)
         return flat
 
@@ -114,7 +115,7 @@ class ParameterLayout:
             pass
 
     def validated(self, arrays: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
-        """Yields each name and tensor in the layout's order, or raises `UserError` for a misfit.
+        """Yields each name and tensor in the layout's order, or raises `UserError` if one differs.
 
         Each tensor is read from `arrays` only once, since that may load it from disk. If the
         layout has a value head and `arrays` has none, a new one of zeros is yielded.
@@ -130,7 +131,7 @@ class ParameterLayout:
                     f"the checkpoint has a tensor {name!r} that this model has no place for"
                 )
         for name, shape in self.shapes.items():
-            if name in VALUE_NAMES and names.isdisjoint(VALUE_NAMES):
+            if name in VALUE_HEAD_NAMES and names.isdisjoint(VALUE_HEAD_NAMES):
                 yield name, np.zeros(shape, np.float32)
                 continue
             if name not in names:
@@ -146,7 +147,7 @@ class ParameterLayout:
 
 def bytes_in_training(layout: ParameterLayout) -> int:
     """Returns the device memory that a model's train state needs during a request."""
-    return _COPIES_IN_TRAINING * _FLOAT32_BYTES * layout.size
+    return COPIES_IN_TRAINING * FLOAT32_BYTES * layout.size
 
 
 def _full_shapes(
@@ -157,7 +158,7 @@ def _full_shapes(
         shapes[f"{target.name}.lora_A.weight"] = (*target.stack, spec.rank, target.in_features)
         shapes[f"{target.name}.lora_B.weight"] = (*target.stack, target.out_features, spec.rank)
     if spec.value_head:
-        weight_name, bias_name = VALUE_NAMES
+        weight_name, bias_name = VALUE_HEAD_NAMES
         shapes[weight_name] = (1, metadata.hidden_size)
         shapes[bias_name] = (1,)
     return shapes

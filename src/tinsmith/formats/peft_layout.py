@@ -48,13 +48,13 @@ def write_adapter(
     text_names: bool = False,
     fingerprint: str | None = None,
 ) -> None:
-    """Writes factors that are laid out as in `Weights` as an adapter that PEFT loads.
+    """Writes an adapter that PEFT loads, from factors with the names and shapes of `Weights`.
 
     With `text_names`, the adapter of a vision model is written for its text-only model.
     """
-    # If the adapter were loaded into the other of those two models, PEFT would adapt the head
-    # alone, and at most warn. So the targets include a module that only the other model has, and
-    # that PEFT refuses to adapt.
+    # If a vision model's adapter were loaded into the text-only model, or the reverse, PEFT would
+    # adapt the head alone, and at most warn. To make that an error, the targets include a module
+    # that only the wrong model has, and that PEFT refuses to adapt.
     guard_modules = []
     if has_vision_names(tensors):
         guard_modules.append(LANGUAGE_MODEL if text_names else "model.layers")

@@ -37,7 +37,7 @@ def write_tensors(
 ) -> None:
     """Writes the tensors as fp32, with the file's checksum in its metadata.
 
-    The library's own writer is not used, because it needs every tensor in memory at once.
+    The writer in `safetensors` is not used, because it needs every tensor in memory at once.
     """
     header = _encode_header(tensors, metadata or {})
     with file.open("wb") as stream:
@@ -100,7 +100,7 @@ def open_tensors(file: Path) -> Iterator[dict[str, LazyTensor]]:
 
 @contextlib.contextmanager
 def _as_damaged_error(file: Path) -> Iterator[None]:
-    """Turns the library's errors into a `DamagedError`, without the path that they quote."""
+    """Turns safetensors' errors into a `DamagedError` with no path, since a client may see it."""
     try:
         yield
     except (OSError, SafetensorError) as error:

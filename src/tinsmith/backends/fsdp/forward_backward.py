@@ -62,9 +62,8 @@ class ShardedForwardBackward(ForwardBackward):
     def plan(self, members: Sequence[int], sizes: PackSizes) -> list[MicroBatch]:
         """Plans the micro-batches, and pads them with dummies until every worker has as many."""
         micro_batches = super().plan(members, sizes)
-        dummy = dataclasses.replace(
-            self._plan_sequences([_DUMMY_DATUM.tokens], sizes)[0], members=[]
-        )
+        planned_dummy = self._plan_sequences([_DUMMY_DATUM.tokens], sizes)[0]
+        dummy = dataclasses.replace(planned_dummy, members=[])  # It stands for no real datum.
         num_dummies = self._mesh.all_reduce_max(len(micro_batches)) - len(micro_batches)
         return micro_batches + [dummy] * num_dummies
 
@@ -107,6 +106,7 @@ class ShardedForwardBackward(ForwardBackward):
         return Adapter(loras, parameters, full_adapter.value_head)
 
     def _run(self, micro_batch: MicroBatch, data: list[Datum], adapter: Adapter) -> PackLoss:
+        """Runs one micro-batch with FSDP's collectives. `data` is empty for a dummy."""
         trained_weights: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if adapter.parameters:
             trained_weights = self._sharded.swapped_in(self._weight_shards, self._gradient_shards)
@@ -124,5 +124,6 @@ class ShardedForwardBackward(ForwardBackward):
 
 
 def _all_reduce(flat: Tensor) -> None:
+    """Sums a flat adapter over all workers, in place. It is empty on all of them or on none."""
     if len(flat):
         dist.all_reduce(flat)

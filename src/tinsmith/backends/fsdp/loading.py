@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 class ShardedModel:
     """One worker's view of the base model."""
 
-    # It runs only inside `sharded.unsharding`, and has only this worker's part of a layer that
+    # `base` runs only inside `sharded.unsharding`, and has only this worker's part of a layer that
     # tensor parallelism splits.
     base: TorchModel
     sharded: ShardedParameters
@@ -90,6 +90,7 @@ def load_sharded(name: str, dtype: str, mesh: FsdpMesh) -> ShardedModel:
 def _read_weights(
     model: nn.Module, sharded: ShardedParameters, reader: ShardReader, buffers: dict[str, Tensor]
 ) -> None:
+    """Fills the empty model: first with the computed `buffers`, then with what the files have."""
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)
     reader.fill(model.state_dict(keep_vars=True) | sharded.local_shards, sharded.local_slices)

@@ -22,6 +22,8 @@ class FsdpMesh(Collectives):
         self.dp_size = rank_info.world_size // tp_size
         self.dp_rank, self.tp_rank = divmod(rank_info.rank, tp_size)
         self.world_mesh = self._mesh_from(dist.group.WORLD)
+        # `tp_group` has the workers of this replica, and `dp_mesh` those with this `tp_rank`.
+        # Neither exists without tensor parallelism.
         if tp_size > 1:
             ranks = torch.arange(rank_info.world_size).view(self.dp_size, tp_size)
             self.tp_group, _ = dist.new_subgroups_by_enumeration(ranks.tolist())

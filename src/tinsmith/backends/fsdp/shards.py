@@ -42,13 +42,15 @@ class ShardedParameters:
     def __init__(
         self, model: PreTrainedModel, lora_targets: Collection[str], mesh: FsdpMesh
     ) -> None:
-        """Shards a model on the meta device, and leaves it with empty shards on the mesh's."""
-        # Where this worker's part lies in each whole tensor. It has the whole of each buffer.
+        """Shards a model that is on the meta device, and allocates its shards on `mesh.device`."""
+        # Where this worker's part lies in each whole tensor. Buffers are not sharded.
         self.local_slices = {
             name: TensorSlice.full(tuple(tensor.shape))
             for name, tensor in model.state_dict().items()
         }
         self.tp_splits = apply_tensor_parallel(model, mesh)
+        # FSDP shards the first axis: of a tensor-parallel part over the replicas, and of any other
+        # parameter over all the workers.
         for name, parameter in model.named_parameters(remove_duplicate=False):
             local_slice = self.local_slices[name]
             tp_split = self.tp_splits.get(_parent_name(name))
@@ -65,7 +67,8 @@ class ShardedParameters:
         self._units = [
             _fully_shard(module, meshes[module]) for module in innermost_first if module in meshes
         ]
-        # The root has the head, whose backward pass comes straight after its forward pass.
+        # The root has the head, whose backward pass comes straight after its forward pass. So it
+        # stays gathered between the two.
         self._units.append(_fully_shard(self._root, mesh.world_mesh, reshard_after_forward=False))
         self._root.to_empty(device=mesh.device)
         self._parameters: dict[str, Any] = dict(model.named_parameters())
@@ -79,7 +82,8 @@ class ShardedParameters:
     def unsharding(self) -> Iterator[Callable[[Callable[[], T]], T]]:
         """Yields a function that runs its argument as FSDP's forward pass.
 
-        The backward pass, if there is one, belongs inside the block too.
+        FSDP all-gathers each unit's weights as that pass reaches it. The backward pass, if there is
+        one, belongs inside the block too.
         """
         yield self._root
         # Weights that stayed gathered would be used by the next request, for whichever model.

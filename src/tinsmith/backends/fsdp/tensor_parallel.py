@@ -105,6 +105,7 @@ def _split_axes(
     for name, child in block.named_children():
         if not list(child.parameters()):
             continue
+        # The plan has "layers.*.mlp.up_proj" for "layers.3.mlp.up_proj".
         pattern = re.sub(r"\d+(?=\.)", "*", f"{block_name}.{name}")
         style = plan.get(pattern)
         if style in _AXIS_BY_STYLE and type(child) is nn.Linear:
@@ -119,6 +120,7 @@ def _split_axes(
 
 
 def _narrow_linear(linear: nn.Linear, linear_split: LinearSplit, mesh: FsdpMesh) -> None:
+    """Keeps this worker's part of a layer. A layer that is split by input sums its outputs."""
     part = linear_split.local_range
     if linear_split.axis == _OUTPUT_AXIS:
         for name, parameter in list(linear.named_parameters()):

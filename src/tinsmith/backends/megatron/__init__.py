@@ -2,7 +2,7 @@
 
 import warnings
 
-# megatron-core warns of this many times as it is imported, and this backend needs neither.
+# Importing megatron-core warns many times that these are missing, but this backend needs neither.
 warnings.filterwarnings(
     "ignore", ".*(Apex|Transformer Engine).* not installed", module=r"megatron\."
 )

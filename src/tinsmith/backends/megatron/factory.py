@@ -34,7 +34,7 @@ def _checked_settings(options: ModelOptions) -> MegatronSettings:
     _check_installed()
     with translate_load_errors(name):
         config = read_config(name)
-    settings.check_runs(name, config)
+    settings.check_model(name, config)
     return settings
 
 

@@ -57,7 +57,10 @@ def build_gpt(
     current_routing: Callable[[], Routing],
     kernels: KernelChecks,
 ) -> PackedGPT:
-    """Builds this worker's stage of `hf_model`, a `transformers` model on the meta device."""
+    """Builds this worker's stage of `hf_model`, a `transformers` model on the meta device.
+
+    The experts call `current_routing` in each pass, to find the adapter that they apply.
+    """
     config = hf_model.config
     # Transformer Engine multiplies float32 in TF32, which keeps only ten bits.
     suits_te = device.type == "cuda" and dtype == torch.bfloat16
@@ -195,7 +198,7 @@ class _MegatronRMSNorm(nn.RMSNorm):
         self._use_kernel = use_kernel
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, 0.0, self._eps, self._use_kernel)
+        return rms_norm(x, self.weight, offset=0.0, eps=self._eps, use_kernel=self._use_kernel)
 
 
 class _PackCoreAttention(nn.Module):

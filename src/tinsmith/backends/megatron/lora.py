@@ -18,7 +18,7 @@ from tinsmith.backends.torch.lora.linear import lora_factor
 _FEATURE_AXIS = 2  # Activations are [tokens, 1, features].
 
 
-class ParallelLoraHook:
+class ParallelLoRAHook:
     """A forward hook that adds the current adapter's output to a parallel linear layer's.
 
     A column-parallel layer reads this worker's tokens and returns all tokens. It has the whole of
@@ -62,7 +62,7 @@ class ParallelLoraHook:
         for lora, output_size in zip(loras, self._output_sizes, strict=True):
             if lora:
                 deltas.append(lora_factor(next(low_ranks) * lora.scale, lora.b, lora.b_gradient))
-            else:
+            else:  # The adapter leaves this module of the fused layer unchanged.
                 deltas.append(joined.new_zeros(len(joined), 1, output_size))
         output, bias = outputs
         return output + self._fused_layer.fuse(deltas, _FEATURE_AXIS), bias

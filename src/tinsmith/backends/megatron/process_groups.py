@@ -54,7 +54,9 @@ class ProcessGroups:
         self.is_last_stage: bool = self.pp.rank() == self.pp.size() - 1
         num_layers = config.num_hidden_layers
         self.layer_indices = range(num_layers)[_local_range(num_layers, self.pp)]
-        self.vocab_range = _local_range(config.vocab_size, self.tp)
+        self.vocab_range = _local_range(
+            config.vocab_size, self.tp
+        )  # this worker's rows of the head
         # Tied embeddings are on both the first stage and the last, which this group joins.
         self._embedding_groups: tuple[ProcessGroup, ...] = ()
         if config.tie_word_embeddings and (self.is_first_stage or self.is_last_stage):
@@ -76,8 +78,8 @@ class ProcessGroups:
             name: self._sharding(name, gradient.shape).replicated_over
             for name, gradient in gradients.items()
         }
-        # These are distinct groups even where their members are the same. Every worker takes them
-        # in this order.
+        # These are distinct objects even where their members are the same, so no gradient is summed
+        # twice. Every worker must take them in this order, or the collectives would deadlock.
         for group in (self.dp, self._tp_dp, self._expert_dp, *self._embedding_groups):
             if group.size() == 1:
                 continue
@@ -98,6 +100,7 @@ class ProcessGroups:
         return self.is_last_stage
 
     def _sharding(self, name: str, shape: tuple[int, ...]) -> _TensorSharding:
+        """Returns how the Hugging Face tensor or LoRA factor with this name is sharded."""
         if ".experts." in name:
             return _TensorSharding((_local_range(shape[0], self.ep),), (self._expert_dp,))
         if _COLUMN_PARALLEL.search(name):

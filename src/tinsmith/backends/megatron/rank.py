@@ -140,8 +140,8 @@ class MegatronRank(TorchTrainStates):
         return kernels
 
     def _device_memory(self) -> DeviceMemory:
-        # All the layers count. The first stage has only its part of them, but it has as many
-        # packs in flight as there are stages.
+        # The sizes are for all of the model's layers. The first stage has only its part of them,
+        # but it has as many packs in flight as there are stages.
         num_layers, layer_bytes, input_bytes = self._meta_model.activation_sizes
         tp_size = self._groups.tp.size()
         sizes = ActivationSizes(num_layers, layer_bytes / tp_size, input_bytes / tp_size)
@@ -159,6 +159,7 @@ class MegatronRank(TorchTrainStates):
             budget = max(num_tokens // round_size, sizes.budget // _MAX_SUBDIVISION, 1)
             packs = list(plan_packs(sequences, budget, stretch=sizes.stretch))
         max_packs = self._collectives.all_reduce_max(len(packs))
+        # Expert parallelism joins the replicas in every MoE layer, so all must run as many packs.
         if self._groups.ep.size() > 1:
             packs += [DUMMY_PACK] * (max_packs - len(packs))
         return [packs[start : start + round_size] for start in range(0, max_packs, round_size)]

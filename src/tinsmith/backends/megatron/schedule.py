@@ -45,7 +45,7 @@ class PipelineRunner:
         """Runs the packs as the micro-batches of one one-forward-one-backward schedule."""
         with (
             torch.set_grad_enabled(self._backward),
-            self._stage.using(self._adapter, self._fused_parameters, checkpointing),
+            self._stage.use_adapter(self._adapter, self._fused_parameters, checkpointing),
         ):
             schedule = get_forward_backward_func()
             schedule(
@@ -59,14 +59,16 @@ class PipelineRunner:
             )
 
     def _forward_step(self, packs: Iterator[Pack], _model: Any) -> tuple[Tensor, Any]:
+        """Runs the next pack, and returns the stage's output with Megatron's `loss_func` for it."""
         pack = next(packs)
         return self._stage.forward(pack), functools.partial(self._surrogate_loss, pack)
 
     def _surrogate_loss(self, pack: Pack, hidden: Tensor) -> tuple[Tensor, int, None]:
-        """Returns a scalar with the real loss's gradient in `hidden`, as Megatron's `loss_func`.
+        """Returns a scalar whose gradient with respect to `hidden` is that of the real loss.
 
         The schedule starts its backward pass from one scalar. That pass then runs even where the
-        gradient is all zero, as it must: other workers are waiting in its collectives.
+        gradient is all zero, as it must: other workers are waiting in its collectives. The other
+        two results are the token count and the metrics that Megatron expects. Neither is used.
         """
         leaf = hidden.detach().requires_grad_(self._backward)
         if pack is not DUMMY_PACK:

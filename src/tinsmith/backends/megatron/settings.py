@@ -47,7 +47,7 @@ class MegatronSettings(TorchSettings):
         workers_per_stage = math.lcm(self.tensor_parallel_size, self.expert_parallel_size)
         return self.pipeline_parallel_size * workers_per_stage
 
-    def check_runs(self, name: str, config: Any) -> None:
+    def check_model(self, name: str, config: Any) -> None:
         """Raises `UserError` unless these sizes can run the model with this Hugging Face config."""
         reason = _why_unsupported(config)
         if reason:

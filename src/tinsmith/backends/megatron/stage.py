@@ -14,7 +14,7 @@ from tinsmith.backends.common.pretrained import translate_load_errors
 from tinsmith.backends.megatron.fused_layers import FusedLayer, UnfusedWeights, fused_layer_at
 from tinsmith.backends.megatron.gpt import PackAttentionInputs, build_gpt
 from tinsmith.backends.megatron.internals import drop_cached_activations
-from tinsmith.backends.megatron.lora import ParallelLoraHook
+from tinsmith.backends.megatron.lora import ParallelLoRAHook
 from tinsmith.backends.megatron.process_groups import EMBEDDING_WEIGHT, ProcessGroups
 from tinsmith.backends.ray.shard_reader import ShardReader, TensorSlice
 from tinsmith.backends.torch.attention.interface import AttentionOptions
@@ -60,6 +60,8 @@ class PipelineStage:
         rope = type(hf_model.model.rotary_emb)(config)
         self._rope_frequencies: Tensor = rope.inv_freq.to(device).repeat(2)  # [head_dim]
         scaling = hf_model.model.layers[0].self_attn.scaling
+        # YaRN scales cos and sin, and so both queries and keys. Megatron is given only the angles,
+        # so that factor goes into the softmax's scale, squared.
         self._attention_options = AttentionOptions(scaling * rope.attention_scaling**2)
 
         self.base_weights = UnfusedWeights()  # by Hugging Face name
@@ -84,7 +86,7 @@ class PipelineStage:
         return fused
 
     @contextlib.contextmanager
-    def using(
+    def use_adapter(
         self, adapter: Adapter, fused_parameters: Mapping[str, Tensor], checkpointing: Checkpointing
     ) -> Iterator[None]:
         """Makes `forward` run a trained model inside the block."""
@@ -99,7 +101,11 @@ class PipelineStage:
             drop_cached_activations(self.gpt)  # Their graph leads to the trained model's tensors.
 
     def forward(self, pack: Pack) -> Tensor:
-        """Returns the next stage's input, or at the last the head's, [tokens, hidden_size]."""
+        """Runs a pack through this stage's layers.
+
+        The last stage returns the head's input, [tokens, hidden_size]. Any other returns the next
+        stage's, which has only this worker's tokens: [local_tokens, 1, hidden_size].
+        """
         num_tokens = len(pack.tokens)
         # Sequence parallelism gives each tensor-parallel worker an equal part of the tokens.
         padding = (0, -num_tokens % self.groups.tp.size())
@@ -130,7 +136,7 @@ class PipelineStage:
             self.base_weights.update(zip(hf_names, views, strict=True))
             if module_name.endswith(_LINEARS):
                 is_row_parallel = module_name.endswith(_ROW_PARALLEL_LINEARS)
-                hook = ParallelLoraHook(
+                hook = ParallelLoRAHook(
                     fused_layer,
                     output_sizes,
                     is_row_parallel,
@@ -147,6 +153,7 @@ class PipelineStage:
     def _run_layer(
         self, depth: float, forward: Callable[..., Any], hidden_states: Tensor, **kwargs: Any
     ) -> Any:
+        """Runs a layer with the checkpointing that `use_adapter` has set."""
         return self._checkpointing.run(depth, forward, hidden_states, **kwargs)
 
 
@@ -181,7 +188,7 @@ def _build_head(config: Any, groups: ProcessGroups, hf_weights: Mapping[str, Ten
         return gathered.T
 
     weight_name = EMBEDDING_WEIGHT if config.tie_word_embeddings else _HEAD_WEIGHT
-    layer = nn.Linear(1, 1, bias=False)
+    layer = nn.Linear(1, 1, bias=False)  # Its size is a placeholder, as its weight is replaced.
     layer.weight = nn.Parameter(hf_weights[weight_name], requires_grad=False)
     parameters = ParameterSwapper({weight_name.removesuffix(".weight"): layer})
     vocab_shard = VocabShard(groups.vocab_range.start, all_gather) if groups.tp.size() > 1 else None

@@ -8,7 +8,7 @@ from tinsmith.backends.common.pretrained import read_model_info
 from tinsmith.backends.torch.backend import TorchBackend
 from tinsmith.backends.torch.device import choose_device, choose_dtype
 from tinsmith.backends.torch.inference.sampler import TorchSampler
-from tinsmith.backends.torch.loading import UNPACKED_AT_LOAD, load_model
+from tinsmith.backends.torch.loading import DEQUANTISED_AT_LOAD, load_model
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.options import DevicePlacement, LoadedBackend, ModelOptions
@@ -23,7 +23,7 @@ def describe_model(options: ModelOptions) -> BaseModelInfo:
     with errors.collect():
         choose_dtype(options.dtype, choose_device(options.device))
     errors.raise_if_any()
-    return read_model_info(canonical_name(options.base_model), UNPACKED_AT_LOAD)
+    return read_model_info(canonical_name(options.base_model), DEQUANTISED_AT_LOAD)
 
 
 @contextlib.contextmanager

@@ -37,7 +37,7 @@ from tinsmith.core.weights import BaseModelInfo, canonical_name
 logger = logging.getLogger(__name__)
 
 # The quantisation methods that are dequantised while loading, each with its config class.
-UNPACKED_AT_LOAD = {"mxfp4": "Mxfp4Config"}
+DEQUANTISED_AT_LOAD = {"mxfp4": "Mxfp4Config"}
 
 # `transformers` patches its classes while it loads a model. Two loads at once leave them patched.
 construction_lock = threading.RLock()
@@ -72,9 +72,9 @@ def load_pretrained(name: str, dtype: Any) -> PreTrainedModel:
     }
     with construction_lock, translate_load_errors(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        quant_method = check_quantisation(config, supported=UNPACKED_AT_LOAD)
+        quant_method = check_quantisation(config, supported=DEQUANTISED_AT_LOAD)
         if quant_method:
-            quant_config_class = getattr(transformers, UNPACKED_AT_LOAD[quant_method])
+            quant_config_class = getattr(transformers, DEQUANTISED_AT_LOAD[quant_method])
             options["quantization_config"] = quant_config_class(dequantize=True)
         hf_model, loading_info = auto_class(config).from_pretrained(name, dtype=dtype, **options)
         if loading_info["missing_keys"]:
@@ -154,6 +154,7 @@ def drop_vision_towers(hf_model: PreTrainedModel) -> None:
 
 def _choose_path(model: TorchModel, check: ModelCheck) -> None:
     """Sets the model up for the fast path if that passes its check, or for the fallback path."""
+    # A config that does not list its layers' types may still give all of them a sliding window.
     layer_types = set(getattr(model.config, "layer_types", None) or ["sliding_attention"])
     original_attention = attention_implementation(model.config)
     try:
@@ -176,6 +177,7 @@ def _choose_path(model: TorchModel, check: ModelCheck) -> None:
 def _set_up_fallback_path(
     model: TorchModel, check: ModelCheck, layer_types: set[str], reason: Exception
 ) -> None:
+    """Checks the fallback path, and logs what it costs. `reason` is why the fast path failed."""
     name = model.info.name
     check.check_fallback_path(model)
     model.kernels.enable(model.shapes())

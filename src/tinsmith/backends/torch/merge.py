@@ -37,12 +37,13 @@ class Merger:
         self._model: Any = load_pretrained(self._name, getattr(torch, dtype)).requires_grad_(False)
         self._source = model_files.find_model(self._name)
         self._modules, self._head = language_modules(self._model)
+        # The squared L2 norms of what training changed, and of what rounding to `dtype` lost.
         self._squared_update = 0.0
         self._squared_rounding_error = 0.0
         self._is_untied = False
 
     def apply(self, spec: ModelSpec, tensors: Mapping[str, Callable[[], Array]]) -> None:
-        """Merges a checkpoint. `tensors` has a loader for each of its tensors but a value head's.
+        """Merges a checkpoint. `tensors` has a loader for each tensor, and no value head.
 
         Raises `UserError` if the checkpoint does not fit the model, or gives a NaN or an infinity.
         """
@@ -83,7 +84,7 @@ class Merger:
         self.save_weights(folder)
         self._copy_unloaded_tensors(folder)
         model_files.copy_config_and_tokenizer(self._source, folder)
-        model_files.describe_weights(folder, self._dtype, untied=self._is_untied)
+        model_files.set_weights_format(folder, self._dtype, untied=self._is_untied)
         if not model_files.has_tokenizer(folder):
             logger.warning("%s has no tokenizer, so the exported model has none.", self._name)
 
@@ -99,7 +100,8 @@ class Merger:
         on_one_side = {name for name in on_one_side if not name.endswith(head_suffix)}
         unloaded = sorted(on_one_side - self._model.state_dict().keys())
         # If saving has renamed tensors, the names cannot tell which ones are missing.
-        if not unloaded or not on_one_side.isdisjoint(saved):
+        was_renamed = not on_one_side.isdisjoint(saved)
+        if was_renamed or not unloaded:
             return
         tensors = {}
         for name in unloaded:

@@ -46,7 +46,10 @@ class TorchModel:
     """Wraps a `transformers` model, and changes it in place to apply each row's adapter."""
 
     owns_weights = True
-    """Whether the weights stay in place, so that several layers' can be merged into one matrix."""
+    """Whether the weights stay in place, so that fused modules can merge several into one matrix.
+
+    They do not under FSDP, which gathers them anew for each pass.
+    """
 
     def __init__(self, model: PreTrainedModel, info: BaseModelInfo) -> None:
         self.info = info
@@ -79,7 +82,7 @@ class TorchModel:
 
         model.eval().requires_grad_(False)
         self.modules, head = language_modules(model)
-        # Whether the model's files keep the language model's tensors under `LANGUAGE_MODEL`.
+        # Whether adapters are stored under the text-only model's names; see `Weights`.
         self.text_names = LANGUAGE_MODEL in self.modules and _is_saved_under(LANGUAGE_MODEL, model)
         self.parameters = ParameterSwapper(self.modules)
         self.targets = find_targets(self.modules, head)
@@ -146,6 +149,7 @@ class TorchModel:
             if target.group != "train_unembed":
                 uses = (top_k or 8) if target.stack else 1
                 entries += (target.in_features + target.out_features) * uses
+        # `copies` is that multiple. It is smaller where fewer intermediate results are kept.
         if not self.is_packed:
             copies = 4.0
         elif top_k:
@@ -161,8 +165,9 @@ class TorchModel:
     def logit_budget(self, num_tokens: int) -> float:
         """Returns the bytes of logits that the head may keep for the backward pass.
 
-        A kept tile rounds differently from a recomputed one. So the budget must not depend on
-        gradient checkpointing, which a replay of the request may choose differently.
+        The budget is small beside what the layers keep. A kept tile rounds differently from a
+        recomputed one, so the budget must not depend on gradient checkpointing, which a replay of
+        the request may choose differently.
         """
         if not torch.is_grad_enabled():
             return 0
@@ -213,7 +218,8 @@ class TorchModel:
     def forward_packed_text(
         self, tokens: Tensor, positions: Tensor, attention: Attention
     ) -> Tensor:
-        """Runs `forward_packed` on text that is already on the device. A graph can capture this."""
+        """Runs `forward_packed` on text that is already on the device, as a CUDA graph needs."""
+        # `positions` is [axes, tokens]. The decoder takes [1, tokens], or [3, 1, tokens] on a grid.
         inputs = {"input_ids": tokens[None], "position_ids": positions[:, None].squeeze(0)}
         return self._run_packed(inputs, attention)
 
@@ -261,6 +267,7 @@ class TorchModel:
     def _configure(
         self, routing: Routing, checkpointing: Checkpointing, pause: Pause | None
     ) -> None:
+        """Sets what `use_routing` was given, and swaps in a fully fine-tuned model's weights."""
         self.routing = routing
         self._checkpointing = checkpointing
         self._pause = pause
@@ -296,6 +303,7 @@ class TorchModel:
         self.linears[name] = linear
 
     def _wrap_experts_and_layers(self, model: PreTrainedModel) -> None:
+        """Makes the experts apply adapters, and every layer run through `_run_layer`."""
         for name, module in model.named_modules():
             if is_expert_stack(module):
                 module.forward = LoRAExperts(
@@ -314,7 +322,7 @@ class TorchModel:
         pause = self._pause
         if pause:
             pause()
-            if args and args[0].requires_grad:
+            if args and args[0].requires_grad:  # The hook pauses the backward pass at this layer.
                 args[0].register_hook(lambda _: pause())
         return self._checkpointing.run(depth, forward, *args, **kwargs)
 

@@ -32,6 +32,7 @@ class Vision:
     """A model's vision tower. It is frozen, so all trained models share an image's features."""
 
     def __init__(self, model: Any, processor: ImageProcessor, *, tiles: bool = True) -> None:
+        """Wraps a model's tower. With `tiles` false, no large image is cut into smaller ones."""
         self.on_grid = processor.on_grid
         self._model = model
         self._processor = processor
@@ -86,7 +87,10 @@ class Vision:
         return inputs
 
     def _patch_features(self, patch_ids: list[int], images: Sequence[Image]) -> Tensor:
-        """Returns the rows of `_encode` for these patches, and encodes no image that has none."""
+        """Returns these patches' features, as [patches, levels, hidden_size].
+
+        An image is encoded only if one of the patches is its own.
+        """
         wanted = set(patch_ids)
         row_of: dict[int, int] = {}
         image_features = []
@@ -110,6 +114,7 @@ class Vision:
         return tokens
 
     def _tokenize(self, image: bytes, digest: bytes) -> _ImageTokens:
+        """Runs the processor, and replaces each image token with a patch id made from `digest`."""
         inputs = self._processor(image, tiles=self._tiles)
         input_ids = inputs["input_ids"]
         grid = None
@@ -122,7 +127,8 @@ class Vision:
             grid = position_ids[:, 0].numpy()
         ids = input_ids[0].numpy()
         is_patch = ids == self._processor.image_token_id
-        hashes = np.frombuffer(hashlib.shake_128(digest).digest(8 * int(is_patch.sum())), "<i8")
+        num_patches = int(is_patch.sum())
+        hashes = np.frombuffer(hashlib.shake_128(digest).digest(8 * num_patches), "<i8")
         ids[is_patch] = FIRST_PATCH_ID + hashes % FIRST_PATCH_ID
         return _ImageTokens(ids, grid)
 

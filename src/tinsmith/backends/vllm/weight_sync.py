@@ -18,7 +18,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import LoRATarget, ModelMetadata
 from tinsmith.core.training import Array
 from tinsmith.core.weights import BaseModelInfo, Weights, canonical_name
-from tinsmith.formats.parameter_layout import VALUE_NAMES, ParameterLayout
+from tinsmith.formats.parameter_layout import VALUE_HEAD_NAMES, ParameterLayout
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ class WeightSync:
         tensors = {
             name: array
             for name, array in layout.validated(weights.tensors)
-            if name not in VALUE_NAMES
+            if name not in VALUE_HEAD_NAMES
         }
         await asyncio.to_thread(_reject_diverged, tensors)
         if spec.is_lora:

@@ -18,9 +18,9 @@ from tinsmith.core.training import Array
 class SequenceRows:
     """A step's rows for one sequence, which are the last `count` of the tokens in `slots`."""
 
-    first_row: int
+    first_row: int  # among the step's rows
     count: int
-    slots: Array
+    slots: Array  # [length]: the KV cache's slot for each token of the sequence
 
 
 class BatchShape(NamedTuple):
@@ -31,7 +31,7 @@ class BatchShape(NamedTuple):
     # The rows in a block, at most 32. Each is scored against the keys of them all, which is wasted
     # work if they share none.
     block_size: int
-    tile_size: int  # slots
+    tile_size: int  # the cache slots in a tile
 
     @property
     def num_blocks(self) -> int:
@@ -95,6 +95,7 @@ def plan_step_batches(
     decode_rows = _rows_of(decoding)
     prefill_rows = _rows_of([sequence for sequence in sequences if sequence.count > 1])
     small_shapes = decode_shapes(shapes)
+    # A prefill that is too short for a shape of its own shares the decoding rows' batches.
     if shape_for(shapes, max(len(prefill_rows), 1)) in small_shapes:
         return list(_cut_into_batches(decode_rows + prefill_rows, small_shapes, capacity))
     return [
@@ -150,6 +151,7 @@ def _make_batch(shape: BatchShape, rows: list[_Row], blocks: list[_BlockTiles]) 
 
 def _block_tiles(block: Sequence[_Row], tile_size: int) -> _BlockTiles:
     """Returns the distinct slots that a block's rows see, with the rows that see each."""
+    # For each sequence, the bit in the row masks of its row at each position.
     bit_by_position: dict[SequenceRows, dict[int, int]] = {}
     for index, (sequence, position) in enumerate(block):
         bit_by_position.setdefault(sequence, {})[position] = 1 << index

@@ -12,12 +12,12 @@ from tinsmith.backends.jax.devices import is_out_of_memory
 from tinsmith.backends.jax.inference import lora_slots
 from tinsmith.backends.jax.model_runner import ModelRunner, new_key
 from tinsmith.core.weights import Weights
-from tinsmith.formats.parameter_layout import VALUE_NAMES, ParameterLayout
+from tinsmith.formats.parameter_layout import VALUE_HEAD_NAMES, ParameterLayout
 from tinsmith.inference.adapter_cache import AdapterCache
 
 _SLOT_RANKS = 64, 256, 1024  # the total ranks that the LoRA slots may have
 _SLOT_MEMORY_SHARE = 0.1  # of the memory that is free at start-up
-_MAX_FINITE = 1e38  # a smaller number is finite in bf16 too
+_MAX_FINITE = 1e38  # An fp32 value below this is still finite when it is cast to bf16.
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,8 @@ class JaxAdapterCache(AdapterCache[JaxAdapter]):
     def __init__(self, runner: ModelRunner) -> None:
         super().__init__(runner.free_memory())
         self._runner = runner
-        # Any thread may add to it, but only the sampler's thread may call the runner.
+        # The keys of collected adapters. They wait here because a finalizer may run on any thread,
+        # and only the sampler's thread may call the runner.
         self._dead_keys: deque[str] = deque()
 
     def drop_dead_adapters(self) -> None:
@@ -50,15 +51,18 @@ class JaxAdapterCache(AdapterCache[JaxAdapter]):
         )
 
     def _copy_to_device(self, weights: Weights) -> JaxAdapter | None:
+        """Uploads the weights, or returns None if the devices run out of memory."""
         self.drop_dead_adapters()
         layout = ParameterLayout(weights.spec, self._runner.metadata)
         key = new_key("adapter")
-        factor_names = frozenset(layout.shapes.keys() - VALUE_NAMES if weights.spec.is_lora else ())
+        factor_names: frozenset[str] = frozenset()
+        if weights.spec.is_lora:
+            factor_names = frozenset(layout.shapes.keys() - VALUE_HEAD_NAMES)
         adapts_experts = any(target.stack for target in layout.targets)
         fits_lora_slots = bool(factor_names) and not adapts_experts
         try:
             for name, array in layout.validated(weights.tensors):
-                if name in VALUE_NAMES:
+                if name in VALUE_HEAD_NAMES:
                     continue
                 # In the slots, one adapter's NaN or infinity would reach the rows of the others.
                 fits_lora_slots = fits_lora_slots and bool(np.abs(array).max() < _MAX_FINITE)
@@ -74,9 +78,9 @@ class JaxAdapterCache(AdapterCache[JaxAdapter]):
 
 
 class LoRASlotAllocator:
-    """Gives adapters ranges of ranks in the LoRA slots.
+    """Gives adapters ranges of ranks in the LoRA slots. A rank here is LoRA's, not a worker.
 
-    Each keeps its range until it misses a step.
+    An adapter keeps its range until an `assign` leaves it out.
     """
 
     def __init__(self, runner: ModelRunner) -> None:

@@ -26,8 +26,8 @@ from tinsmith.core.training import Array
 from tinsmith.inference.paged_batch import pad_rows
 from tinsmith.inference.prompt_logprobs import LogprobQuery, LogprobResult
 
-_COLUMNS = 32  # tokens that one program scores or samples in each row
-_MAX_GATHERED_COLUMNS = 1024  # with more, fetching whole rows beats a call for each `_COLUMNS`
+_COLUMNS_PER_CALL = 32  # tokens that one program scores or samples in each row
+_MAX_GATHERED_COLUMNS = 1024  # To score more tokens in a row, fetching the whole row is faster.
 
 _sample = jax.jit(sampling.sample)
 _sample_at_quantiles = jax.jit(sampling.sample_at_quantiles)
@@ -146,6 +146,7 @@ class JaxKVCache:
         return [tensors | rank_ranges for tensors in weights]
 
     def _logprobs(self, weights: Params, rows: BatchRows) -> jax.Array:
+        """Runs the head on the rows' stored outputs, and returns [padded_size, vocab_size]."""
         weights = self._with_rank_ranges(weights, rows)
         tensors = self._model.layer_tensors(weights, EMBEDDING_AND_HEADS)
         indices = self._to_device(rows.indices, rows.padded_size)
@@ -167,7 +168,8 @@ class JaxKVCache:
     ) -> ScoredTokens | None:
         if not count:
             return None
-        compiled_count = _COLUMNS if count <= _COLUMNS else MAX_TOP_LOGPROBS
+        # The count is rounded up to one of two, since each count is a program to compile.
+        compiled_count = _COLUMNS_PER_CALL if count <= _COLUMNS_PER_CALL else MAX_TOP_LOGPROBS
         values, tokens = _top_k(logprobs, min(compiled_count, logprobs.shape[1]))
         top_tokens = self._to_host(tokens, rows)[:, :count].astype(np.int64)
         return ScoredTokens(top_tokens, self._to_host(values, rows)[:, :count])
@@ -175,6 +177,7 @@ class JaxKVCache:
     def _sample_alternatives(
         self, logprobs: jax.Array, rows: BatchRows, query: LogprobQuery
     ) -> ScoredTokens | None:
+        """Samples a token at each of the query's quantiles, or returns None if it has none."""
         count = query.quantiles.shape[1]
         if not count:
             return None
@@ -195,9 +198,9 @@ class JaxKVCache:
         return self._mesh.to_host(x)[: len(rows.indices)]
 
     def _split_columns(self, array: Array, rows: BatchRows) -> list[jax.Array]:
-        """Returns device arrays of `_COLUMNS` columns each, so that any width runs one program."""
-        padded = np.pad(array, ((0, 0), (0, -array.shape[1] % _COLUMNS)))
-        parts = np.split(padded, padded.shape[1] // _COLUMNS, 1)
+        """Cuts an array into device arrays of a fixed width, so any width runs the same program."""
+        padded = np.pad(array, ((0, 0), (0, -array.shape[1] % _COLUMNS_PER_CALL)))
+        parts = np.split(padded, padded.shape[1] // _COLUMNS_PER_CALL, 1)
         return [self._to_device(part, rows.padded_size) for part in parts]
 
     def _join_columns(self, parts: Sequence[jax.Array], rows: BatchRows, num_columns: int) -> Array:

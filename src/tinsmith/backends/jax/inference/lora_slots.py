@@ -48,6 +48,7 @@ def _load_layer(
     factors: Tensors,
     start: int,
 ) -> Tensors:
+    """Returns one layer's slots with `factors` written in, each sharded as it was before."""
     updated = {}
     for name, sharding in shardings:
         rank_axis = 1 if name.endswith("lora_B.weight") else 0

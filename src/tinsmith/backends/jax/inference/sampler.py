@@ -54,7 +54,8 @@ class _Route(NamedTuple):
     """The weights that a row runs on in this step."""
 
     key: str
-    ranks: range | None = None  # its adapter's, if the key is that of the LoRA slots
+    # If `key` is that of the LoRA slots, the range of their ranks that holds the row's adapter.
+    ranks: range | None = None
 
 
 class JaxSampler(BuiltInSampler[JaxAdapter]):
@@ -110,6 +111,7 @@ class JaxSampler(BuiltInSampler[JaxAdapter]):
     def _restart_sequences(self) -> None:
         """Has every sequence computed again, after a failed batch has destroyed the KV cache."""
         for state in self._requests.values():
+            # A move to the version that they already have takes away their cached tokens.
             self._paged_scheduler.move(state.sequences, state.sequences[0].version)
         for version in (BASE_VERSION, *self._live_versions):
             self._radix_cache.drop_version(version)
@@ -179,7 +181,7 @@ class JaxSampler(BuiltInSampler[JaxAdapter]):
             return {}
         rank_ranges = dict(self._lora_slots.assign(candidates))
         if includes_base:
-            rank_ranges[self._base_adapter.key] = range(0)
+            rank_ranges[self._base_adapter.key] = range(0)  # Its rows use none of the ranks.
         return rank_ranges if len(rank_ranges) >= 2 else {}
 
     def _warm_up(self, key: str, rank: int, factor_names: frozenset[str] | None) -> None:
@@ -193,13 +195,13 @@ class JaxSampler(BuiltInSampler[JaxAdapter]):
         self._warmed_up.add((rank, factor_names))
         no_rows = np.zeros(0, np.int32)
         rank_ranges = no_rows.reshape(0, 2) if factor_names is None else None
-        no_settings = SamplingBatch.from_params([], [], [], 1)
+        no_settings = SamplingBatch.from_params([], [], [], 1)  # a batch of no sequences
         for shape in self._shapes:
             rows = BatchRows(no_rows, shape.num_rows, rank_ranges)
             self._run_batch(key, rows, no_rows, StepBatch.empty(shape))
             if shape in self._decode_shapes:
                 inputs = self._sampling_inputs(no_settings, no_rows)
-                self._runner.sample(self._kv_cache_key, key, rows, inputs, 0)
+                self._runner.sample(self._kv_cache_key, key, rows, inputs, 0)  # no top logprobs
 
     def _ensure_kv_cache(self) -> None:
         if not self._has_kv_cache:

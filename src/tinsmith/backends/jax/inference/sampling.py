@@ -36,7 +36,8 @@ def sample(logprobs: Array, inputs: SamplingInputs) -> tuple[Array, Array]:
         return _keep_top(weights, jnp.where(is_top_k, inputs.top_k, top_p_mass), is_top_k)
 
     # A loop skips a filter that no row uses, with only one copy of the search to compile.
-    weights = jax.lax.fori_loop(0, uses_top_k.astype(int) + uses_top_p, apply_filter, weights)
+    num_filters = uses_top_k.astype(int) + uses_top_p
+    weights = jax.lax.fori_loop(0, num_filters, apply_filter, weights)
     tokens = jnp.minimum(_gumbel_max(weights, inputs.noise), logprobs.shape[1] - 1)
     tokens = jnp.where(inputs.temperature == 0, logprobs.argmax(1), tokens)
     return tokens, gather_logprobs(logprobs, tokens[:, None])[:, 0]
@@ -68,10 +69,12 @@ def _apply_temperature(logprobs: Array, temperature: Array) -> Array:
 
 
 def _keep_top(weights: Array, needed: Array, by_count: Array) -> Array:
-    """Zeroes all but the fewest top weights that reach the count, or else the mass, `needed`.
+    """Keeps each row's largest weights, and zeroes the others.
 
-    Ties with the last one are kept too, and a `needed` of zero keeps everything. Positive floats
-    are ordered like their bits, so the threshold is found a bit at a time, far faster than a sort.
+    With `by_count` it keeps `needed` of them (top-k), and without, the fewest that sum to `needed`
+    (top-p). Ties with the last one are kept too, and a `needed` of zero keeps everything. Positive
+    floats are ordered like their bits, so the threshold is found a bit at a time, which is far
+    faster than a sort.
     """
     weight_bits = jax.lax.bitcast_convert_type(weights, jnp.int32)
 

@@ -10,7 +10,7 @@ from tinsmith.backends.jax.model.attention import AttentionFn, SelfAttention
 from tinsmith.backends.jax.model.layers import MLP, Linear, RMSNorm, einsum
 from tinsmith.backends.jax.model.moe import SparseMoE
 from tinsmith.backends.jax.model.scope import Scope, WeightSpec
-from tinsmith.formats.parameter_layout import VALUE_NAMES
+from tinsmith.formats.parameter_layout import VALUE_HEAD_NAMES
 
 EMBEDDING_NAME = "model.embed_tokens.weight"
 LM_HEAD_NAME = "lm_head.weight"
@@ -90,7 +90,7 @@ class EmbeddingAndHeads(nnx.Module):
 
 
 def value_head_specs(hidden_size: int) -> dict[str, WeightSpec]:
-    weight_name, bias_name = VALUE_NAMES
+    weight_name, bias_name = VALUE_HEAD_NAMES
     return {
         weight_name: WeightSpec((1, hidden_size), (None, None), keep_fp32=True),
         bias_name: WeightSpec((1,), (None,), keep_fp32=True),

@@ -29,10 +29,16 @@ _CPU_CHUNK_ROWS = 128
 _ACCELERATOR_CHUNK_ROWS = 1024
 # Without a limit, one datum with many targets for each position would widen every row.
 _MAX_CHUNK_TARGETS = 2**20
+# A node where sequences branch has a target for each branch, so a chunk has spare targets.
+_MIN_TARGETS_PER_ROW = 8
 
 
 class _PackTargets:
-    """A pack's distinct (node, target token) pairs, with the outputs and their gradients."""
+    """A pack's distinct (node, target token) pairs, with the outputs and their gradients.
+
+    A node is a token of the pack's prefix trees, and a member is the index of a datum in the
+    request. Members that share a prefix share its pairs, so each is computed once.
+    """
 
     def __init__(self, pack: Pack | None, data: Sequence[Datum], names: Sequence[str]) -> None:
         self.members = pack.members if pack else []
@@ -42,7 +48,8 @@ class _PackTargets:
         if pack:
             pack_data = [data[member] for member in pack.members]
             nodes, targets = flatten_targets(pack.paths, pack_data)
-            distinct, pair_indices = np.unique(nodes << 32 | targets, return_inverse=True)
+            encoded_pairs = nodes << 32 | targets  # One integer for each sorts faster than a pair.
+            distinct, pair_indices = np.unique(encoded_pairs, return_inverse=True)
             self.pairs = np.stack(np.divmod(distinct, 2**32))
             start = 0
             for datum in pack_data:
@@ -103,7 +110,7 @@ class JaxForwardBackward:
         entropy = ("entropy",) if loss.reads_entropy else ()
         values = ("values",) if state.layout.spec.value_head else ()
         self._output_names = ("logprobs", *entropy, *values)
-        self._loss_input_names = (loss.reads, *entropy)
+        self._loss_input_names = (loss.reads, *entropy)  # the outputs that get a gradient
 
     def run(
         self, token_budget: int, should_recompute: Callable[[int], bool], pause: Pause | None
@@ -182,21 +189,18 @@ class JaxForwardBackward:
         self._runner.drop(self._micro_batch_key)
 
     def _head_chunk_shape(self, padded_size: int, targets: list[_PackTargets]) -> tuple[int, int]:
-        """Returns the rows and the targets of a `HeadChunk`.
-
-        There are more targets than rows, since a node where sequences branch has one for each.
-        """
+        """Returns how many rows and how many targets a `HeadChunk` has for each replica."""
         num_rows = self._settings.loss_chunk_size
         if num_rows is None:
             num_rows = _CPU_CHUNK_ROWS if self._mesh.on_cpu else _ACCELERATOR_CHUNK_ROWS
-        num_rows = min(num_rows or padded_size, padded_size)
+        num_rows = min(num_rows or padded_size, padded_size)  # A setting of 0 is the whole pack.
         data = [self.data[member] for pack_targets in targets for member in pack_targets.members]
         per_position = max(
             datum.inputs["target_tokens"].size // len(datum.tokens) for datum in data
         )
         next_power_of_two = 1 << (per_position - 1).bit_length()
         num_targets = min(num_rows * next_power_of_two, _MAX_CHUNK_TARGETS)
-        return num_rows, max(num_targets, 8 * num_rows)
+        return num_rows, max(num_targets, _MIN_TARGETS_PER_ROW * num_rows)
 
     def _forward_head(self, targets: list[_PackTargets], chunk_shape: tuple[int, int]) -> None:
         """Fills in each replica's `outputs`."""

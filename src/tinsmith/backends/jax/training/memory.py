@@ -80,7 +80,7 @@ def run_within_budget(
         # The failed micro-batch may have added part of its gradient, so all of them run again.
         lengths = {member: len(request.data[member].tokens) for member in pack.members}
         longest = max(lengths, key=lengths.__getitem__)
-        if pack.tokens.size > lengths[longest]:
+        if pack.tokens.size > lengths[longest]:  # The pack can be split.
             token_budget = max(min(token_budget, pack.tokens.size) // 2, 1)
         elif request.backward and checkpointing == "auto":
             checkpointing = True

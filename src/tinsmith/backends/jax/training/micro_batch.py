@@ -32,9 +32,9 @@ from tinsmith.packing.static_shapes import HeadChunk, PaddedPacks
 class LayerInputs(NamedTuple):
     """The arrays that one layer's forward pass reads."""
 
-    base: Tensors
-    trained: Tensors
-    hidden_states: jax.Array
+    base: Tensors  # the base model's weights
+    trained: Tensors  # LoRA factors, or full weights that replace those in `base`
+    hidden_states: jax.Array  # [tokens, hidden_size]
     cos_sin: jax.Array
     mask: TreeMask
 
@@ -54,6 +54,7 @@ class LayerVjp:
 
     @classmethod
     def strip_inputs(cls, vjp: Callable[..., Any], inputs: LayerInputs) -> "LayerVjp":
+        """Keeps what `apply` needs to rebuild `vjp`, a result of `jax.vjp`, from `inputs`."""
         residuals, treedef = jax.tree.flatten(vjp)
         input_leaves = jax.tree.leaves(inputs)
         input_ids = {id(leaf) for leaf in input_leaves}
@@ -72,7 +73,7 @@ class LayerVjp:
 class JaxMicroBatch:
     """The activations of one pack for each replica.
 
-    Call its methods in the order they are listed.
+    Call the public methods in the order in which they are defined here.
     """
 
     def __init__(self, model: JaxBaseModel, trained: Params, packs: PaddedPacks) -> None:
@@ -95,7 +96,7 @@ class JaxMicroBatch:
         layer_input = self._hidden
         self._hidden, vjp = self._run_layer(layer, layer_input)
         if needs_backward:
-            self._saved[layer] = layer_input, None if recompute else vjp
+            self._saved[layer] = (layer_input, None if recompute else vjp)
         # With one layer queued, the device stays busy and the sampler does not wait behind many.
         layer_input.block_until_ready()
 
@@ -134,13 +135,14 @@ class JaxMicroBatch:
         layer_input, vjp = self._saved.pop(layer)
         if vjp is None:
             vjp = self._run_layer(layer, layer_input)[1]
-        self._hidden.block_until_ready()
+        self._hidden.block_until_ready()  # Only one layer is queued, as in `forward_layer`.
         inputs = self._layer_inputs(layer, layer_input)
         gradient[layer], self._hidden = update_in_place(
             _backward_layer, self._static, (gradient[layer], self._hidden), inputs, vjp
         )
 
     def backward_embedding(self, gradient: Params) -> None:
+        """Adds the embedding's gradient to `gradient`. Only full fine-tuning has one."""
         gradient[EMBEDDING_AND_HEADS] = update_in_place(
             _backward_embedding,
             self._static,
@@ -196,7 +198,11 @@ def forward_with_vjp(
 def _backward_layer(
     _: StaticConfig, grads: tuple[Tensors, jax.Array], inputs: LayerInputs, vjp: LayerVjp
 ) -> tuple[Tensors, jax.Array]:
-    """Turns (the layer's gradient so far, its output's gradient) into (that sum, its input's)."""
+    """Backpropagates through one layer, as a step for `update_in_place`.
+
+    `grads` has the running sum of the trained tensors' gradient, and the gradient of the layer's
+    output. Returns the new sum, and the gradient of the layer's input.
+    """
     grad_sum, grad_output = grads
     grad_trained, grad_input = vjp.apply(inputs, grad_output)
     return jax.tree.map(jnp.add, grad_sum, grad_trained), grad_input

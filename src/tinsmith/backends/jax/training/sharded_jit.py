@@ -16,7 +16,10 @@ Pytree = TypeVar("Pytree")
 def update_in_place(
     function: Callable[..., Any], static: Any, state: Pytree, *arguments: Any
 ) -> Pytree:
-    """Returns `function(static, state, *arguments)`, in the memory of `state`, which is donated."""
+    """Returns `function(static, state, *arguments)`, in the memory of `state`, which is donated.
+
+    `static` is a hashable value that the program is compiled for, or None if it needs none.
+    """
     result: Pytree = _jit_like(function, state, donate=True)(static, state, *arguments)
     return result
 

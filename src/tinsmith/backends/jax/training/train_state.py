@@ -1,4 +1,4 @@
-"""A train state in JAX, where each buffer is the key of `Params` that the `ModelRunner` holds."""
+"""A train state in JAX. The `ModelRunner` holds the arrays, so a buffer here is only their key."""
 
 from collections.abc import Mapping
 from typing import get_args
@@ -8,16 +8,20 @@ from tinsmith.backends.jax.model.base_model import EMBEDDING_AND_HEADS, split_na
 from tinsmith.backends.jax.model_runner import ModelRunner, new_key
 from tinsmith.core.training import AdamParams, Array
 from tinsmith.core.weights import ModelState
-from tinsmith.formats.parameter_layout import VALUE_NAMES, ParameterLayout, Shard
+from tinsmith.formats.parameter_layout import (
+    COPIES_IN_TRAINING,
+    FLOAT32_BYTES,
+    VALUE_HEAD_NAMES,
+    ParameterLayout,
+    Shard,
+)
 
-# The weights, AdamW's two moments, the pending gradient and the running request's gradient.
-_PEAK_BUFFERS = 5
-_UPLOAD_BYTES = 2**26  # of a saved state that are read before they go to the devices
+_UPLOAD_BYTES = 2**26  # A saved state goes to the devices in batches of about this size.
 
 
 def peak_bytes(runner: ModelRunner, layout: ParameterLayout) -> int:
     """Returns the most bytes that a train state takes on each device."""
-    return _PEAK_BUFFERS * 4 * runner.elements_per_device(layout.shapes)
+    return COPIES_IN_TRAINING * FLOAT32_BYTES * runner.elements_per_device(layout.shapes)
 
 
 class JaxTrainState(TrainState[str]):
@@ -42,7 +46,7 @@ class JaxTrainState(TrainState[str]):
 
     @property
     def buffer_bytes(self) -> int:
-        return self.peak_bytes // _PEAK_BUFFERS
+        return self.peak_bytes // COPIES_IN_TRAINING
 
     def backward_layers(self) -> range:
         """Returns the layers that the backward pass crosses, down to the lowest trained one."""
@@ -62,11 +66,11 @@ class JaxTrainState(TrainState[str]):
         host_layout = self.layout
         if not self.layout.spec.is_lora:
             self._runner.copy_base_weights(self.weights)
-            value_head = dict.fromkeys(VALUE_NAMES, Shard())
+            value_head = dict.fromkeys(VALUE_HEAD_NAMES, Shard())
             host_layout = ParameterLayout(self.layout.spec, self._runner.metadata, value_head)
-        no_base_weights: dict[str, Array] = {}
-        arrays = host_layout.arrays(host_layout.initial(no_base_weights.__getitem__))
-        self._runner.upload(self.weights, arrays, for_training=True)
+        no_base_weights: dict[str, Array] = {}  # `host_layout` has no tensor that starts from one.
+        flat = host_layout.initial(no_base_weights.__getitem__)
+        self._runner.upload(self.weights, host_layout.arrays(flat), for_training=True)
 
     def _upload(self, name: BufferName, arrays: Mapping[str, Array]) -> str:
         key = self._keys[name]

@@ -36,10 +36,11 @@ def tree_attention(
     scale: float,
     cache: Any,
 ) -> tuple[jax.Array, Any]:
-    """Attends from each node to itself and its ancestors. It is an `AttentionFn` once `mesh` and
-    `mask` are bound.
+    """Attends from each node to itself and its ancestors.
 
-    Each device has a whole pack and some of the heads, so there is no communication.
+    With `mesh` and `mask` bound, this is an `AttentionFn` that returns `cache` untouched. `q`, `k`,
+    `v` and the output are [tokens, heads, head_dim]. Each device has a whole pack and some of the
+    heads, so there is no communication.
     """
 
     def attend_locally(mask: TreeMask, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
@@ -85,6 +86,8 @@ def _masked_scores(
 def _forward(
     scale: float, mask: TreeMask, q: jax.Array, k: jax.Array, v: jax.Array
 ) -> tuple[jax.Array, Any]:
+    """Returns the tiled output, and the residuals that `_backward` reads."""
+
     def attend_from(query_tile: jax.Array) -> tuple[jax.Array, jax.Array]:
         queries = q[query_tile]
 
@@ -122,6 +125,7 @@ def _backward(
     delta = (grad_output.astype(jnp.float32) * output).sum(-1, keepdims=True)
 
     def add_to_tile(grad: jax.Array, key_tile: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        """Adds `a.T @ b`, for each head, to one tile of the keys' or the values' gradient."""
         total = grad[key_tile] + einsum("hqk,hqd->hkd", a, b, grad.dtype)
         return jax.lax.dynamic_update_slice_in_dim(grad, total[None], key_tile, 0)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tinsmith.backends.torch.lora.adapter import Adapter, LoRAFactors
 from tinsmith.core.weights import LORA_ALPHA, Weights
-from tinsmith.formats.parameter_layout import VALUE_NAMES, ParameterLayout
+from tinsmith.formats.parameter_layout import VALUE_HEAD_NAMES, ParameterLayout
 
 
 class AdapterBuilder:
@@ -59,7 +59,7 @@ class AdapterBuilder:
             name: trainable(name, dtype) for name, dtype in self._parameter_dtypes.items()
         }
         value_head = None
-        weight_name, bias_name = VALUE_NAMES
+        weight_name, bias_name = VALUE_HEAD_NAMES
         if weight_name in tensors:
             value_head = trainable(weight_name, torch.float32), trainable(bias_name, torch.float32)
         return Adapter(lora, parameters, value_head)
