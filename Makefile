@@ -84,7 +84,7 @@ docs: .venv/installed
 		mistral_common==1.13.1 pydantic-extra-types==2.11.1 pycountry==26.2.16
 	touch $@
 
-.venv/services/installed: | .venv/installed
+.venv/services/installed:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge \
 		seaweedfs=4.18 $(if $(wildcard /usr/lib/postgresql/*/bin/initdb),,postgresql)
 	touch $@
@@ -96,14 +96,14 @@ docs: .venv/installed
 .venv/services/bin/tmux: | .venv/services/installed
 	micromamba install --quiet --yes --prefix $(CURDIR)/.venv/services --override-channels --channel conda-forge tmux=3
 
-.venv/harbor/installed: tests/agents/harbor_plugins/requirements.txt | .venv/installed
+.venv/harbor/installed: tests/agents/harbor_plugins/requirements.txt
 	@$(HARBOR_PYTHON) -c '' || { echo 'Harbor needs Python 3.12: try make harbor HARBOR_PYTHON=PATH' >&2; exit 1; }
 	$(HARBOR_PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-deps --no-compile --requirement $<
 	touch $@
 
 # The oldest SDK that the server supports cannot share an environment with the newest.
-.venv/sdk-0.25/installed: | .venv/installed
-	$(BIN)/python -m venv $(@D)
+.venv/sdk-0.25/installed:
+	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile tinker==0.25.0
 	touch $@
