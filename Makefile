@@ -5,8 +5,9 @@ HARBOR_PYTHON ?= env PYENV_VERSION=3.12 python3.12
 # `make test` runs in this many processes, a file at a time. With 0 it runs in pytest's own.
 WORKERS ?= 3
 BIN := .venv/bin
-# Compiling every module of every library takes longer than installing them, and few are ever imported.
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+# Installs into the environment of the Python that is its argument. Compiling every module of every library would take
+# longer than installing them, and few are ever imported.
+INSTALL ?= $(1) -m pip install --quiet --no-compile
 WITH_TRITON := PYTHONPATH=$(CURDIR)/.venv/triton $(BIN)/python
 
 .PHONY: demo test test-kernels test-vllm services harbor bench simulate lint docs
@@ -55,32 +56,32 @@ docs: .venv/installed
 .venv/installed .venv/package-installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tinsmith needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(INSTALL) --constraint constraints.txt --editable '.$(EXTRAS)'
+	$(call INSTALL,$(BIN)/python) --constraint constraints.txt --editable '.$(EXTRAS)'
 	touch .venv/package-installed $@
 
 # Without its requirements, because tml-renderers is not to be had everywhere, and only models that we do not test use it.
 .venv/cookbook-installed: .venv/installed tests/cookbook/requirements.txt
-	$(INSTALL) --constraint constraints.txt --requirement tests/cookbook/requirements.txt
-	$(INSTALL) --constraint constraints.txt --no-deps tinker-cookbook
+	$(call INSTALL,$(BIN)/python) --constraint constraints.txt --requirement tests/cookbook/requirements.txt
+	$(call INSTALL,$(BIN)/python) --constraint constraints.txt --no-deps tinker-cookbook
 	touch $@
 
 # The tests read the real chat templates that it holds, and import nothing of it.
 .venv/trl-installed: .venv/installed benchmarks/requirements.txt
-	$(INSTALL) --no-deps --requirement benchmarks/requirements.txt
+	$(call INSTALL,$(BIN)/python) --no-deps --requirement benchmarks/requirements.txt
 	touch $@
 
 .venv/bench-installed: .venv/installed benchmarks/requirements.txt
-	$(INSTALL) --constraint constraints.txt --requirement benchmarks/requirements.txt
+	$(call INSTALL,$(BIN)/python) --constraint constraints.txt --requirement benchmarks/requirements.txt
 	touch $@
 
 # The oldest Triton that we support, apart from the rest, since its interpreter fails with numpy 2.4.
 .venv/triton/installed: | .venv/installed
-	$(INSTALL) --upgrade --no-deps --target $(@D) triton==3.6.0 numpy==2.3.5
+	$(call INSTALL,$(BIN)/python) --upgrade --no-deps --target $(@D) triton==3.6.0 numpy==2.3.5
 	touch $@
 
 # Apart from the rest, since transformers chooses other tokenizers wherever it finds mistral_common.
 .venv/mistral/installed: | .venv/installed
-	$(INSTALL) --upgrade --no-deps --target $(@D) \
+	$(call INSTALL,$(BIN)/python) --upgrade --no-deps --target $(@D) \
 		mistral_common==1.13.1 pydantic-extra-types==2.11.1 pycountry==26.2.16
 	touch $@
 
@@ -99,11 +100,11 @@ docs: .venv/installed
 .venv/harbor/installed: tests/agents/harbor_plugins/requirements.txt
 	@$(HARBOR_PYTHON) -c '' || { echo 'Harbor needs Python 3.12: try make harbor HARBOR_PYTHON=PATH' >&2; exit 1; }
 	$(HARBOR_PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-deps --no-compile --requirement $<
+	$(call INSTALL,$(@D)/bin/python) --no-deps --requirement $<
 	touch $@
 
 # The oldest SDK that the server supports cannot share an environment with the newest.
 .venv/sdk-0.25/installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile tinker==0.25.0
+	$(call INSTALL,$(@D)/bin/python) tinker==0.25.0
 	touch $@

@@ -24,6 +24,8 @@ pytest_plugins = ["tests.durations"]
 os.environ.update(
     TINKER_BASE_URL="http://127.0.0.1:1", TINKER_API_KEY="tml-test", TINKER_TELEMETRY="0"
 )
+# Ray gives its workers a low priority, so on a busy machine they would hardly run.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # The JAX tests spend most of their time in LLVM's optimiser, which tiny models do not need. One
 # test, of a real server, turns it back on.

@@ -14,7 +14,15 @@ import torch
 
 from tests import tiny
 from tests.local import local_service
-from tests.remote.service_calls import SPEC, TOKENS, close, differ, scores, scores_now, train
+from tests.remote.service_calls import (
+    SPEC,
+    TOKENS,
+    assert_close,
+    current_scores,
+    differ,
+    scores,
+    train,
+)
 from tinsmith.backends.torch.inference.sampler import TorchSampler
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
@@ -37,7 +45,7 @@ def saved(service, tmp_path):
         training_client = await service.create_training_client(SPEC)
         await train(training_client)
         await training_client.save(tmp_path / "saved")
-        return tmp_path / "saved", await scores_now(training_client)
+        return tmp_path / "saved", await current_scores(training_client)
 
     return asyncio.run(run())
 
@@ -61,7 +69,7 @@ def edit(file, **changes):
 
 def test_peft_loads_a_checkpoint(saved):
     folder, expected = saved
-    close(peft_scores(peft.PeftModel.from_pretrained(tiny.model(), folder)), expected)
+    assert_close(peft_scores(peft.PeftModel.from_pretrained(tiny.model(), folder)), expected)
 
 
 def test_an_adapter_made_by_peft_is_sampled_and_trained(service, tmp_path):
@@ -74,18 +82,18 @@ def test_an_adapter_made_by_peft_is_sampled_and_trained(service, tmp_path):
 
     async def run():
         training_client = await service.create_training_client(spec, str(tmp_path / "peft"))
-        close(await scores_now(training_client), peft_scores(model))
+        assert_close(await current_scores(training_client), peft_scores(model))
         await train(training_client)
         await training_client.save(tmp_path / "later")
         resumed = await service.create_training_client(
             spec, str(tmp_path / "later"), optimizer=True
         )
-        close(await scores_now(resumed), await scores_now(training_client))
-        assert differ(await scores_now(resumed), peft_scores(model))
+        assert_close(await current_scores(resumed), await current_scores(training_client))
+        assert differ(await current_scores(resumed), peft_scores(model))
         with pytest.raises(UserError, match="holds no optimizer state"):
             await service.create_training_client(spec, str(tmp_path / "peft"), optimizer=True)
 
-    close(frozen_scores(service, tmp_path / "peft"), peft_scores(model))
+    assert_close(frozen_scores(service, tmp_path / "peft"), peft_scores(model))
     asyncio.run(run())
 
 
@@ -98,7 +106,7 @@ def test_a_model_that_has_moved_keeps_its_checkpoints(
     if copied:
         shutil.copytree(model_folder, tmp_path / "old")
     edit(folder / "tinsmith.json", base_model=str(tmp_path / "old"), **released)
-    close(frozen_scores(service, folder), expected)
+    assert_close(frozen_scores(service, folder), expected)
     assert ("taken to be the same model" in caplog.text) == (bool(released) and not copied)
 
 
@@ -207,7 +215,7 @@ def test_a_group_is_scored_with_one_pass_over_its_prompt(service, monkeypatch):
         found = await asyncio.gather(*(sampling_client.score(tokens, 5) for tokens in group))
         assert sum(computed) <= 100 + 8 * 6
         for tokens, each in zip(group, found, strict=True):
-            close(each, (await sampling_client.score(tokens, 104))[-5:])
+            assert_close(each, (await sampling_client.score(tokens, 104))[-5:])
 
     monkeypatch.setattr(PagedScheduler, "commit", counting)
     monkeypatch.setattr(TorchSampler, "step", together)

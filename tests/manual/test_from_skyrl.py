@@ -1,6 +1,5 @@
 """Every command, flag and key in a "Tinsmith" column of docs/from-skyrl.md exists."""
 
-import dataclasses
 import re
 
 import typer
@@ -45,7 +44,7 @@ def test_what_stands_beside_skyrls_names_exists():
     ours = {*keys(Config), *(f"tinsmith {name}" for name in commands)}
     ours |= {flag for each in commands["serve"].params for flag in each.opts}
     for table, kinds in FREE_TABLES.items():
-        ours |= {f"{table}.{field.name}" for kind in kinds for field in dataclasses.fields(kind)}
+        ours |= {f"{table}.{name}" for kind in kinds for name in kind.model_fields}
     names = set(named())
     assert {"tinsmith serve", "--host", "backend_config.workers", "lora.rank"} <= names
     assert names - ours == set()

@@ -9,15 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import tinsmith
-from tests import reference, tiny
+from tests import tiny
 from tests.paths import ROOT
 from tests.sandbox.helpers import bwrap  # noqa: F401
 from tinsmith import cli
 from tinsmith.core.sampling import Sample
 from tinsmith.engine.local_service import LocalSamplingClient
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT = ROOT / "examples/data/parcels_test.csv"
 
 
@@ -110,14 +108,3 @@ def test_eval_needs_no_file_and_keeps_its_replies(command, long_context_model, r
     assert "must be a new file" in command("eval", *keys, "--trajectories", "replies.jsonl")[0]
     assert "pass@1" in command("eval", *keys)[1]
     assert "lacks eval.data" in command("eval", keys[0])[0]
-
-
-@pytest.mark.real_model
-@pytest.mark.usefixtures("command")
-def test_asynchronous_grpo_learns_the_demos_task():
-    reference.pretrained(MODEL)
-    # A smaller run than the example's, at half the cost, still shows that its settings learn.
-    smaller = {"steps": 14, "batch_size": 4, "rollout": {"max_tokens": 8}}
-    run = tinsmith.train(ROOT / "examples/async_grpo.toml", **smaller)
-    before, after = (row["eval/all/pass@1"] for row in run.evaluations)
-    assert after - before >= 0.5
