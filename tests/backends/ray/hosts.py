@@ -37,6 +37,7 @@ class NetworkHost:
             "HF_HUB_OFFLINE": "1",
             "OMP_NUM_THREADS": "1",
             "CUDA_VISIBLE_DEVICES": "",
+            "RAY_worker_niceness": "0",  # As in conftest.py.
         }
         home.mkdir()
         stack.callback(self.kill)
