@@ -103,6 +103,15 @@ def test_a_database_that_a_server_uses_is_neither_source_nor_target(
         assert "a server is using it" in run_command(database_url)
 
 
+def test_a_link_to_a_database_shares_its_lock(run_command, data, tmp_path):
+    (tmp_path / "link.db").symlink_to(data / "tinsmith.db")
+    link = f"sqlite:///{tmp_path}/link.db"
+    with store_with_run(data):
+        error = run_command(f"sqlite:///{tmp_path}/copy.db", "--from", link)
+        assert str(error).startswith("error: a server is using")
+    assert "is the source itself" in run_command(link)
+
+
 def test_a_copy_that_fails_midway_leaves_the_target_empty(run_command, data, postgres):
     with store_with_run(data) as store:
         save(store, 10)

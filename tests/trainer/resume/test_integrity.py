@@ -183,6 +183,13 @@ def test_an_adapter_from_when_nemotrons_mlps_counted_as_attention_goes_on(run, t
     )
 
 
+def test_a_run_that_stored_the_demos_reward_under_its_former_name_goes_on(config):
+    reward = "tinsmith.trainer.demo:reward"
+    run = tinsmith.train(config, steps=1, environment={"reward": reward})
+    replace(run.run_dir / "config.toml", reward, "tinsmith.trainer.parcels:reward")
+    assert len(tinsmith.train(run.run_dir, steps=2).metrics) == 2
+
+
 def test_a_swapped_teacher_is_noticed(config, model_folder, tmp_path):
     config |= {
         "steps": 1,

@@ -4,6 +4,7 @@ No message quotes the URL, because it may hold a password.
 """
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,7 +45,8 @@ class Sqlite:
     @contextlib.contextmanager
     def open(self) -> Iterator[sa.Engine]:
         """Locks the database, creates it if need be, and yields an engine for it."""
-        lock_file = Path(f"{self.file}.lock")
+        # Links are followed, so that all the paths to one database share its lock.
+        lock_file = Path(f"{os.path.realpath(self.file)}.lock")
         with lock_exclusively(lock_file, self.file, role="the database", option="--database-url"):
             self._create_privately()
             url = sa.URL.create("sqlite", database=self.name)

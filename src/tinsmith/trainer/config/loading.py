@@ -84,7 +84,7 @@ def load_config(
     if not evaluating:
         _restore_python_rows(table, "data.train", run_dir)
     _restore_python_rows(table, "eval.data", run_dir)
-    _follow_moved_reward(table)
+    follow_moved_reward(table)
     return parse_config(table, errors)
 
 
@@ -121,7 +121,8 @@ def _restore_python_rows(table: dict[str, Any], key: str, run_dir: Path | None) 
             ) from error
 
 
-def _follow_moved_reward(table: dict[str, Any]) -> None:
+def follow_moved_reward(table: dict[str, Any]) -> None:
+    """Gives the demo's reward its present name in the table, if a stored config has another."""
     environment = table.get("environment")
     reward = environment.get("reward") if isinstance(environment, dict) else None
     if isinstance(reward, str) and reward in _MOVED_REWARDS:

@@ -15,7 +15,7 @@ from tinsmith.data.readers.harbor_tasks import TASK_COLUMN
 from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
 from tinsmith.store.run_folder.folder import RunFolder
 from tinsmith.system.plugins import FROM_PYTHON
-from tinsmith.trainer.config.loading import as_table, flatten, read_toml
+from tinsmith.trainer.config.loading import as_table, flatten, follow_moved_reward, read_toml
 from tinsmith.trainer.config.schema import Config
 from tinsmith.trainer.data.stream import Splits, digest_rows
 from tinsmith.trainer.resume.code_digests import code_digests, harbor_tasks_digest, is_edited
@@ -102,6 +102,7 @@ def reject_changes(folder: RunFolder, config: Config, digests: Digests) -> list[
     if not (folder.resume_point.step or folder.rows("metrics")):
         return []
     stored_table = read_toml(folder.config_file)
+    follow_moved_reward(stored_table)
     with error_prefix(folder.config_file):
         # It is parsed again, so that a key which is newer than the run has its default.
         old = _flat_settings(Config.parse(stored_table))
