@@ -1,7 +1,8 @@
 """Sample messages and rows, and loaders that return plain dicts for comparison."""
 
-from tinsmith.data.rl_rows import load_rows, row_fields
-from tinsmith.data.sft_examples import example_fields, load_examples
+from tinsmith.core.error_collector import ErrorCollector
+from tinsmith.data.rl_rows import row_fields, to_rows
+from tinsmith.data.sft_examples import example_fields, to_examples
 from tinsmith.data.sources import DataSource
 
 HI = {"role": "user", "content": "hi"}
@@ -16,6 +17,22 @@ SKYRL = {
     "db_Id": "orders",
     "answer": 0.5,
 }
+
+
+def load_rows(source):
+    """Returns a source's rows, or raises all of its errors together."""
+    errors = ErrorCollector()
+    rows = to_rows(source.records(errors), source, errors)
+    errors.raise_if_any()
+    return rows
+
+
+def load_examples(source):
+    """Returns a source's examples, or raises all of its errors together."""
+    errors = ErrorCollector()
+    examples = to_examples(source.records(errors), source, errors)
+    errors.raise_if_any()
+    return examples
 
 
 def rows(source, **keys):

@@ -2,10 +2,10 @@
 
 import pytest
 
+from tests.data.sample_rows import load_rows
 from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
 from tinsmith.data.held_out import check_held_out
-from tinsmith.data.rl_rows import load_rows
 from tinsmith.trainer.config.loading import as_table
 from tinsmith.trainer.config.schema import Config
 

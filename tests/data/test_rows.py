@@ -7,10 +7,18 @@ import json
 import numpy as np
 import pytest
 
-from tests.data.sample_rows import BRIEF, HI, SKYRL, YO, examples, rows, tool_chat
+from tests.data.sample_rows import (
+    BRIEF,
+    HI,
+    SKYRL,
+    YO,
+    examples,
+    load_examples,
+    load_rows,
+    rows,
+    tool_chat,
+)
 from tinsmith.core.errors import UserError
-from tinsmith.data.rl_rows import load_rows
-from tinsmith.data.sft_examples import load_examples
 from tinsmith.data.sources import DataSource
 
 

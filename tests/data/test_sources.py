@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.data.sample_rows import tool_chat
+from tests.data.sample_rows import load_examples, load_rows, tool_chat
 from tinsmith.core.errors import UserError
 from tinsmith.core.settings import Settings
-from tinsmith.data.rl_rows import load_rows
-from tinsmith.data.sft_examples import example_fields, load_examples
+from tinsmith.data.sft_examples import example_fields
 from tinsmith.data.sources import DataSource, Sources
 
 ROW = {"source": "olympiads", "question": "hi", "answer": "007"}

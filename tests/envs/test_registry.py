@@ -9,11 +9,11 @@ import threading
 import numpy as np
 import pytest
 
+from tests.data.sample_rows import load_rows
 from tests.envs.helpers import environments, play, play_all, play_in, row
 from tests.manual import pages
 from tinsmith.core.errors import UserError
 from tinsmith.core.grader_errors import GraderError
-from tinsmith.data.rl_rows import load_rows
 from tinsmith.data.sources import DataSource
 
 

@@ -23,14 +23,6 @@ _RESERVED_EXTRAS = ("prompt", "answer", "tools", "env_class", "data_source", *RE
 RunsUserCode: TypeAlias = Callable[[str | None], bool]
 
 
-def load_rows(source: DataSource) -> list[Row]:
-    """Returns a source's rows, or raises all of its errors together."""
-    errors = ErrorCollector()
-    rows = to_rows(source.records(errors), source, errors)
-    errors.raise_if_any()
-    return rows
-
-
 def to_rows(
     records: Sequence[Record],
     source: DataSource,

@@ -27,14 +27,6 @@ _CHAT_COLUMNS = ("messages", "conversations")
 _OUTPUT_COLUMNS = ("output", "response")
 
 
-def load_examples(source: DataSource) -> list[Example]:
-    """Returns a source's examples, or raises all of its errors together."""
-    errors = ErrorCollector()
-    examples = to_examples(source.records(errors), source, errors)
-    errors.raise_if_any()
-    return examples
-
-
 def to_examples(
     records: Sequence[Record], source: DataSource, errors: ErrorCollector
 ) -> list[Example]:

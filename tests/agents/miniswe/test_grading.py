@@ -9,12 +9,12 @@ import pyarrow.parquet
 import pytest
 
 from tests.agents.miniswe.repositories import FILES, contents, task, write
+from tests.data.sample_rows import load_rows
 from tests.rollout.scripted import row
 from tinsmith.agents.miniswe.grading import RepositoryGrader
 from tinsmith.agents.miniswe.repository import Repository
 from tinsmith.agents.scratch import scratch_folder
 from tinsmith.core.errors import UserError
-from tinsmith.data.rl_rows import load_rows
 from tinsmith.data.sources import DataSource
 from tinsmith.sandbox.base import SandboxLimits
 from tinsmith.sandbox.factory import ConfiguredSandbox, SandboxSettings

@@ -12,9 +12,9 @@ import zipfile
 
 import pytest
 
+from tests.data.sample_rows import load_rows
 from tinsmith.core.errors import UserError
 from tinsmith.data.readers.scan import read_records
-from tinsmith.data.rl_rows import load_rows
 from tinsmith.data.sources import DataSource
 
 PAIRS = [

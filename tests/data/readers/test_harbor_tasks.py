@@ -3,9 +3,9 @@
 import pytest
 
 from tests.agents.harbor.tasks import write_task
+from tests.data.sample_rows import load_rows
 from tests.data.test_show import show
 from tinsmith.core.errors import UserError
-from tinsmith.data.rl_rows import load_rows
 from tinsmith.data.sources import DataSource
 
 

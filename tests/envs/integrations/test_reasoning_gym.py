@@ -12,9 +12,9 @@ import pytest
 import reasoning_gym
 from reasoning_gym.factory import DATASETS
 
+from tests.data.sample_rows import load_examples, load_rows
 from tinsmith.core.errors import UserError
-from tinsmith.data.rl_rows import load_rows, row_fields
-from tinsmith.data.sft_examples import load_examples
+from tinsmith.data.rl_rows import row_fields
 from tinsmith.data.sources import DataSource
 from tinsmith.envs.integrations.reasoning_gym import EVALUATE_FORMULAS, EVALUATE_LISTS, FORMAT
 from tinsmith.envs.registry import EnvironmentRegistry, EnvironmentSettings

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import tinsmith
 from tests import tiny
 from tests.chat.vocabularies import byte_level
+from tests.data.sample_rows import load_examples, load_rows
 from tests.rollout.scripted import (
     CHATML,
     ScriptedEnvironments,
@@ -21,8 +22,6 @@ from tests.rollout.scripted import (
 )
 from tinsmith import UserError
 from tinsmith.cli.app import app
-from tinsmith.data.rl_rows import load_rows
-from tinsmith.data.sft_examples import load_examples
 from tinsmith.data.sources import DataSource
 from tinsmith.trainer.data.loss_masks import tokenise
 

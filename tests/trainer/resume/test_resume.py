@@ -13,12 +13,11 @@ import tomli_w
 
 import tinsmith
 from tests import forking, serving
+from tests.data.sample_rows import load_examples, load_rows
 from tests.paths import ROOT
 from tests.trainer import user_code
 from tests.trainer.resume.run_checks import outcome
 from tinsmith import UserError
-from tinsmith.data.rl_rows import load_rows
-from tinsmith.data.sft_examples import load_examples
 from tinsmith.data.sources import DataSource
 from tinsmith.engine.local_service import LocalSamplingClient, LocalTrainingClient
 from tinsmith.store.run_folder.folder import ResumePoint, RunFolder
