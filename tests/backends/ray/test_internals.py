@@ -46,5 +46,13 @@ def test_rays_reports_are_silenced_only_inside_the_block(ray):
     assert "a worker died" in report()
 
 
-def test_rays_cached_token_can_be_forgotten():
+def test_ray_reads_its_token_again_once_it_is_forgotten(ray, monkeypatch):
+    loader = ray._raylet.AuthenticationTokenLoader.instance()
+    tokens = []
+    for token, forget in [("first", True), ("second", False), ("third", True)]:
+        monkeypatch.setenv("RAY_AUTH_TOKEN", token)
+        if forget:
+            internals.forget_auth_token()
+        tokens.append(loader.get_raw_token(ignore_auth_mode=True))
     internals.forget_auth_token()
+    assert tokens == ["first", "first", "third"]

@@ -24,7 +24,7 @@ from tinsmith.server.state import ServerState
 def create_openai_app(state: ServerState) -> FastAPI:
     """Returns an app of its own, so that all of its errors have OpenAI's shape."""
     app = FastAPI(openapi_url=None)
-    app.add_middleware(OpenAIErrorMiddleware, report_fault)
+    app.add_middleware(OpenAIErrorMiddleware, report_fault=report_fault)
     limits = state.access.limits
     started_at = int(time.time())
 
