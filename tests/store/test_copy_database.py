@@ -123,6 +123,18 @@ def test_a_copy_that_fails_midway_leaves_the_target_empty(run_command, data, pos
     assert dump(url) == {}
 
 
+def test_another_programs_database_is_left_exactly_as_it_was(run_command, data, tmp_path):
+    Store(data).close()
+    file = tmp_path / "foreign.db"
+    with connect(f"sqlite:///{file}") as connection:
+        connection.exec_driver_sql("CREATE TABLE models (id INTEGER)")
+    file.chmod(0o664)
+    before = file.read_bytes(), file.stat().st_mode
+    assert "belongs to another program" in run_command(f"sqlite:///{file}")
+    assert (file.read_bytes(), file.stat().st_mode) == before
+    assert list(tmp_path.glob("foreign.db*")) == [file]
+
+
 def test_bad_arguments_get_one_clear_line(run_command, data, postgres, tmp_path):
     empty = postgres.new_database()
     assert "there is no Tinsmith database at" in run_command(empty)

@@ -18,7 +18,7 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from tinsmith.core.errors import UserError
-from tinsmith.store.db.dialects import Dialect, UnreachableError, dialect_for
+from tinsmith.store.db.dialects import Dialect, UnreachableError, dialect_for, reject_foreign_tables
 
 logger = logging.getLogger(__name__)
 
@@ -138,10 +138,7 @@ def migrate(connection: sa.Connection, dialect: Dialect) -> None:
     Raises `UserError` if the database is another program's, or a newer release's.
     """
     tables = set(sa.inspect(connection).get_table_names())
-    if tables and not tables >= {"alembic_version", "runs"}:
-        raise UserError(
-            f"the database {dialect.name} belongs to another program. Name a new or an empty one"
-        )
+    reject_foreign_tables(tables, dialect.name)
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", "tinsmith.store.db:migrations")
     scripts = ScriptDirectory.from_config(config).walk_revisions()

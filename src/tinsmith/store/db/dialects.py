@@ -6,6 +6,7 @@ No message quotes the URL, because it may hold a password.
 import contextlib
 import os
 import re
+import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -35,6 +36,14 @@ class _PostgresLockedError(UnreachableError, LockedError):
     """Another server holds the advisory lock, which it may have taken during an outage."""
 
 
+def reject_foreign_tables(tables: set[str], name: str) -> None:
+    """Raises `UserError` unless the database with these tables is empty, or is ours."""
+    if tables and not tables >= {"alembic_version", "runs"}:
+        raise UserError(
+            f"the database {name} belongs to another program. Name a new or an empty one"
+        )
+
+
 class Sqlite:
     """A SQLite database in a local file."""
 
@@ -45,6 +54,8 @@ class Sqlite:
     @contextlib.contextmanager
     def open(self) -> Iterator[sa.Engine]:
         """Locks the database, creates it if need be, and yields an engine for it."""
+        # This comes first, because opening changes the file's permissions and journal mode.
+        reject_foreign_tables(self._existing_tables(), self.name)
         # Links are followed, so that all the paths to one database share its lock.
         lock_file = Path(f"{os.path.realpath(self.file)}.lock")
         with lock_exclusively(lock_file, self.file, role="the database", option="--database-url"):
@@ -57,6 +68,16 @@ class Sqlite:
                 yield engine
             finally:
                 engine.dispose()
+
+    def _existing_tables(self) -> set[str]:
+        """Returns the names of the file's tables without writing to it."""
+        uri = f"{self.file.absolute().as_uri()}?mode=ro"
+        query = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'sqlite_*'"
+        try:
+            with contextlib.closing(sqlite3.connect(uri, uri=True, timeout=0)) as connection:
+                return {name for (name,) in connection.execute(query)}
+        except sqlite3.Error:  # The file is new, or opening it will report what is wrong.
+            return set()
 
     def _create_privately(self) -> None:
         with contextlib.suppress(OSError):  # SQLite will report what is wrong.
