@@ -16,8 +16,9 @@ import uvicorn
 from tinsmith.core.errors import UserError
 from tinsmith.server.app import create_app
 from tinsmith.server.state import ServerState
-from tinsmith.system.addresses import BACKLOG, Address, listen, parse_host
+from tinsmith.system.addresses import Address, listen, parse_host
 from tinsmith.system.descriptors import raise_descriptor_limit
+from tinsmith.system.http_server import uvicorn_config
 from tinsmith.system.peer_accounts import identifying_protocol
 
 logger = logging.getLogger(__name__)
@@ -26,8 +27,6 @@ _NEEDS_KEYS = (
     "and this server has no keys to keep others out. Make one with `tinsmith keys create USER`"
 )
 _DRAIN_SECONDS = 20  # Supervisors commonly allow 30 before they kill.
-# This is longer than the SDK keeps a connection, or it could send on one that has just closed.
-_KEEP_ALIVE_SECONDS = 600
 _GC_THRESHOLD = 10_000  # The net number of new objects that starts a collection.
 # After each of its system calls, the event loop may wait this long for the GIL.
 _GIL_SWITCH_SECONDS = 0.0005
@@ -77,18 +76,7 @@ class _DrainingServer(uvicorn.Server):
     """
 
     def __init__(self, state: ServerState) -> None:
-        config = uvicorn.Config(
-            create_app(state),
-            http=identifying_protocol(),
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            backlog=BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=2,
-        )
-        super().__init__(config)
+        super().__init__(uvicorn_config(create_app(state), identifying_protocol()))
         self._tinsmith_state = state
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

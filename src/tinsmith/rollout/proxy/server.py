@@ -17,15 +17,14 @@ from tinsmith.chat.openai.errors import OpenAIErrorMiddleware
 from tinsmith.core.errors import HttpError, UserError
 from tinsmith.rollout.proxy.endpoint import EpisodeEndpoint
 from tinsmith.rollout.recorder import Recorder
-from tinsmith.system.addresses import BACKLOG, bind, listen, parse_host
+from tinsmith.system.addresses import bind, listen, parse_host
+from tinsmith.system.http_server import uvicorn_config
 
 logger = logging.getLogger(__name__)
 
 _NO_REQUEST_MESSAGE = (
     "the harness ended without a reply from the model. Does it use the base URL that it is given?"
 )
-# This is longer than clients keep an idle connection, or they could send on one that just closed.
-_KEEP_ALIVE_SECONDS = 600
 
 
 class RecordingProxy:
@@ -105,17 +104,7 @@ class _BackgroundServer(uvicorn.Server):
     """A uvicorn server on a free loopback port, which runs as a task of the current event loop."""
 
     def __init__(self, app: ASGIApp) -> None:
-        config = uvicorn.Config(
-            app,
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            backlog=BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=2,
-        )
-        super().__init__(config)
+        super().__init__(uvicorn_config(app))
         listener = bind(parse_host("localhost"), 0)
         self.url = listen(listener)  # Connections wait in the backlog until the task has started.
         self.task = asyncio.create_task(self.serve([listener]))
