@@ -62,6 +62,13 @@ def context():
     return forks
 
 
+def prepare_forked_process():
+    """Call this in a process of `context()`, before it runs one of our commands."""
+    # Otherwise the lock of a progress bar is reported as leaked.
+    multiprocessing.set_start_method("fork", force=True)
+    gc.freeze()  # Otherwise each collection would go through, and so copy, every preloaded object.
+
+
 class Process:
     """A forked Python program, with the part of `subprocess.Popen`'s interface that tests use.
 
@@ -168,9 +175,7 @@ def _run_program(arguments, folder, environment, streams):
     # The Hub's client reads its variables when it is imported.
     importlib.reload(importlib.import_module("huggingface_hub.constants"))
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    # Otherwise the lock of a progress bar is reported as leaked.
-    multiprocessing.set_start_method("fork", force=True)
-    gc.freeze()  # or each collection would go through, and so copy, every preloaded object
+    prepare_forked_process()
     sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     try:
         _run_main(arguments, folder)

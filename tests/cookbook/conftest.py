@@ -7,7 +7,7 @@ import socket
 import pytest
 import torch
 
-from tests import serving, tiny
+from tests import needs, serving, tiny
 from tests.cookbook.recipes import Recipe
 
 
@@ -39,9 +39,7 @@ def chat_model(folder):
 @pytest.fixture(scope="package")
 def cookbook():
     if importlib.util.find_spec("tinker_cookbook") is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
-            "needs tinker-cookbook: run `make test`"
-        )
+        needs.lacking("needs tinker-cookbook: run `make test`")
 
 
 @pytest.fixture(scope="package")

@@ -1,7 +1,5 @@
 """A real server that can be killed, and quickly started again on the same port and data."""
 
-import gc
-import multiprocessing
 import os
 import ssl
 import sys
@@ -20,9 +18,7 @@ _UNUSED_TLS_CONTEXT = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 def _serve(arguments, log, setup):
     from tinsmith.cli import main
 
-    # Otherwise a progress bar's lock is reported as leaked.
-    multiprocessing.set_start_method("fork", force=True)
-    gc.freeze()  # Otherwise the server's first collection would copy every preloaded object.
+    forking.prepare_forked_process()
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     if setup:
