@@ -334,6 +334,7 @@ def _model_options(config: "Config", name: str, chat: ChatFormat) -> ModelOption
         base_model=name,
         device=config.device,
         dtype=config.dtype,
+        quantization=config.quantization,
         backend_config=config.backend_config,
         chat_template=chat.template,
         backend=config.backend,

@@ -19,7 +19,14 @@ from tinsmith.core.limits import Limits
 from tinsmith.dashboard.runs import RunIndex
 from tinsmith.server.app import create_app
 
-MODEL_FLAGS = {"--base-model", "--device", "--dtype", "--backend", "--backend-config"}
+MODEL_FLAGS = {
+    "--base-model",
+    "--device",
+    "--dtype",
+    "--quantization",
+    "--backend",
+    "--backend-config",
+}
 SKYRL_FLAGS = {
     "--checkpoints-base",
     "--database-url",

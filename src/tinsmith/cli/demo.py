@@ -26,6 +26,7 @@ def demo(
     ] = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
+    quantization: flags.Quantization = None,
     backend: flags.Backend = "torch",
     backend_config: flags.BackendConfig = "{}",
 ) -> None:
@@ -39,6 +40,7 @@ def demo(
         "model": base_model,
         "device": device,
         "dtype": dtype,
+        "quantization": quantization,
         "backend": backend,
         "backend_config": flags.parse_json_object("--backend-config", backend_config),
     }

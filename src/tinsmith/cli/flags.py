@@ -27,6 +27,14 @@ Dtype = Annotated[
         "auto is bfloat16 where an accelerator has it."
     ),
 ]
+Quantization = Annotated[
+    str | None,
+    typer.Option(
+        help="nf4 holds the base model in 4 bits, with bitsandbytes. none holds it in the dtype, "
+        "even if it or a checkpoint was made in 4 bits.",
+        show_default="as the model is published",
+    ),
+]
 BackendConfig = Annotated[
     str, typer.Option(help="The backend's settings, as a JSON object.", metavar="JSON")
 ]

@@ -37,6 +37,7 @@ def serve(
     ] = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
+    quantization: flags.Quantization = None,
     backend_config: flags.BackendConfig = "{}",
     language_model_only: Annotated[
         bool,
@@ -146,6 +147,7 @@ def serve(
             base_model=name,
             device=device,
             dtype=dtype,
+            quantization=quantization,
             backend_config=backend_settings,
             language_model_only=language_model_only,
             chat_template=template,

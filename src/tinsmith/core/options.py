@@ -9,6 +9,7 @@ from tinsmith.core.errors import UserError, reject_unknown
 from tinsmith.core.protocols import Backend, Sampler, Tokenizer
 
 BACKENDS = ("torch", "jax", "fsdp", "megatron")
+QUANTIZATIONS = ("nf4", "none")
 _RAY_BACKENDS = ("fsdp", "megatron")
 
 
@@ -17,6 +18,7 @@ class ModelOptions:
     """How to run one base model. Options that conflict raise `UserError`.
 
     An `inference_config` moves sampling to vLLM. Without one, the built-in sampler is used.
+    With no `quantization`, a model is held in 4 bits only if bitsandbytes saved it so.
     """
 
     base_model: str
@@ -29,9 +31,22 @@ class ModelOptions:
     inference_config: Mapping[str, Any] = field(default_factory=dict)
     inference_api_key: str | None = field(default=None, repr=False)
     ray_address: str | None = None
+    quantization: str | None = None
 
     def __post_init__(self) -> None:
         reject_unknown("backend", [self.backend], BACKENDS)
+        if self.quantization is not None:
+            reject_unknown("quantization", [self.quantization], QUANTIZATIONS)
+        if self.quantization == "nf4" and self.backend != "torch":
+            raise UserError(
+                f"quantization nf4 needs the torch backend, and not {self.backend}. "
+                "Leave out the quantization or the backend"
+            )
+        if self.quantization == "nf4" and self.inference_config:
+            raise UserError(
+                "quantization nf4 needs the built-in sampler, because vLLM would sample from other "
+                "weights than are trained. Leave out the quantization or vLLM's settings"
+            )
         if self.inference_api_key is not None and "urls" not in self.inference_config:
             raise UserError(
                 "--external-inference-api-key has no effect without --external-inference-url"

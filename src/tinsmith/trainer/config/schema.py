@@ -21,6 +21,7 @@ _GROUP_ESTIMATORS = ("grpo", "rloo", "maxrl")
 _IN_PROCESS_KEYS = (
     "device",
     "dtype",
+    "quantization",
     "backend",
     "backend_config",
     "inference_config",
@@ -201,6 +202,8 @@ class Config(Settings):
     """As the server's `--device`."""
     dtype: str = "auto"
     """As the server's `--dtype`."""
+    quantization: Literal["nf4", "none"] | None = None
+    """As the server's `--quantization`. Unset, it is what `checkpoint` was trained with."""
     backend: str = "torch"
     """As the server's `--backend`."""
     backend_config: dict[str, Any] = Field(default_factory=dict)
@@ -261,6 +264,11 @@ class Config(Settings):
         if self.server:
             condition = "the run is in process. Set it on the server"
             yield from self.ineffective_keys(_IN_PROCESS_KEYS, condition)
+        if self.quantization == "nf4" and not self.lora.rank:
+            yield (
+                "full fine-tuning cannot train 4-bit weights, "
+                "so give a lora.rank above 0, or leave out quantization"
+            )
         if self.method == "sft":
             yield from self._sft_conflicts()
         else:
