@@ -30,6 +30,7 @@ RANDOM_SHAPES = {
         "qwen3", 2560, 9728, 36, 32, 8, 151936, head_dim=128, tie_word_embeddings=True
     ),
     "random-qwen3-8b": _shape("qwen3", 4096, 12288, 36, 32, 8, 151936, head_dim=128),
+    "random-qwen3-32b": _shape("qwen3", 5120, 25600, 64, 64, 8, 151936, head_dim=128),
     "random-gpt-oss-20b": _shape(
         "gpt_oss",
         2880,

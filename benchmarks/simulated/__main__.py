@@ -33,7 +33,7 @@ def grpo() -> None:
     """Counts the sampling and the training of one GRPO step."""
     work = with_random_tokens(GRPO_8B, _VOCABULARY)
     with simulated_engine("random-qwen3-8b", CARD_80_GB) as engine:
-        stats = counts.rollout(engine, work)
+        stats = counts.rollout(engine, work, engine.weights())
         print(
             f"Sampling: {stats.generated_tokens:,} tokens in {stats.steps:,} steps, "
             "with a cache of "

@@ -12,6 +12,7 @@ from benchmarks.simulated.device import Counts
 from benchmarks.simulated.engine import SimulatedEngine
 from benchmarks.workloads import Example, LongGrpo
 from tinsmith.core.sampling import SamplerStats
+from tinsmith.core.weights import Weights
 from tinsmith.packing.prefix_tree import sort_by_prefix
 
 _MATMUL_OPERATIONS = ("mm", "addmm", "addmm_", "bmm")
@@ -82,10 +83,9 @@ def _skip_ahead(engine: SimulatedEngine, steps: int) -> None:
                 chunk.sequence.generated.append(0)
 
 
-def rollout(engine: SimulatedEngine, work: LongGrpo) -> SamplerStats:
+def rollout(engine: SimulatedEngine, work: LongGrpo, weights: Weights) -> SamplerStats:
     """Samples every reply to its own length, of which the sampler knows only `max_tokens`."""
     sampler = engine.sampler
-    weights = engine.weights()
     before = SamplerStats(**vars(sampler.stats))
     replies = work.replies()
     for request_id, (prompt, _) in enumerate(replies):
@@ -93,7 +93,7 @@ def rollout(engine: SimulatedEngine, work: LongGrpo) -> SamplerStats:
     due = defaultdict(list, {0: list(range(len(replies)))})  # The replies to check at each step.
     step = 0
     while sampler._requests:
-        sampler.step()
+        engine.step()
         for request_id in due.pop(step, []):
             if request_id in sampler._requests:
                 _, length = replies[request_id]

@@ -5,11 +5,12 @@ Like a GPU, the device refuses to mix devices, runs out of memory, and lets a gr
 a wait nor an upload. It says nothing about time.
 """
 
+import contextlib
 import math
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -17,6 +18,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
+
+from benchmarks.simulated import four_bit
 
 CUDA = torch.device("cuda", 0)
 
@@ -36,6 +39,8 @@ _SCATTERING = {"index_copy_", "index_add_", "index_put_"}
 # These accept indices that are on the host, at the price of a wait.
 _HOST_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# With no values, a larger copy to the host is left unwritten, so that it takes no real memory.
+_MAX_WRITTEN_BYTES = 2**22
 
 
 @dataclass
@@ -47,6 +52,7 @@ class Counts:
     graph_replays: int = 0
     waits: int = 0  # How often the host waited for the device.
     uploaded_bytes: int = 0
+    downloaded_bytes: int = 0
     watched_bytes: int = 0  # What PyTorch's own operations copied out of the watched tensors.
     simulation_seconds: float = 0.0  # The time that the simulation itself took.
 
@@ -60,8 +66,25 @@ class Counts:
 class Recording:
     """A captured graph. With real values, `steps` repeat its work on the captured tensors."""
 
+    pool: "GraphPool"
     counts: Counts = field(default_factory=Counts)
     steps: list[Callable[[], object]] = field(default_factory=list)
+
+
+class GraphPool:
+    """The memory that some graphs' intermediate results keep to themselves, between replays too."""
+
+    def __init__(self, device: "SimulatedDevice") -> None:
+        self._device = device
+        self.nbytes = 0
+
+    def __del__(self) -> None:
+        self.resize(0)
+
+    def resize(self, nbytes: int) -> None:
+        self._device.live_bytes += nbytes - self.nbytes
+        self._device.graph_pool_bytes += nbytes - self.nbytes
+        self.nbytes = nbytes
 
 
 class DeviceTensor(Tensor):
@@ -121,6 +144,7 @@ class SimulatedDevice(TorchDispatchMode):
         self.total_bytes = int(total_bytes)
         self.inner = torch.device("cpu" if has_values else "meta")
         self.live_bytes = self.peak_bytes = 0
+        self.graph_pool_bytes = 0  # These are part of `live_bytes`.
         self.counts = Counts()
         self.recording: Recording | None = None
         self.watched: set[int] = set()
@@ -160,6 +184,22 @@ class SimulatedDevice(TorchDispatchMode):
         if self.recording and self.inner.type == "cpu":
             self.recording.steps.append(repeat)
 
+    @contextlib.contextmanager
+    def record(self, pool: GraphPool) -> Iterator[Recording]:
+        """Captures the operations inside the block, whose peak memory then stays with `pool`."""
+        self.wait()
+        earlier_peak = self.peak_bytes
+        pool_bytes = pool.nbytes
+        pool.resize(0)  # A capture reuses the memory of the pool's other graphs.
+        self.peak_bytes = self.live_bytes
+        self.recording = Recording(pool)
+        try:
+            yield self.recording
+        finally:
+            self.recording = None
+            pool.resize(max(pool_bytes, self.peak_bytes - self.live_bytes))
+            self.peak_bytes = max(earlier_peak, self.live_bytes)
+
     def replay(self, recording: Recording) -> None:
         started = time.perf_counter()
         self.counts.add(recording.counts)
@@ -184,6 +224,9 @@ class SimulatedDevice(TorchDispatchMode):
         if operation.has_kernel_for_dispatch_key(_COMPOSITE):
             with self:
                 return operation._op_dk(_COMPOSITE, *args, **kwargs)
+        if operation is four_bit.PRODUCT and not four_bit.is_fused(args[0]):
+            with self:
+                return four_bit.unfused_product(*args, **kwargs)
         started = time.perf_counter()
         try:
             return self._run(operation, args, kwargs, tensors)
@@ -197,7 +240,8 @@ class SimulatedDevice(TorchDispatchMode):
             return self._transfer(args[0], dtype, kwargs.get("non_blocking", False))
         if name == "copy_" and args[0].device.type != args[1].device.type and args[1].ndim:
             moved = self._transfer(args[1], args[0].dtype, non_blocking=args[2:] == (True,))
-            inner(args[0]).copy_(inner(moved))
+            if self.inner.type == "cpu" or moved.nbytes <= _MAX_WRITTEN_BYTES:
+                inner(args[0]).copy_(inner(moved))
             return args[0]
         on_host = [x for x in tensors if not isinstance(x, DeviceTensor) and x.ndim]
         if on_host and not (name in _HOST_INDICES and isinstance(args[0], DeviceTensor)):
@@ -277,6 +321,7 @@ class SimulatedDevice(TorchDispatchMode):
         self._refuse_in_a_graph("copy between the host and the device")
         self.counts.waits += not non_blocking
         if isinstance(source, DeviceTensor):
+            self.counts.downloaded_bytes += source.nbytes
             return _on_host(source.inner).to(dtype)
         self.counts.uploaded_bytes += source.nbytes
         return DeviceTensor(source.to(self.inner, dtype, copy=True))

@@ -1,7 +1,7 @@
 """The real backend and sampler on a simulated device, at the size of a real model."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -20,14 +20,19 @@ from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.backends.torch.model import TorchModel
 from tinsmith.backends.torch.self_check import cuda_graphs, kernels
 from tinsmith.backends.torch.settings import TorchSettings
-from tinsmith.core.sampling import SampleRequest, SamplingParams
+from tinsmith.core.sampling import SampleRequest, SampleResult, SamplingParams
 from tinsmith.core.training import AdamParams, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import ModelSpec, Weights
 from tinsmith.formats.parameter_layout import ParameterLayout
 
-# The free bytes of two kinds of card.
-CARD_80_GB = 84.4e9
+# The bytes that are free on each kind of card, once CUDA's context and libraries have taken 1 GiB.
+CARD_16_GB = 15.0e9  # With error correction on, such a card has 15 GiB,
+CARD_48_GB = 47.2e9  # and such a one has 45 GiB.
 CARD_24_GB = 24.7e9
+CARD_80_GB = 84.4e9
+
+_LORA = ModelSpec(RANK)
+_DEFAULT_SETTINGS = TorchSettings()
 
 
 class SimulatedEngine(NamedTuple):
@@ -55,6 +60,14 @@ class SimulatedEngine(NamedTuple):
         params = SamplingParams(max_tokens, stop_at_eos=False)
         self.sampler.add(request_id, weights, SampleRequest(np.array(prompt), params, samples))
 
+    def step(self) -> Mapping[int, SampleResult | Exception]:
+        """Runs a step of the sampler, and raises the error of any request that failed."""
+        outcomes = self.sampler.step()
+        for outcome in outcomes.values():
+            if isinstance(outcome, Exception):
+                raise outcome
+        return outcomes
+
     def train(self, examples: Sequence[Example]) -> tuple[ForwardBackwardResult, Counts]:
         """Runs `forward_backward` and an optimizer step. The counts cover only the first."""
         counts = self.device.reset()
@@ -77,9 +90,11 @@ def simulated_engine(
     *,
     on_launch: LaunchListener | None = None,
     dtype: torch.dtype = torch.bfloat16,
+    spec: ModelSpec = _LORA,
+    settings: TorchSettings = _DEFAULT_SETTINGS,
     **config: Any,
 ) -> Iterator[SimulatedEngine]:
-    """Yields an engine with default settings and one adapter. `config` overrides the model's."""
+    """Yields an engine that trains one model. `config` overrides the base model's."""
     model_config = Setup(name, "cuda").config(**config)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(model_config, dtype=dtype)
@@ -94,9 +109,8 @@ def simulated_engine(
         simulating(card_bytes, has_values=False, on_launch=on_launch) as device,
     ):
         base = wrap_model(model.to("cuda"), name)
-        settings = TorchSettings()
         engine = SimulatedEngine(
             device, base, TorchBackend(base, settings), TorchSampler(base, settings, None)
         )
-        engine.backend.create("", ModelSpec(RANK))
+        engine.backend.create("", spec)
         yield engine

@@ -17,6 +17,7 @@ from triton.runtime.jit import KernelInterface
 from benchmarks.simulated.device import (
     CUDA,
     DeviceTensor,
+    GraphPool,
     Recording,
     SimulatedDevice,
     inner,
@@ -89,13 +90,10 @@ def _cuda_functions(device: SimulatedDevice) -> dict[str, Any]:
             device.wait()
 
     @contextlib.contextmanager
-    def record(graph: Graph, *_: Any, **__: Any) -> Iterator[None]:
-        device.wait()
-        graph.recording = device.recording = Recording()
-        try:
+    def record(graph: Graph, pool: GraphPool | None = None, *_: Any, **__: Any) -> Iterator[None]:
+        with device.record(pool or GraphPool(device)) as recording:
+            graph.recording = recording
             yield
-        finally:
-            device.recording = None
 
     stream = mock.Mock(device=CUDA)
     return {
@@ -114,9 +112,10 @@ def _cuda_functions(device: SimulatedDevice) -> dict[str, Any]:
         "Event": Event,
         "CUDAGraph": Graph,
         "graph": record,
-        "graph_pool_handle": object,
+        "graph_pool_handle": lambda: GraphPool(device),
         "empty_cache": lambda: None,
-        "memory_stats": lambda *_: {},
+        # PyTorch reports a graph's pool as it does free blocks, though nothing else can use it.
+        "memory_stats": lambda *_: {"reserved_bytes.all.current": device.graph_pool_bytes},
         "mem_get_info": lambda *_: (device.total_bytes - device.live_bytes, device.total_bytes),
         "max_memory_allocated": lambda *_: device.peak_bytes,
     }

@@ -75,7 +75,9 @@ def test_the_sampler_can_wait_for_what_training_has_queued():
 
 def test_grpo_8b_fills_the_card_with_cache_and_then_trains_on_few_tokens_twice():
     with simulated_engine("random-qwen3-8b", CARD_80_GB) as engine:
-        stats = counts.rollout(engine, LongGrpo(GRPO.prompts[:1], [[2] * 8], 8000))
+        stats = counts.rollout(
+            engine, LongGrpo(GRPO.prompts[:1], [[2] * 8], 8000), engine.weights()
+        )
         slots = engine.sampler.paged.cache.slots
         with engine.sampler._exclusive():
             assert slots.ensure_free(slots.limit)
