@@ -1,6 +1,7 @@
 """Trained models and their weights, as NumPy arrays that belong to no framework."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -10,7 +11,9 @@ from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 
-LORA_ALPHA = 32
+DEFAULT_ALPHA = 32.0
+ALL_LINEAR = "all-linear"  # PEFT's name for every linear layer but the output head.
+LM_HEAD = "lm_head"  # In `target_modules`, the output head answers to this in every model.
 BASE_VERSION = 0  # The version of the base model's weights. Those of `Weights` start at 1.
 VALUE_HEAD = "value_head"
 LANGUAGE_MODEL = "model.language_model"  # The module under which most vision models have theirs.
@@ -18,6 +21,9 @@ LANGUAGE_MODEL = "model.language_model"  # The module under which most vision mo
 # The fields of a `ModelSpec` that each turn LoRA on for one kind of layer.
 LayerGroup: TypeAlias = Literal["train_attn", "train_mlp", "train_unembed"]
 LAYER_GROUPS: tuple[LayerGroup, ...] = get_args(LayerGroup)
+
+# As in PEFT: the ends of layers' names, or a regular expression for whole names, or `ALL_LINEAR`.
+TargetModules: TypeAlias = tuple[str, ...] | str
 
 _versions = itertools.count(1)
 
@@ -68,16 +74,29 @@ class ModelSpec:
     train_mlp: bool = True
     train_unembed: bool = True
     value_head: bool = False
-    # For an imported adapter, the layers within the three groups that it adapts.
+    # The layers that it adapts, by name, unless they are all of those in its groups.
     modules: tuple[str, ...] | None = None
+    alpha: float = DEFAULT_ALPHA
+    use_rslora: bool = False
+    # The layers as the user asked for them. A group that is off overrules this. Once a model
+    # exists, `modules` has the result, and only the groups that it adapts are on.
+    target_modules: TargetModules | None = None
 
     def __post_init__(self) -> None:
-        if self.modules is not None:
-            object.__setattr__(self, "modules", tuple(self.modules))  # JSON gives a list.
+        for name in ("modules", "target_modules"):
+            if isinstance(getattr(self, name), list):  # JSON has no tuples.
+                object.__setattr__(self, name, tuple(getattr(self, name)))
 
     @property
     def is_lora(self) -> bool:
         return self.rank != 0
+
+    @property
+    def scale(self) -> float:
+        """The factor by which an adapter multiplies B @ A. Full fine-tuning has 1."""
+        if not self.is_lora:
+            return 1.0
+        return self.alpha / (math.sqrt(self.rank) if self.use_rslora else self.rank)
 
     def check_can_load(self, saved: "ModelSpec", *, optimizer: bool) -> None:
         """Raises `UserError` unless a model of this spec can load a checkpoint of spec `saved`."""
@@ -136,6 +155,7 @@ class Weights:
     stored without it, under the names that a text-only model would have.
 
     `base_fingerprint` identifies the base model that the weights were trained on, if it is known.
+    `base_quantization` is the quantization that the base model was given as it loaded, if any.
     """
 
     spec: ModelSpec
@@ -144,6 +164,7 @@ class Weights:
     text_names: bool = False
     base_fingerprint: str | None = None
     chat: ChatFormat = field(default_factory=ChatFormat)
+    base_quantization: str | None = None
 
     @property
     def modules(self) -> set[str]:

@@ -17,7 +17,7 @@ import numpy as np
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.model_metadata import LoRATarget, ModelMetadata
 from tinsmith.core.training import Array
-from tinsmith.core.weights import LORA_ALPHA, ModelSpec, Weights
+from tinsmith.core.weights import ModelSpec, Weights
 from tinsmith.formats.output_head import open_head
 from tinsmith.formats.parameter_layout import ParameterLayout
 from tinsmith.formats.peft_layout import LORA_A, LORA_B
@@ -62,6 +62,8 @@ def initial_adapter(
         token,
     )
     spec = dataclasses.replace(spec, train_unembed=True)
+    if spec.modules is not None and head.name not in spec.modules:
+        spec = dataclasses.replace(spec, modules=(*spec.modules, head.name))
     layout = ParameterLayout(spec, metadata)
     flat_weights = layout.initial(lambda name: np.empty(0))  # An adapter copies no base parameter.
     tensors = layout.arrays(flat_weights)
@@ -70,7 +72,7 @@ def initial_adapter(
 
     # The first rank-1 component, times LoRA's scaling, adds `difference` to the token's row.
     distance = float(np.linalg.norm(difference))
-    coefficient = distance / _LORA_A_ROW_NORM / (LORA_ALPHA / spec.rank)
+    coefficient = distance / _LORA_A_ROW_NORM / spec.scale
     lora_a[0] = difference * (_LORA_A_ROW_NORM / distance)
     lora_b[token, 0] = coefficient
     if not chat.plain_text:  # Training on plain text needs EOS as it is.

@@ -155,7 +155,7 @@ def _write_adapter(
         peft_layout.write_adapter(
             output,
             manifest.base_model,
-            manifest.spec.rank,
+            manifest.spec,
             tensors,
             fingerprint=manifest.base_fingerprint,
         )

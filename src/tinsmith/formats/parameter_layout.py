@@ -10,7 +10,8 @@ import numpy as np
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import LoRATarget, ModelMetadata
 from tinsmith.core.training import Array
-from tinsmith.core.weights import LAYER_GROUPS, VALUE_HEAD, ModelSpec
+from tinsmith.core.weights import VALUE_HEAD, ModelSpec
+from tinsmith.formats.lora_targets import select_targets
 
 VALUE_HEAD_NAMES = (f"{VALUE_HEAD}.weight", f"{VALUE_HEAD}.bias")
 
@@ -59,7 +60,7 @@ class ParameterLayout:
     ) -> None:
         self.spec = spec
         self.text_names = metadata.text_names  # See `Weights`.
-        self.targets = _select_targets(spec, metadata.targets) if spec.is_lora else []
+        self.targets = select_targets(spec, metadata) if spec.is_lora else []
         self.full_shapes = _full_shapes(spec, metadata, self.targets)
         self.shards = dict.fromkeys(self.full_shapes, Shard()) if shards is None else shards
         self.shapes = {
@@ -162,21 +163,3 @@ def _full_shapes(
         shapes[weight_name] = (1, metadata.hidden_size)
         shapes[bias_name] = (1,)
     return shapes
-
-
-def _select_targets(spec: ModelSpec, targets: Sequence[LoRATarget]) -> list[LoRATarget]:
-    """Returns the targets that the spec adapts, or raises `UserError` if the model lacks some."""
-    if spec.modules is not None:
-        modules = set(spec.modules)
-        unknown = modules - {target.name for target in targets}
-        if unknown:
-            raise UserError(
-                f"the adapter has a layer {min(unknown)!r} that LoRA does not reach in this model"
-            )
-        return [target for target in targets if target.name in modules]
-    for group in LAYER_GROUPS:
-        if getattr(spec, group) and not any(target.group == group for target in targets):
-            raise UserError(
-                f"{group} is not offered for this model, where LoRA reaches no layer of that kind"
-            )
-    return [target for target in targets if getattr(spec, target.group)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
-from tinsmith.core.weights import LANGUAGE_MODEL, LORA_ALPHA
+from tinsmith.core.weights import LANGUAGE_MODEL, ModelSpec
 from tinsmith.formats.tensor_files import LazyTensor, read_metadata, write_tensors
 
 CONFIG = "adapter_config.json"
@@ -42,7 +42,7 @@ def has_vision_names(names: Collection[str]) -> bool:
 def write_adapter(
     folder: Path,
     base_model: str,
-    rank: int,
+    spec: ModelSpec,
     tensors: Mapping[str, LazyTensor],
     *,
     text_names: bool = False,
@@ -60,7 +60,7 @@ def write_adapter(
         guard_modules.append(LANGUAGE_MODEL if text_names else "model.layers")
     if text_names:
         tensors = {text_name(name): tensor for name, tensor in tensors.items()}
-    config = _adapter_config(base_model, rank, tensors, guard_modules)
+    config = _adapter_config(base_model, spec, tensors, guard_modules)
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     metadata = {_BASE_FINGERPRINT: fingerprint} if fingerprint else {}
     write_tensors(folder / ADAPTER, _to_peft(tensors), metadata)
@@ -132,7 +132,7 @@ def _replace_prefix(name: str, old: str, new: str) -> str:
 
 
 def _adapter_config(
-    base_model: str, rank: int, tensors: Mapping[str, LazyTensor], guard_modules: list[str]
+    base_model: str, spec: ModelSpec, tensors: Mapping[str, LazyTensor], guard_modules: list[str]
 ) -> dict[str, Any]:
     stacks = expert_stacks(tensors)
     modules = {name.removesuffix(LORA_A) for name in tensors if name.endswith(LORA_A)}
@@ -140,8 +140,10 @@ def _adapter_config(
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_model,
-        "r": rank,
-        "lora_alpha": LORA_ALPHA,
+        "r": spec.rank,
+        # Some readers take only an integer, which is what PEFT declares.
+        "lora_alpha": int(spec.alpha) if spec.alpha % 1 == 0 else spec.alpha,
+        "use_rslora": spec.use_rslora,
         "lora_dropout": 0.0,
         "bias": "none",
         # The names are in full. A short one could also match a vision tower or experts, and for

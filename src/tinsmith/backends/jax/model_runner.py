@@ -159,8 +159,10 @@ class ModelRunner:
 
     # A training micro-batch: see `JaxMicroBatch`.
 
-    def begin_micro_batch(self, key: str, weights: str, packs: PaddedPacks) -> None:
-        self._objects[key] = JaxMicroBatch(self._model, self._objects[weights], packs)
+    def begin_micro_batch(
+        self, key: str, weights: str, lora_scale: float, packs: PaddedPacks
+    ) -> None:
+        self._objects[key] = JaxMicroBatch(self._model, self._objects[weights], lora_scale, packs)
 
     def forward_layer(self, key: str, layer: int, *, needs_backward: bool, recompute: bool) -> None:
         self._micro_batch(key).forward_layer(

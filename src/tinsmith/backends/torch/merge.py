@@ -22,7 +22,7 @@ from tinsmith.backends.torch.lora.targets import expert_matrices, find_targets, 
 from tinsmith.backends.torch.model import language_modules
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
-from tinsmith.core.weights import LORA_ALPHA, ModelSpec, canonical_name
+from tinsmith.core.weights import ModelSpec, canonical_name
 from tinsmith.formats import model_files
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Merger:
         Raises `UserError` if the checkpoint does not fit the model, or gives a NaN or an infinity.
         """
         if spec.is_lora:
-            self._merge_lora(LORA_ALPHA / spec.rank, tensors)
+            self._merge_lora(spec.scale, tensors)
             return
         parameters = ParameterSwapper(self._modules).originals
         unmatched = parameters.keys() ^ tensors.keys()

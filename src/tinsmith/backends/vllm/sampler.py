@@ -20,7 +20,7 @@ from tinsmith.backends.vllm.generation import (
 from tinsmith.backends.vllm.prompt_logprobs import VllmPromptScorer
 from tinsmith.backends.vllm.replica import Timeouts
 from tinsmith.backends.vllm.replica_pool import ReplicaPool, RequestAffinity
-from tinsmith.backends.vllm.self_check import make_self_check_adapter
+from tinsmith.backends.vllm.self_check import CHECK_SPEC, make_self_check_adapter
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.backends.vllm.storage import StoredWeights, WeightStorage
 from tinsmith.backends.vllm.weight_sync import WeightSync
@@ -168,7 +168,7 @@ class VllmSampler:
         """Writes an adapter that changes nothing, on the model's first ordinary linear layer."""
         for target in self._metadata.targets:
             if target.group != "train_unembed" and not target.stack:
-                return storage.write_adapter("blank", 1, make_self_check_adapter([target]))
+                return storage.write_adapter("blank", CHECK_SPEC, make_self_check_adapter([target]))
         return None
 
     async def _prepare_replicas(

@@ -7,8 +7,10 @@ import numpy as np
 
 from tinsmith.core.model_metadata import LoRATarget
 from tinsmith.core.training import Array
+from tinsmith.core.weights import ModelSpec
 from tinsmith.formats.peft_layout import LORA_A, LORA_B
 
+CHECK_SPEC = ModelSpec(rank=1)  # Of the adapters from `make_self_check_adapter`.
 CHECK_PROMPT = np.arange(1, 13)
 # Only one token is allowed, so replies from different weights can be compared token by token.
 CHECK_PARAMS = {"max_tokens": 4, "temperature": 0, "allowed_token_ids": [1]}

@@ -72,12 +72,19 @@ class WeightStorage:
             self._folder.mkdir(0o750 if is_shared else 0o700)
 
     def write_adapter(
-        self, suffix: str, rank: int, tensors: Mapping[str, Array], *, adapts_head: bool = False
+        self,
+        suffix: str,
+        spec: ModelSpec,
+        tensors: Mapping[str, Array],
+        *,
+        adapts_head: bool = False,
     ) -> StoredWeights:
         """Writes an adapter in PEFT's format. `suffix` ends its name."""
+        # The scale is given as plain LoRA's, so that it does not rest on how vLLM treats rsLoRA.
+        plain = ModelSpec(spec.rank, alpha=spec.scale * spec.rank) if spec.use_rslora else spec
         with self._new_folder(suffix) as folder:
             lazy_tensors = {name: LazyTensor.of(array) for name, array in tensors.items()}
-            peft_layout.write_adapter(folder, self._base_model, rank, lazy_tensors)
+            peft_layout.write_adapter(folder, self._base_model, plain, lazy_tensors)
         return StoredWeights(folder, is_full_model=False, adapts_head=adapts_head)
 
     def write_full_model(

@@ -12,7 +12,7 @@ import numpy as np
 from tinsmith.backends.vllm.lora_support import LoraLimitation, LoraSupportChecker
 from tinsmith.backends.vllm.replica import start_detached
 from tinsmith.backends.vllm.replica_pool import ReplicaPool
-from tinsmith.backends.vllm.self_check import make_self_check_adapter
+from tinsmith.backends.vllm.self_check import CHECK_SPEC, make_self_check_adapter
 from tinsmith.backends.vllm.storage import StoredWeights, WeightStorage
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import LoRATarget, ModelMetadata
@@ -110,7 +110,7 @@ class WeightSync:
             limitations = await self._lora_support.find_limitations(layout.targets)
             if not limitations:
                 return await asyncio.to_thread(
-                    self._storage.write_adapter, suffix, spec.rank, tensors, adapts_head=bool(heads)
+                    self._storage.write_adapter, suffix, spec, tensors, adapts_head=bool(heads)
                 )
             self._check_can_merge(limitations, heads)
         else:
@@ -182,7 +182,9 @@ class WeightSync:
         def write() -> StoredWeights:
             tensors = make_self_check_adapter(targets, pattern)
             adapts_head = targets[0].group == "train_unembed"
-            return self._storage.write_adapter("probe", 1, tensors, adapts_head=adapts_head)
+            return self._storage.write_adapter(
+                "probe", CHECK_SPEC, tensors, adapts_head=adapts_head
+            )
 
         adapter = await asyncio.to_thread(write)
         self._in_use.add(adapter)

@@ -39,8 +39,9 @@ from tinsmith.store.checkpoints.peft_import import open_adapter
 from tinsmith.system.files import atomic_folder
 
 # Version 1 had only plain LoRA. Version 2 added full fine-tuning, value heads, experts and
-# `spec.modules`, and version 3 added `text_names`. One manifest class reads them all.
-FORMAT_VERSION = 3
+# `spec.modules`, and version 3 added `text_names`. Version 4 added `base_quantization`, and the
+# spec's `alpha`, `use_rslora` and `target_modules`. One manifest class reads them all.
+FORMAT_VERSION = 4
 
 MANIFEST = "tinsmith.json"
 MODEL = "model.safetensors"
@@ -71,6 +72,7 @@ class CheckpointManifest(Versioned):
     # The modules that are stacks of experts, which PEFT's names and shapes do not reveal.
     expert_stacks: list[str] = Field(default=[])
     text_names: bool = False  # Whether the adapter has a text-only model's names; see `Weights`.
+    base_quantization: str | None = None  # See `Weights`.
     # The checkpoints of earlier releases lack the next two fields.
     base_fingerprint: str | None = None
     checksums: dict[str, str] = Field(default={})  # The checksum of each other file, by name.
@@ -94,6 +96,7 @@ def write_checkpoint(
             _as_lazy(weights.tensors),
             weights.text_names,
         )
+        manifest.base_quantization = weights.base_quantization
         write_chat_format(partial, weights.chat)
         if optimizer:
             tensors = _as_lazy(optimizer.exp_avg, _EXP_AVG)
@@ -226,6 +229,7 @@ def open_checkpoint(
             text_names=manifest.text_names,
             base_fingerprint=manifest.base_fingerprint,
             chat=read_chat_format(folder),
+            base_quantization=manifest.base_quantization,
         )
         if optimizer is False or manifest.optimizer_steps is None:
             yield ModelState(weights)
@@ -254,7 +258,12 @@ def read_placeholder_weights(folder: Path) -> Weights:
     with _open_trained_tensors(folder, manifest) as tensors:
         placeholders = {name: placeholder(name, tensor) for name, tensor in tensors.items()}
         spec = _effective_spec(manifest, tensors)
-        return Weights(spec, placeholders, base_fingerprint=manifest.base_fingerprint)
+        return Weights(
+            spec,
+            placeholders,
+            base_fingerprint=manifest.base_fingerprint,
+            base_quantization=manifest.base_quantization,
+        )
 
 
 @contextlib.contextmanager
@@ -318,7 +327,7 @@ def _write_weights(
     text_names = text_names and spec.is_lora and peft_layout.has_vision_names(tensors)
     if spec.is_lora:
         peft_layout.write_adapter(
-            folder, base_model, spec.rank, tensors, text_names=text_names, fingerprint=fingerprint
+            folder, base_model, spec, tensors, text_names=text_names, fingerprint=fingerprint
         )
     else:
         write_tensors(folder / MODEL, tensors)

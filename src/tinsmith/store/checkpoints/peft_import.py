@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 from tinsmith.core.errors import UserError
 from tinsmith.core.limits import MAX_RANK
 from tinsmith.core.training import Array
-from tinsmith.core.weights import LAYER_GROUPS, LORA_ALPHA, BaseLayers, ModelSpec, lora_modules
+from tinsmith.core.weights import DEFAULT_ALPHA, LAYER_GROUPS, BaseLayers, ModelSpec, lora_modules
 from tinsmith.formats import checksums
 from tinsmith.formats.json_files import read_json
 from tinsmith.formats.peft_layout import (
@@ -188,8 +188,8 @@ def _convert_adapter(
     for layer, module in modules_by_layer.items():
         ndim = 3 if module in stack_ranks else 2  # A stack has the expert as a first axis.
         _check_shapes(module, factors, config.rank(module), ndim)
-        # Tinsmith multiplies B @ A by LORA_ALPHA / rank, which this scale cancels.
-        scale = config.scale(module) * rank / LORA_ALPHA
+        # Tinsmith multiplies B @ A by DEFAULT_ALPHA / rank, which this scale cancels.
+        scale = config.scale(module) * rank / DEFAULT_ALPHA
         tensors[layer + LORA_A] = _scale_and_pad(factors, module + LORA_A, _RANK_AXIS_A, rank, 1)
         tensors[layer + LORA_B] = _scale_and_pad(
             factors, module + LORA_B, _RANK_AXIS_B, rank, scale

@@ -29,6 +29,7 @@ class JaxAdapter:
     # Adapters with the same rank and the same names of LoRA factors run the same programs.
     factor_names: frozenset[str] = frozenset()
     fits_lora_slots: bool = False
+    scale: float = 1.0
 
 
 class JaxAdapterCache(AdapterCache[JaxAdapter]):
@@ -72,7 +73,9 @@ class JaxAdapterCache(AdapterCache[JaxAdapter]):
             if not is_out_of_memory(error):
                 raise
             return None
-        adapter = JaxAdapter(key, weights.spec.rank, factor_names, fits_lora_slots)
+        adapter = JaxAdapter(
+            key, weights.spec.rank, factor_names, fits_lora_slots, weights.spec.scale
+        )
         weakref.finalize(adapter, self._dead_keys.append, key)
         return adapter
 

@@ -19,7 +19,7 @@ from tinsmith.backends.jax.model.base_model import (
     Tensors,
 )
 from tinsmith.backends.jax.model.decoder import EmbeddingAndHeads
-from tinsmith.backends.jax.model.scope import RANK_RANGES, Scope, StaticConfig
+from tinsmith.backends.jax.model.scope import LORA_SCALE, RANK_RANGES, Scope, StaticConfig
 from tinsmith.core.limits import MAX_TOP_LOGPROBS
 from tinsmith.core.sampling import ScoredTokens
 from tinsmith.core.training import Array
@@ -41,6 +41,7 @@ class BatchRows(NamedTuple):
     indices: Array  # among the step's rows
     padded_size: int
     rank_ranges: Array | None  # [rows, 2] as for `RANK_RANGES`, if the call runs on LoRA slots
+    lora_scales: Array  # fp32, as for `LORA_SCALE`: [rows, 1] on LoRA slots, and else [1, 1]
 
 
 class SampledRows(NamedTuple):
@@ -95,7 +96,7 @@ class JaxKVCache:
             self._to_device(batch.row_masks, max_tiles),
         )
         hidden_states, self._layer_caches = self._model.forward(
-            self._with_rank_ranges(weights, rows),
+            self._with_lora_inputs(weights, rows),
             self._to_device(tokens.astype(np.int32), size),
             self._to_device(batch.positions, size),
             attention_fn,
@@ -139,15 +140,19 @@ class JaxKVCache:
             alternatives,
         )
 
-    def _with_rank_ranges(self, weights: Params, rows: BatchRows) -> Params:
+    def _with_lora_inputs(self, weights: Params, rows: BatchRows) -> Params:
         if rows.rank_ranges is None:
-            return weights
-        rank_ranges = {RANK_RANGES: self._to_device(rows.rank_ranges, rows.padded_size)}
-        return [tensors | rank_ranges for tensors in weights]
+            inputs = {LORA_SCALE: self._mesh.to_device(rows.lora_scales)}
+        else:
+            inputs = {
+                LORA_SCALE: self._to_device(rows.lora_scales, rows.padded_size),
+                RANK_RANGES: self._to_device(rows.rank_ranges, rows.padded_size),
+            }
+        return [tensors | inputs for tensors in weights]
 
     def _logprobs(self, weights: Params, rows: BatchRows) -> jax.Array:
         """Runs the head on the rows' stored outputs, and returns [padded_size, vocab_size]."""
-        weights = self._with_rank_ranges(weights, rows)
+        weights = self._with_lora_inputs(weights, rows)
         tensors = self._model.layer_tensors(weights, EMBEDDING_AND_HEADS)
         indices = self._to_device(rows.indices, rows.padded_size)
         logprobs: jax.Array = _head_logprobs(

@@ -54,6 +54,7 @@ class _Route(NamedTuple):
     """The weights that a row runs on in this step."""
 
     key: str
+    lora_scale: float
     # If `key` is that of the LoRA slots, the range of their ranks that holds the row's adapter.
     ranks: range | None = None
 
@@ -165,10 +166,12 @@ class JaxSampler(BuiltInSampler[JaxAdapter]):
         routes = {}
         for adapter in row_counts:
             if adapter.key in rank_ranges:
-                routes[adapter] = _Route(self._lora_slots.key, rank_ranges[adapter.key])
+                routes[adapter] = _Route(
+                    self._lora_slots.key, adapter.scale, rank_ranges[adapter.key]
+                )
             else:
                 self._warm_up(adapter.key, adapter.rank, adapter.factor_names)
-                routes[adapter] = _Route(adapter.key)
+                routes[adapter] = _Route(adapter.key, adapter.scale)
         return [routes[adapter] for adapter in adapters]
 
     def _assign_lora_slots(self, row_counts: Counter[JaxAdapter]) -> dict[str, range]:
@@ -195,9 +198,10 @@ class JaxSampler(BuiltInSampler[JaxAdapter]):
         self._warmed_up.add((rank, factor_names))
         no_rows = np.zeros(0, np.int32)
         rank_ranges = no_rows.reshape(0, 2) if factor_names is None else None
+        lora_scales = np.ones((1, 1), np.float32)
         no_settings = SamplingBatch.from_params([], [], [], 1)  # a batch of no sequences
         for shape in self._shapes:
-            rows = BatchRows(no_rows, shape.num_rows, rank_ranges)
+            rows = BatchRows(no_rows, shape.num_rows, rank_ranges, lora_scales)
             self._run_batch(key, rows, no_rows, StepBatch.empty(shape))
             if shape in self._decode_shapes:
                 inputs = self._sampling_inputs(no_settings, no_rows)
@@ -295,8 +299,12 @@ class JaxSampler(BuiltInSampler[JaxAdapter]):
 
 
 def _batch_rows(step_rows: Array, shape: BatchShape, routes: Sequence[_Route]) -> BatchRows:
-    all_ranks = [routes[row].ranks for row in step_rows]
-    rank_ranges = [(ranks.start, ranks.stop) for ranks in all_ranks if ranks is not None]
-    return BatchRows(
-        step_rows, shape.num_rows, np.array(rank_ranges, np.int32) if rank_ranges else None
-    )
+    """Describes a call on some of a step's rows, whose routes all have the same key."""
+    row_routes = [routes[row] for row in step_rows]
+    scales = np.array([[route.lora_scale] for route in row_routes], np.float32)
+    rank_ranges = [
+        (route.ranks.start, route.ranks.stop) for route in row_routes if route.ranks is not None
+    ]
+    if not rank_ranges:
+        return BatchRows(step_rows, shape.num_rows, None, scales[:1])
+    return BatchRows(step_rows, shape.num_rows, np.array(rank_ranges, np.int32), scales)

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from tinsmith.backends.jax.mesh import Axes
 from tinsmith.backends.jax.model.scope import Scope, WeightSpec
-from tinsmith.core.weights import LORA_ALPHA, LayerGroup
+from tinsmith.core.weights import LayerGroup
 
 SAVED_FOR_BACKWARD = "saved_for_backward"  # the name that the rematerialisation policy keeps
 _CPU_SMALL_BATCH = 32  # tokens
@@ -51,6 +51,7 @@ class Linear(nnx.Module):
         self.bias = scope.param("bias", WeightSpec(shape[:1], axes[:1])) if bias else None
         self.lora_factors = nnx.List(scope.lora_factors(group, spec))
         self.rank_ranges = nnx.data(scope.rank_ranges)
+        self.lora_scale = nnx.data(scope.lora_scale)
         self.on_cpu = scope.mesh.on_cpu
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
@@ -73,18 +74,18 @@ class Linear(nnx.Module):
         return barrier(y_transposed).T
 
     def _scale_lora(self, low_rank: jax.Array) -> jax.Array:
-        """Scales [tokens, rank] by alpha / rank.
+        """Scales [tokens, rank] by `LORA_SCALE`.
 
         With `RANK_RANGES`, each token keeps only its own adapter's columns, and the rest are zero.
         """
-        total_rank = low_rank.shape[1]
+        assert self.lora_scale is not None
+        scaled = (low_rank * self.lora_scale).astype(low_rank.dtype)
         if self.rank_ranges is None:
-            return low_rank * (LORA_ALPHA / total_rank)
-        ranks = jnp.arange(total_rank)
+            return scaled
+        ranks = jnp.arange(low_rank.shape[1])
         start, stop = jnp.split(self.rank_ranges, 2, 1)
         is_own_rank = (start <= ranks) & (ranks < stop)
-        scaled = low_rank * (LORA_ALPHA / (stop - start))
-        return jnp.where(is_own_rank, scaled, 0).astype(low_rank.dtype)
+        return jnp.where(is_own_rank, scaled, 0)
 
 
 class RMSNorm(nnx.Module):

@@ -9,7 +9,6 @@ from tinsmith.backends.jax.model.config import MoEConfig
 from tinsmith.backends.jax.model.grouped_matmul import grouped_matmul
 from tinsmith.backends.jax.model.layers import MLP, einsum, save_for_backward
 from tinsmith.backends.jax.model.scope import Scope, WeightSpec
-from tinsmith.core.weights import LORA_ALPHA
 
 
 class TopKRouter(nnx.Module):
@@ -52,17 +51,21 @@ class TopKRouter(nnx.Module):
 
 
 class ExpertWeights(nnx.Module):
-    """One projection's matrices for all the experts, followed by any LoRA factors."""
+    """One projection's matrices for all the experts, followed by any LoRA factors and scale."""
 
     def __init__(self, scope: Scope, name: str, spec: WeightSpec) -> None:
         matrices = scope.param(name, spec)
         lora_factors = scope[name].lora_factors("train_mlp", spec)
         self.params = nnx.List([matrices, *lora_factors])
-        specs = [spec, *spec.lora_specs().values()] if lora_factors else [spec]
-        self.partition_specs = tuple(scope.mesh.spec(*each.axes) for each in specs)
+        self.lora_scale = nnx.data(scope.lora_scale if lora_factors else None)
+        all_axes = [spec.axes]
+        if lora_factors:
+            all_axes += [*(factor.axes for factor in spec.lora_specs().values()), ()]
+        self.partition_specs = tuple(scope.mesh.spec(*axes) for axes in all_axes)
 
     def arrays(self) -> tuple[jax.Array, ...]:
-        return tuple(param[...] for param in self.params)
+        arrays = tuple(param[...] for param in self.params)
+        return arrays if self.lora_scale is None else (*arrays, self.lora_scale)
 
 
 class SparseMoE(nnx.Module):
@@ -134,7 +137,7 @@ class SparseMoE(nnx.Module):
         return jax.lax.psum(output, (EXPERT, TENSOR)) if is_sharded else output
 
     def _project(
-        self, rows: jax.Array, group_sizes: jax.Array, weight: jax.Array, *lora_factors: jax.Array
+        self, rows: jax.Array, group_sizes: jax.Array, weight: jax.Array, *lora: jax.Array
     ) -> jax.Array:
         """Applies each expert's linear layer, with its LoRA, to that expert's group of rows."""
 
@@ -143,9 +146,9 @@ class SparseMoE(nnx.Module):
             return grouped_matmul(x, matrices, group_sizes, self.mesh.platform)
 
         output = matmul(rows, weight)
-        if lora_factors:
-            lora_a, lora_b = lora_factors
-            rank = lora_a.shape[1]
-            low_rank = save_for_backward(matmul(rows, lora_a) * (LORA_ALPHA / rank))
-            output += matmul(low_rank, lora_b)
+        if lora:
+            lora_a, lora_b, scale = lora
+            low_rank = matmul(rows, lora_a)
+            scaled = (low_rank * scale).astype(low_rank.dtype)
+            output += matmul(save_for_backward(scaled), lora_b)
         return save_for_backward(output)

@@ -22,6 +22,9 @@ from tinsmith.core.weights import LayerGroup
 # LoRA rank axis. This names the extra tensor, [tokens, 2], that says where each token's adapter
 # starts and stops on that axis.
 RANK_RANGES = "rank_ranges"
+# This names the fp32 tensor by which LoRA's updates are multiplied: [1, 1], or with `RANK_RANGES`
+# [tokens, 1]. Since it is not a constant, adapters of any alpha share their compiled programs.
+LORA_SCALE = "lora_scale"
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ class Scope:
         self.mesh = static.mesh
         self.dtype = static.dtype
         self.rank_ranges = tensors.get(RANK_RANGES)
+        self.lora_scale = tensors.get(LORA_SCALE)
         self._tensors = tensors
         self._prefix = ""
 

@@ -166,7 +166,10 @@ class JaxForwardBackward:
         backward_layers = self._state.backward_layers() if self.backward else range(0)
         recompute = bool(backward_layers) and should_recompute(padded_size)
 
-        self._runner.begin_micro_batch(self._micro_batch_key, self._state.weights, padded)
+        lora_scale = self._state.layout.spec.scale
+        self._runner.begin_micro_batch(
+            self._micro_batch_key, self._state.weights, lora_scale, padded
+        )
         for layer in range(self._runner.static.config.num_layers):
             pause()
             self._runner.forward_layer(

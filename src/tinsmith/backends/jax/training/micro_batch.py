@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tinsmith.backends.jax.model.base_model import (
     EMBEDDING_AND_HEADS,
@@ -21,7 +22,7 @@ from tinsmith.backends.jax.model.base_model import (
 )
 from tinsmith.backends.jax.model.decoder import DecoderLayer
 from tinsmith.backends.jax.model.layers import SAVED_FOR_BACKWARD
-from tinsmith.backends.jax.model.scope import Scope, StaticConfig
+from tinsmith.backends.jax.model.scope import LORA_SCALE, Scope, StaticConfig
 from tinsmith.backends.jax.training import head
 from tinsmith.backends.jax.training.sharded_jit import update_in_place, zeros_like
 from tinsmith.backends.jax.training.tree_attention import TreeMask, tree_attention
@@ -32,7 +33,7 @@ from tinsmith.packing.static_shapes import HeadChunk, PaddedPacks
 class LayerInputs(NamedTuple):
     """The arrays that one layer's forward pass reads."""
 
-    base: Tensors  # the base model's weights
+    base: Tensors  # the base model's weights, and `LORA_SCALE`
     trained: Tensors  # LoRA factors, or full weights that replace those in `base`
     hidden_states: jax.Array  # [tokens, hidden_size]
     cos_sin: jax.Array
@@ -76,10 +77,13 @@ class JaxMicroBatch:
     Call the public methods in the order in which they are defined here.
     """
 
-    def __init__(self, model: JaxBaseModel, trained: Params, packs: PaddedPacks) -> None:
+    def __init__(
+        self, model: JaxBaseModel, trained: Params, lora_scale: float, packs: PaddedPacks
+    ) -> None:
         """Sends the packs to the devices and embeds them."""
-        self._model = model
         self._static = model.static
+        scale = {LORA_SCALE: self._static.mesh.to_device(np.full((1, 1), lora_scale, np.float32))}
+        self._base = [tensors | scale for tensors in model.params]
         self._trained = trained
         on_device = self._to_device(packs)
         self._tokens = on_device.tokens
@@ -104,7 +108,7 @@ class JaxMicroBatch:
         self, names: tuple[str, ...], chunks: Sequence[HeadChunk]
     ) -> list[dict[str, Array]]:
         """Returns each chunk's outputs on the host, as `head.forward` describes them."""
-        tensors = self._model.layer_tensors(self._trained, EMBEDDING_AND_HEADS)
+        tensors = self._base[EMBEDDING_AND_HEADS] | self._trained[EMBEDDING_AND_HEADS]
         outputs = [
             head.forward(self._static, names, tensors, self._hidden, self._to_device(chunk))
             for chunk in chunks
@@ -122,7 +126,7 @@ class JaxMicroBatch:
                 head.backward,
                 self._static,
                 grad_sums,
-                self._model.params[EMBEDDING_AND_HEADS],
+                self._base[EMBEDDING_AND_HEADS],
                 self._trained[EMBEDDING_AND_HEADS],
                 self._hidden,
                 self._to_device(chunk),
@@ -154,7 +158,7 @@ class JaxMicroBatch:
         )
 
     def _layer_inputs(self, layer: int, hidden_states: jax.Array) -> LayerInputs:
-        base = self._model.params[layer]
+        base = self._base[layer]
         return LayerInputs(base, self._trained[layer], hidden_states, self._cos_sin, self._mask)
 
     def _run_layer(self, layer: int, hidden_states: jax.Array) -> tuple[jax.Array, LayerVjp]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tinsmith.backends.torch.lora.adapter import Adapter, LoRAFactors
-from tinsmith.core.weights import LORA_ALPHA, Weights
+from tinsmith.core.weights import Weights
 from tinsmith.formats.parameter_layout import VALUE_HEAD_NAMES, ParameterLayout
 
 
@@ -51,7 +51,7 @@ class AdapterBuilder:
                 lora[target.name] = LoRAFactors(
                     a=tensors[a_name].to(self._device, self._dtype),
                     b=tensors[b_name].to(self._device, self._dtype),
-                    scale=LORA_ALPHA / self._layout.spec.rank,
+                    scale=self._layout.spec.scale,
                     a_gradient=gradients.get(a_name),
                     b_gradient=gradients.get(b_name),
                 )
