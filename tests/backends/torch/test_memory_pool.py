@@ -24,7 +24,7 @@ class SmallDevice:
     """A model whose memory pool holds `slots` of KV cache. A trained token takes about 30."""
 
     def __init__(self, monkeypatch, slots, **settings):
-        monkeypatch.setattr(kv_cache, "_INITIAL_SLOTS", 64)
+        monkeypatch.setattr(kv_cache, "INITIAL_SLOTS", 64)
         self.model = wrap_model(tiny.model(), "")
         self.sampler = torch_helpers.sampler(self.model, kv_cache_tokens=slots, **settings)
         self.slots, self.size = (

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Iterator
@@ -104,6 +105,17 @@ class MemoryPool:
             max_bytes = self.bytes_per_cache()
             for cache in caches:
                 cache.limit_bytes(max_bytes)
+
+    @contextlib.contextmanager
+    def vacated(self) -> Iterator[None]:
+        """Keeps the caches empty during the block, in which another base model can load."""
+        self.claim(self, math.inf)
+        try:
+            self.rebalance()
+            yield
+        finally:
+            self.claim(self, 0)
+            self.rebalance()
 
     @contextlib.contextmanager
     def using_loan(self, pause: Pause | None = None) -> Iterator[None]:

@@ -1,13 +1,13 @@
 """Runs sampling steps on the fallback path, with the model's own `transformers` cache."""
 
-import math
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from tinsmith.backends.common.memory_budget import cache_capacity, step_limits
+from tinsmith.backends.common.memory_budget import step_limits
 from tinsmith.backends.torch.device import free_memory
+from tinsmith.backends.torch.inference import cache_sizing
 from tinsmith.backends.torch.inference.hf_cache import join_caches
 from tinsmith.backends.torch.inference.positions import PositionIds
 from tinsmith.backends.torch.lora.adapter import Adapter, Routing
@@ -32,18 +32,8 @@ class HFCacheRunner:
         self._positions = PositionIds(model)
         on_cpu = model.device.type == "cpu"
         max_sequences, prefill_tokens = step_limits(settings, on_cpu=on_cpu)
-        # Even if the cache does not grow with the tokens, each prompt token has a hidden state.
-        token_bytes = model.cache_bytes_per_token or model.head.weight[0].nbytes
-        # A sequence's fixed state counts as this many tokens.
-        fixed_state_tokens = math.ceil(model.cache_bytes_per_sequence / token_bytes)
-        fitting_tokens = free_memory(model.device) // token_bytes - fixed_state_tokens
-        self.capacity = cache_capacity(
-            settings,
-            fitting_tokens,
-            model.info.context_length,
-            on_cpu=on_cpu,
-            fixed_state_tokens=fixed_state_tokens,
-        )
+        fixed_state_tokens = cache_sizing.fixed_state_tokens(model)
+        self.capacity = cache_sizing.capacity(model, settings, free_memory(model.device))
         self.scheduler: StaticBatchScheduler[SequenceOutput[Adapter]] = StaticBatchScheduler(
             self.capacity + fixed_state_tokens,
             max_sequences,

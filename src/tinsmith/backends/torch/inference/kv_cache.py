@@ -20,7 +20,7 @@ from tinsmith.inference.paged_scheduler import PagedScheduler
 from tinsmith.inference.radix_cache import RadixCache
 from tinsmith.inference.sequence import Chunk
 
-_INITIAL_SLOTS = 2**15
+INITIAL_SLOTS = 2**15
 _INITIAL_TABLE_WIDTH = 2**15
 
 
@@ -38,8 +38,8 @@ class PagedKVCache:
         self._device = model.device
         self._on_move = on_move
         # The largest capacity so far. After shrinking, the cache grows back to it in one step.
-        self._peak_slots = _INITIAL_SLOTS
-        self.slots = RadixCache(min(limit, _INITIAL_SLOTS), self._grow)
+        self._peak_slots = INITIAL_SLOTS
+        self.slots = RadixCache(min(limit, INITIAL_SLOTS), self._grow)
         self.slots.limit = limit
 
         def allocate(kv_heads: int, head_dim: int) -> Tensor:

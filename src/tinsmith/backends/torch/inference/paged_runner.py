@@ -2,16 +2,16 @@
 
 import functools
 import logging
-import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tinsmith.backends.common.memory_budget import cache_capacity, step_limits
+from tinsmith.backends.common.memory_budget import step_limits
 from tinsmith.backends.torch.attention.paged import PLAIN_TILES, DeviceBatch, PagedAttention
 from tinsmith.backends.torch.device import upload_all
+from tinsmith.backends.torch.inference import cache_sizing
 from tinsmith.backends.torch.inference.adapter_routing import StepAdapters
 from tinsmith.backends.torch.inference.cuda_graphs import (
     CaptureError,
@@ -26,7 +26,6 @@ from tinsmith.backends.torch.lora.adapter import Adapter, Routing
 from tinsmith.backends.torch.lora.slots import NO_SLOT
 from tinsmith.backends.torch.model import TorchModel
 from tinsmith.backends.torch.settings import TorchSettings
-from tinsmith.core.errors import UserError
 from tinsmith.core.images import FIRST_PATCH_ID, Image
 from tinsmith.core.training import Array
 from tinsmith.inference.paged_batch import PagedBatch, TileSizes, pad_rows, plan_paged_batch
@@ -37,9 +36,6 @@ from tinsmith.inference.sampling_batch import SamplingBatch
 from tinsmith.inference.sequence import PENDING_TOKEN
 
 logger = logging.getLogger(__name__)
-
-_FRAGMENTATION_SLACK = 0.03  # A fraction of the GPU memory that the weights leave.
-_LOGIT_COPIES = 4  # A full batch's logits exist in the step itself, and in the graphs of all sizes.
 
 
 class PagedRunner:
@@ -61,24 +57,10 @@ class PagedRunner:
 
         on_cpu = model.device.type == "cpu"
         max_sequences, prefill_tokens = step_limits(settings, on_cpu=on_cpu)
-        shapes = model.attention_shapes.values()
-        token_entries = sum(shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in shapes)
-        self.token_bytes = token_entries * model.dtype.itemsize
         available = model.memory_pool.total()
-        self.working_bytes = 0
-        if not on_cpu:
-            self.working_bytes = _working_bytes(model, max_sequences, prefill_tokens, available)
-        fitting_tokens = (available - self.working_bytes) // self.token_bytes
-        if fitting_tokens < 1:
-            raise UserError(
-                f"there is no memory left for a KV cache, beside the weights of {model.info.name}"
-            )
-        if on_cpu or settings.kv_cache_tokens or not elastic:
-            self.capacity = cache_capacity(
-                settings, fitting_tokens, model.info.context_length, on_cpu=on_cpu
-            )
-        else:
-            self.capacity = fitting_tokens
+        self.token_bytes = cache_sizing.token_bytes(model)
+        self.working_bytes = cache_sizing.working_bytes(model, settings, available)
+        self.capacity = cache_sizing.capacity(model, settings, available, elastic=elastic)
         self.cache = PagedKVCache(model, self.capacity, max_sequences, self._clear_graphs)
         self.scheduler: PagedScheduler[SequenceOutput[Adapter]] = PagedScheduler(
             self.cache.slots, max_sequences, prefill_tokens
@@ -186,14 +168,3 @@ def _kernel_tile_sizes(model: TorchModel) -> TileSizes:
         tile_sizes(shape.heads // shape.kv_heads, model.dtype)
         for shape in model.attention_shapes.values()
     )
-
-
-def _working_bytes(
-    model: TorchModel, max_sequences: int, prefill_tokens: int, available: int
-) -> int:
-    """Returns the bytes that the cache must leave free on a GPU, for the largest step."""
-    activations = (max_sequences + prefill_tokens) * model.activation_sizes.layer_bytes
-    logits = _LOGIT_COPIES * max_sequences * model.info.vocab_size * torch.float32.itemsize
-    # While the cache is resized, one layer's keys are held twice.
-    resizing = available / (2 * len(model.attention_shapes))
-    return math.ceil(activations + logits + resizing + _FRAGMENTATION_SLACK * available)

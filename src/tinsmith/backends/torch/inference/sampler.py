@@ -19,6 +19,7 @@ from tinsmith.backends.torch.device import (
     upload_all,
 )
 from tinsmith.backends.torch.inference.adapter_routing import AdapterRouter, StepAdapters
+from tinsmith.backends.torch.inference.cache_sizing import MIN_CACHE_FRACTION
 from tinsmith.backends.torch.inference.device_adapters import DeviceAdapters
 from tinsmith.backends.torch.inference.hf_cache_runner import HFCacheRunner
 from tinsmith.backends.torch.inference.paged_runner import PagedRunner
@@ -40,8 +41,6 @@ from tinsmith.inference.prompt_logprobs import LogprobQuery, LogprobResult
 from tinsmith.inference.sampler import BuiltInSampler, Chunks, SamplerOutput
 from tinsmith.inference.sampling_batch import SamplingBatch
 
-# If it can, training leaves this fraction of the cache's capacity for requests that arrive.
-_MIN_CACHE_FRACTION = 0.05
 _RESIZE_TOLERANCE = 0.03  # The cache is not resized by less than this fraction.
 # At most this fraction of the pool is freed at once for the weights of queued requests.
 _MAX_ADAPTER_FRACTION = 0.25
@@ -124,7 +123,7 @@ class TorchSampler(BuiltInSampler[Adapter]):
     @property
     def min_bytes(self) -> int:
         assert self.paged is not None
-        min_slots = int(_MIN_CACHE_FRACTION * self.capacity)
+        min_slots = int(MIN_CACHE_FRACTION * self.capacity)
         return self.paged.working_bytes + min_slots * self.paged.token_bytes
 
     def demanded_bytes(self) -> int:
