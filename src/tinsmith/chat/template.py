@@ -1,11 +1,13 @@
 """Turns a conversation into a prompt, and refuses whatever the chat template would drop."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import cachetools
 
+from tinsmith.chat.detokenize import any_of_pattern
 from tinsmith.chat.escaping import Escaper, RenderedText
 from tinsmith.chat.introspection import dummy_chats
 from tinsmith.chat.introspection.dropped_content import DroppedContentFinder
@@ -19,7 +21,7 @@ from tinsmith.chat.length_check import (
 from tinsmith.chat.messages import Message, ToolSchema
 from tinsmith.chat.pretemplated import PretemplatedDetector, check_templated, is_templated
 from tinsmith.chat.reply_parser import END_THINK, THINK, ReplyFormat
-from tinsmith.chat.template_input import map_strings, to_template_input
+from tinsmith.chat.template_input import map_strings, template_messages, template_tools
 from tinsmith.core.errors import UserError
 from tinsmith.core.images import Image
 from tinsmith.core.protocols import Tokenizer
@@ -36,7 +38,7 @@ class ChatPrompt:
 
     tokens: list[int]
     images: Sequence[Image]
-    # The template's end-of-turn token, which a model's config does not always list.
+    # The tokens that end a turn in the template, which a model's config does not always list.
     stop_tokens: tuple[int, ...]
     reply_format: ReplyFormat
 
@@ -53,7 +55,9 @@ class ChatTemplate:
         self.info = inspect_template(renderer)
         self.escaper = Escaper(tokenizer, self.info.delimiters)
         self.pretemplated_detector = PretemplatedDetector(renderer, self.info.delimiters.values())
-        self.stop_tokens = () if self.info.end_of_turn is None else (self.info.end_of_turn,)
+        self.stop_tokens = self.info.ends.stop_tokens
+        stop_texts = [tokenizer.added_tokens[token].text for token in self.stop_tokens]
+        self._stop_pattern = re.compile(any_of_pattern(stop_texts))
         self._dropped_content = DroppedContentFinder(renderer)
 
     def prompt(
@@ -107,8 +111,8 @@ class ChatTemplate:
 
         self._check_messages(messages, tools)
         self.check_variables(variables)
-        inputs = [to_template_input(message, self.info) for message in messages]
-        schemas = [tool.model_dump(exclude_none=True) for tool in tools]
+        inputs = template_messages(messages, self.info)
+        schemas = template_tools(tools, self.info)
         if max_tokens is not None:
             self._check_length_early(inputs, schemas, variables, add_generation_prompt, max_tokens)
         rendered = self._render_escaped(inputs, schemas, variables, add_generation_prompt)
@@ -162,6 +166,12 @@ class ChatTemplate:
         call_format = self.info.call_format if tools else None
         return ReplyFormat(self.info.uses_think_tags, call_format, schemas, prefill)
 
+    def find_end_of_turn(self, rendered: RenderedText, start: int) -> int | None:
+        """Returns the offset of the first stop token that the template wrote from `start` on."""
+        escaped = frozenset(rendered.escaped)
+        matches = self._stop_pattern.finditer(rendered.text, start)
+        return next((match.start() for match in matches if match.start() not in escaped), None)
+
     def check_variables(self, variables: Mapping[str, Any]) -> None:
         """Raises `UserError` if the model has no template, or its template lacks a variable."""
         self._require_template()
@@ -193,6 +203,9 @@ class ChatTemplate:
                 )
             if message.tool_calls and not info.shows_tool_calls:
                 raise _not_shown_error(f"messages.{index}", "tool_calls")
+            if len(message.tool_calls) > 1 and info.takes_one_call:
+                description = "its tool_calls.1, since it takes one call in a message"
+                raise _not_shown_error(f"messages.{index}", description)
             if message.role == "tool" and not info.shows_tool_results:
                 raise _not_shown_error(f"messages.{index}", "tool results")
             if message.images and info.image_token is None:
@@ -277,7 +290,7 @@ class ChatTemplate:
         rendered = RenderedText(messages[0].text)
         if len(messages) > 1:
             reply = messages[1].text.removeprefix(self.reasoning_prefill(rendered.text))
-            reply = reply.removesuffix(self.info.answer_footer)
+            reply = reply.removesuffix(self.info.ends.answer_footer)
             dummy_chat = [_DUMMY_QUESTION, _DUMMY_ANSWER, *messages[2:]]
             with_dummies = self.render(dummy_chat, variables=variables, max_tokens=max_tokens)
             reply_end = with_dummies.text.index(dummy_chats.MARK) + len(dummy_chats.MARK)

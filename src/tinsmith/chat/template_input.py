@@ -1,18 +1,34 @@
-"""Converts a `Message` into the plain dict that a particular chat template expects."""
+"""Converts messages and tools into the plain dicts that a particular chat template expects."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from tinsmith.chat.call_ids import link_results
 from tinsmith.chat.introspection.template_info import TemplateInfo
-from tinsmith.chat.messages import Message, TextPart
+from tinsmith.chat.messages import Message, TextPart, ToolSchema
 
 
-def to_template_input(message: Message, info: TemplateInfo) -> dict[str, Any]:
-    """Returns the message as the template reads it.
+def template_messages(messages: Sequence[Message], info: TemplateInfo) -> list[dict[str, Any]]:
+    """Returns the messages as the template reads them.
 
-    The result has no empty fields, and has tool arguments as objects. Its content is a string,
-    unless it has an image or the template reads only lists of parts.
+    They have no empty fields, and each tool result has the id and the name of its call. Content is
+    a string, unless it has an image or the template reads only lists of parts.
     """
+    inputs = [_message_fields(message, info) for message in messages]
+    link_results(inputs, short_ids=info.needs_short_ids)
+    return [info.form.convert(fields) for fields in inputs]
+
+
+def template_tools(tools: Sequence[ToolSchema], info: TemplateInfo) -> list[dict[str, Any]]:
+    """Returns the tools' schemas as the template reads them."""
+    schemas = [tool.model_dump(exclude_none=True) for tool in tools]
+    if info.needs_descriptions:
+        for schema in schemas:
+            schema["function"].setdefault("description", "")
+    return schemas
+
+
+def _message_fields(message: Message, info: TemplateInfo) -> dict[str, Any]:
     fields = message.model_dump(
         exclude={"content", "tool_calls", "reasoning_content"}, exclude_none=True
     )
@@ -29,8 +45,6 @@ def to_template_input(message: Message, info: TemplateInfo) -> dict[str, Any]:
             part.model_dump() if isinstance(part, TextPart) else {"type": "image"}
             for part in message.content
         ]
-    elif info.needs_content_parts and isinstance(fields["content"], str):
-        fields["content"] = [{"type": "text", "text": fields["content"]}]
     return fields
 
 
@@ -44,7 +58,7 @@ def split_reasoning(message: Message, info: TemplateInfo) -> tuple[str | None, s
     if info.reasoning:
         in_text, answer = info.reasoning.split(message.text)
         if in_text is not None and (not in_field or in_field.strip() == in_text.strip()):
-            return in_text, answer.removesuffix(info.answer_footer)
+            return in_text, answer.removesuffix(info.ends.answer_footer)
     return in_field, info.strip_header_and_footer(message.text)
 
 
@@ -54,6 +68,9 @@ def _assistant_fields(message: Message, info: TemplateInfo) -> dict[str, Any]:
     if reasoning_format is None or not (message.reasoning_content or reasoning_format.needs_split):
         return {"content": info.strip_header_and_footer(message.text)}
     reasoning, answer = split_reasoning(message, info)
+    if message.tool_calls and info.takes_text_as_reasoning:
+        reasoning = "\n\n".join(text for text in (reasoning, answer) if text and text.strip())
+        answer = ""
     return reasoning_format.message_fields(reasoning, answer) if reasoning else {"content": answer}
 
 

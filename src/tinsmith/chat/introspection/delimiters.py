@@ -24,10 +24,10 @@ _WELL_KNOWN_DELIMITER = re.compile(
     <\|(
         (start|end)oftext | (begin|end)_of_text | im_(start|end|sep) | eo[tm](_id)?
         | (start|end)_header_id | header_(start|end) | (start|end)_of_role
-        | start | end | message | channel | return | call
+        | start | end | message | channel | constrain | return | call
         | system | user | assistant | observation | /?tool
     )\|>
-    | <(start|end)_of_turn> | <\|turn> | <turn\|>
+    | <(start|end)_of_turn> | <\|turn> | <turn\|> | <\|"\|>
     | \[/?(INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_RESULTS)\]
     | <\uff5c(System|User|Assistant|(begin|end)▁of▁sentence|tool▁outputs?▁(begin|end))\uff5c>
     """,

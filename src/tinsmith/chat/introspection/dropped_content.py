@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import cachetools
 
+from tinsmith.chat.call_ids import positional_call_id
 from tinsmith.chat.introspection.dummy_chats import CALL, MARK, PARAMETERS, DummyRenderer
 
 _MAX_CACHED_SHAPES = 4096
@@ -94,7 +95,7 @@ class _MarkedChat:
         if shape.role == "tool":
             answered_call = shape.answered_call or (index, 0)
             message["name"] = CALL.name
-            message["tool_call_id"] = _call_id(*answered_call)
+            message["tool_call_id"] = positional_call_id(*answered_call)
         return message
 
     def tool(self, index: int) -> dict[str, Any]:
@@ -110,7 +111,8 @@ class _MarkedChat:
     def _call(self, message_index: int, call_index: int) -> dict[str, Any]:
         mark = self._new_mark(message_index, f"its tool_calls.{call_index}")
         function = {"name": CALL.name, "arguments": {"word": mark}}
-        return {"id": _call_id(message_index, call_index), "type": "function", "function": function}
+        call_id = positional_call_id(message_index, call_index)
+        return {"id": call_id, "type": "function", "function": function}
 
     def _new_mark(self, message_index: int | None, description: str) -> str:
         number = len(self._marked)
@@ -140,8 +142,3 @@ def _describe_text(shape: _MessageShape) -> str:
     if shape.num_calls:
         return "its content beside its tool_calls"
     return f"the role {shape.role[:80]!r} in this place"
-
-
-def _call_id(message_index: int, call_index: int) -> str:
-    """Returns an id of nine digits, which is the length that some templates insist on."""
-    return f"{message_index:06d}{call_index:03d}"

@@ -1,8 +1,10 @@
 """Small dummy conversations, and a renderer that shows what a chat template makes of them."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tinsmith.chat.introspection.input_form import HERMES_CALL_START, CallsForm, InputForm
 from tinsmith.chat.tool_calls import ToolCall
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
@@ -28,7 +30,7 @@ TOOL = {
     "function": {"name": CALL.name, "description": "Finds a word.", "parameters": PARAMETERS},
 }
 _CALL_ID = "a1b2c3d4e"  # Some templates insist on nine letters and digits.
-CALL_MESSAGE = {
+CALL_MESSAGE: dict[str, Any] = {
     "role": "assistant",
     "content": "",
     "tool_calls": [
@@ -50,15 +52,17 @@ RESULT_MESSAGE = {
 class DummyRenderer:
     """Renders dummy messages with a tokenizer's chat template.
 
-    Callers give each message's content as a string. If the template reads content only as a list
-    of parts, the renderer converts it.
+    Callers give each message's content as a string, and a call's arguments as an object. The
+    renderer converts them to the `form` that the template reads.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self.needs_content_parts = False
+        self.form = InputForm()
         if MARK not in self.render(MARKED_QUESTION):
-            self.needs_content_parts = MARK in self.render(_with_content_parts(MARKED_QUESTION))
+            as_parts = InputForm(content_parts=True).convert(MARKED_QUESTION)
+            self.form = InputForm(content_parts=MARK in self.render(as_parts))
+        self.form = dataclasses.replace(self.form, calls=self._find_calls_form())
 
     def render(self, *messages: Mapping[str, Any], **options: Any) -> str:
         """Returns the rendered conversation, or "" if the template rejects it."""
@@ -72,11 +76,9 @@ class DummyRenderer:
         add_generation_prompt: bool = False,
     ) -> str | None:
         """Returns the rendered conversation, or None if the template rejects it."""
-        if self.needs_content_parts:
-            messages = tuple(map(_with_content_parts, messages))
         try:
             return self.tokenizer.render_chat(
-                messages,
+                [self.form.convert(message) for message in messages],
                 tools=tools,
                 variables=variables,
                 add_generation_prompt=add_generation_prompt,
@@ -89,6 +91,18 @@ class DummyRenderer:
         tokens = self.tokenizer.encode(text)
         return [token for token in tokens if self.tokenizer.is_added_token(token)]
 
+    def _find_calls_form(self) -> CallsForm:
+        """Returns the form in which the template shows a call, or the usual one if none helps."""
+        if MARK in self.render(QUESTION, CALL_MESSAGE, tools=[TOOL]):
+            return "objects"
+        with_json_arguments = InputForm(calls="json_arguments").convert(CALL_MESSAGE)
+        if MARK in self.render(QUESTION, with_json_arguments, tools=[TOOL]):
+            return "json_arguments"
+        # SmolLM3's template asks the model for Hermes JSON, and leaves it to us to write it back.
+        instructions = self.render(QUESTION, tools=[TOOL])
+        asks_for_hermes = HERMES_CALL_START in instructions and '"arguments"' in instructions
+        return "in_text" if asks_for_hermes else "objects"
+
 
 def before_mark(text: str) -> str:
     """Returns the text before the first `MARK`, or all of it if there is none."""
@@ -98,10 +112,3 @@ def before_mark(text: str) -> str:
 def after_mark(text: str) -> str:
     """Returns the text after the first `MARK`, or "" if there is none."""
     return text.partition(MARK)[2]
-
-
-def _with_content_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    content = message["content"]
-    if not isinstance(content, str):
-        return message
-    return {**message, "content": [{"type": "text", "text": content}]}

@@ -20,6 +20,9 @@ IN_TEXT = "in the text"
 NOT_SHOWN = "nowhere"  # The model writes reasoning, but the template cuts it from every message.
 _IN_CONTENT_PART = "in a content part"
 
+# The markup around reasoning that some templates only pass on or cut out: the usual, and Gemma's.
+_MARKUP_IN_TEXT = ((f"{THINK}\n", f"\n{END_THINK}\n\n"), ("<|channel>thought\n", "\n<channel|>"))
+
 _REASONING_MARK = "zqthought"
 _THINKING_ON = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking"}
 
@@ -132,12 +135,14 @@ def _find_format_before_tool_call(renderer: DummyRenderer) -> ReasoningFormat | 
 
 
 def _find_format_in_text(renderer: DummyRenderer) -> ReasoningFormat | None:
-    """Returns the format of a template that knows `<think>` only as part of a message's text."""
+    """Returns the format of a template that knows reasoning only as part of a message's text."""
     source = renderer.tokenizer.chat_template
-    if THINK not in source and END_THINK not in source:
-        return None
-    text = renderer.render(QUESTION, _dummy_reply(ReasoningFormat(IN_TEXT)))
-    return ReasoningFormat(IN_TEXT if _REASONING_MARK in text else NOT_SHOWN)
+    for before, after in _MARKUP_IN_TEXT:
+        if before.strip() in source or after.strip() in source:
+            in_text = ReasoningFormat(IN_TEXT, before, after)
+            text = renderer.render(QUESTION, _dummy_reply(in_text))
+            return ReasoningFormat(IN_TEXT if _REASONING_MARK in text else NOT_SHOWN, before, after)
+    return None
 
 
 def _read_markup(

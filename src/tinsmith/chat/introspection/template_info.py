@@ -1,6 +1,5 @@
 """Finds out what a chat template supports, from what it makes of dummy conversations."""
 
-import itertools
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -18,10 +17,11 @@ from tinsmith.chat.introspection.dummy_chats import (
     RESULT_MESSAGE,
     TOOL,
     DummyRenderer,
-    after_mark,
     before_mark,
 )
+from tinsmith.chat.introspection.input_form import InputForm
 from tinsmith.chat.introspection.reasoning_format import ReasoningFormat, find_reasoning_format
+from tinsmith.chat.introspection.turn_ends import TurnEnds, find_turn_ends
 from tinsmith.chat.reply_parser import END_THINK, THINK
 from tinsmith.chat.tool_calls import CALL_END, CALL_FORMATS, CALL_START, CallFormat
 
@@ -35,26 +35,33 @@ class TemplateInfo:
     uses_think_tags: bool
     # Where the template takes an assistant's reasoning, or None if it has no place for it.
     reasoning: ReasoningFormat | None
-    # Whether the template reads a message's content only as a list of parts.
-    needs_content_parts: bool
+    form: InputForm
     has_developer_role: bool
     shows_tools: bool
     shows_tool_calls: bool
     shows_tool_results: bool
+    takes_one_call: bool
+    # Whether a message with a call has one place for text, that of the reasoning, as gpt-oss's has.
+    takes_text_as_reasoning: bool
+    needs_short_ids: bool
+    needs_descriptions: bool
     # None if the template writes tool calls in no format that we can parse.
     call_format: CallFormat | None
     # The text of each token that separates turns and roles, by token id.
     delimiters: Mapping[int, str]
     # Text with a delimiter that the model writes before its answer, such as a channel's name.
     answer_header: str
-    # A delimiter that the model writes between its answer and the end of its turn.
-    answer_footer: str
-    end_of_turn: int | None
+    ends: TurnEnds
     image_token: int | None
+
+    @property
+    def end_of_turn(self) -> int | None:
+        """The token that the template writes after an answer, if it writes one."""
+        return self.ends.end_of_turn
 
     def strip_header_and_footer(self, answer: str) -> str:
         """Removes a sampled answer's header and footer, which the template writes itself."""
-        return answer.removeprefix(self.answer_header).removesuffix(self.answer_footer)
+        return answer.removeprefix(self.answer_header).removesuffix(self.ends.answer_footer)
 
 
 def inspect_template(renderer: DummyRenderer) -> TemplateInfo:
@@ -65,23 +72,25 @@ def inspect_template(renderer: DummyRenderer) -> TemplateInfo:
     reasoning = find_reasoning_format(renderer, delimiters.keys())
 
     answered = renderer.render(QUESTION, MARKED_ANSWER)
-    answer_footer, end_of_turn = _find_turn_ending(renderer, after_mark(answered), reasoning)
     tool_chat = renderer.render(QUESTION, CALL_MESSAGE, RESULT_MESSAGE, tools=[TOOL])
     developer_chat = renderer.render({**MARKED_QUESTION, "role": "developer"}, QUESTION)
     return TemplateInfo(
         source_words=source_words,
         uses_think_tags=THINK in source or END_THINK in source,
         reasoning=reasoning,
-        needs_content_parts=renderer.needs_content_parts,
+        form=renderer.form,
         has_developer_role="developer" in source_words and MARK in developer_chat,
         shows_tools=CALL.name in renderer.render(QUESTION, tools=[TOOL]),
         shows_tool_calls=MARK in tool_chat.replace(RESULT_MARK, ""),
         shows_tool_results=RESULT_MARK in tool_chat,
+        takes_one_call=_takes_one_call(renderer),
+        takes_text_as_reasoning=_takes_text_as_reasoning(renderer, reasoning),
+        needs_short_ids=_needs_short_ids(renderer),
+        needs_descriptions=_needs_descriptions(renderer),
         call_format=_find_call_format(tool_chat),
         delimiters=delimiters,
         answer_header=_find_answer_header(renderer, before_mark(answered), delimiters.keys()),
-        answer_footer=answer_footer,
-        end_of_turn=end_of_turn,
+        ends=find_turn_ends(renderer, reasoning, delimiters.keys()),
         image_token=_find_image_token(renderer),
     )
 
@@ -98,20 +107,36 @@ def _find_answer_header(
     return header if has_delimiter else ""
 
 
-def _find_turn_ending(
-    renderer: DummyRenderer, after_answer: str, reasoning: ReasoningFormat | None
-) -> tuple[str, int | None]:
-    """Returns an answer's footer and the end-of-turn token, from the text after an answer."""
-    tokenizer = renderer.tokenizer
-    tokens = tokenizer.encode(after_answer)
-    visible = [token for token in tokens if tokenizer.token_bytes(token).strip()]
-    added = list(itertools.takewhile(tokenizer.is_added_token, visible))
-    if not added:
-        return "", None
-    # A token that also ends the reasoning cannot be the one that ends the turn.
-    if len(added) > 1 and reasoning and added[0] in renderer.added_tokens_in(reasoning.after):
-        return tokenizer.added_tokens[added[0]].text, added[1]
-    return "", added[0]
+def _takes_one_call(renderer: DummyRenderer) -> bool:
+    """Returns whether the template shows a message's first call, and drops or rejects a second."""
+    (call,) = CALL_MESSAGE["tool_calls"]
+    second_call = {**call, "id": call["id"][::-1]}
+    two_calls = {**CALL_MESSAGE, "tool_calls": [call, second_call]}
+    shows_one = MARK in renderer.render(QUESTION, CALL_MESSAGE, tools=[TOOL])
+    return shows_one and renderer.render(QUESTION, two_calls, tools=[TOOL]).count(MARK) < 2
+
+
+def _needs_short_ids(renderer: DummyRenderer) -> bool:
+    """Returns whether the template rejects a call's id unless it has nine characters."""
+    (call,) = CALL_MESSAGE["tool_calls"]
+    with_long_id = {**CALL_MESSAGE, "tool_calls": [{**call, "id": f"call_{call['id']}"}]}
+    return renderer.try_render(QUESTION, with_long_id, tools=[TOOL]) is None
+
+
+def _needs_descriptions(renderer: DummyRenderer) -> bool:
+    """Returns whether the template fails on a tool that has no description."""
+    tool = {**TOOL, "function": {"name": CALL.name, "parameters": PARAMETERS}}
+    return renderer.try_render(QUESTION, tools=[tool]) is None
+
+
+def _takes_text_as_reasoning(renderer: DummyRenderer, reasoning: ReasoningFormat | None) -> bool:
+    """Returns whether the template writes the text beside a call just as it writes reasoning."""
+    if reasoning is None:
+        return False
+    with_text = renderer.render(QUESTION, {**CALL_MESSAGE, "content": RESULT_MARK}, tools=[TOOL])
+    with_reasoning = CALL_MESSAGE | reasoning.message_fields(RESULT_MARK, "")
+    is_same = with_text == renderer.render(QUESTION, with_reasoning, tools=[TOOL])
+    return is_same and RESULT_MARK in with_text
 
 
 def _find_call_format(tool_chat: str) -> CallFormat | None:

@@ -10,7 +10,7 @@ from tinsmith.chat.dataset_messages import parse_conversation
 from tinsmith.chat.detokenize import decode_tokens
 from tinsmith.chat.escaping import RenderedText
 from tinsmith.chat.introspection import dummy_chats
-from tinsmith.chat.introspection.reasoning_format import IN_TEXT, NOT_SHOWN, ReasoningFormat
+from tinsmith.chat.introspection.reasoning_format import ReasoningFormat
 from tinsmith.chat.length_check import TooLongError, check_length
 from tinsmith.chat.messages import Message, TextPart, ToolSchema
 from tinsmith.chat.pretemplated import check_templated, is_templated
@@ -138,8 +138,9 @@ class _TurnEncoder:
         prompt_text, reply_text = self._split_last_message(messages[: index + 1])
         prompt = self._escaper.encode(prompt_text)
         reply = self._cut_after_end_of_turn(self._escaper.encode(reply_text, continuation=True))
-        next_message = messages[index + 1] if index + 1 < len(messages) else _QUESTION
-        reply += self._next_turn_marker(next_message)
+        has_result = any(message.role == "tool" for message in messages[index + 1 : index + 2])
+        awaits_result = has_result or bool(messages[index].tool_calls)
+        reply += self._next_turn_opener(awaits_result=awaits_result)
         if not prompt or not reply:
             raise UserError(
                 f"messages.{index}: the chat template shows nothing of it, or of its prompt"
@@ -164,7 +165,7 @@ class _TurnEncoder:
         if last is not None and reply[last] in self._template.info.delimiters:
             reply = reply[: last + 1]
         else:
-            reply += self._template.stop_tokens or self._next_turn_marker(_QUESTION)
+            reply += self._template.stop_tokens[:1]
         return np.array(self._tokenizer.encode(prompt), np.int64), np.array(reply, np.int64)
 
     def _split_last_message(self, messages: Sequence[Message]) -> tuple[RenderedText, RenderedText]:
@@ -173,6 +174,12 @@ class _TurnEncoder:
         reasoning_format = self._template.info.reasoning
         reasoning, answer = split_reasoning(message, self._template.info)
         reasoning = reasoning or ""
+        has_both = reasoning.strip() and answer.strip()
+        if has_both and message.tool_calls and self._template.info.takes_text_as_reasoning:
+            raise UserError(
+                f"messages.{len(history)}: the chat template does not show its content beside its "
+                "tool_calls, except as reasoning, and it has reasoning too. Keep one of the two"
+            )
         generation_prompt = self._render(
             history, add_generation_prompt=True, already_shown=self._encoded_indices
         )
@@ -187,8 +194,8 @@ class _TurnEncoder:
             if reasoning_format.is_open(generation_prompt.text):
                 lacks_reasoning = not is_aligned
             else:
-                may_be_dropped = reasoning_format.place in (IN_TEXT, NOT_SHOWN)
-                lacks_reasoning = may_be_dropped and not _shows_whole(reply, reasoning, answer)
+                can_be_written = bool(reasoning_format.before and reasoning.strip())
+                lacks_reasoning = can_be_written and not _shows_whole(reply, reasoning, answer)
             if lacks_reasoning:
                 prompt = generation_prompt
                 reply = self._write_reasoning(messages, prompt, reasoning_format, reasoning, answer)
@@ -293,20 +300,16 @@ class _TurnEncoder:
                 return index
         return None
 
-    def _next_turn_marker(self, next_message: Message) -> list[int]:
+    def _next_turn_opener(self, *, awaits_result: bool) -> list[int]:
         """Returns the token that opens the next message, if the model has to end its turn with it.
 
         That is so where a template writes nothing after a reply. Otherwise the list is empty.
         """
-        exchange = [_QUESTION, _MARKED_REPLY]
-        if self._template.stop_tokens or not self._render(exchange).text.endswith(dummy_chats.MARK):
-            return []
-        stand_in = next_message.model_copy(
-            update={"content": _QUESTION.content, "reasoning_content": None}
-        )
-        after_reply = self._render([*exchange, stand_in]).text.partition(dummy_chats.MARK)[2]
-        tokens = self._escaper.encode(RenderedText(after_reply), continuation=True)
-        return [token for token in tokens[:1] if self._tokenizer.is_added_token(token)]
+        ends = self._template.info.ends
+        opener = ends.user_opener
+        if awaits_result and ends.result_opener is not None:
+            opener = ends.result_opener
+        return [] if opener is None else [opener]
 
 
 def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:

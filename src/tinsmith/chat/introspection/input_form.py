@@ -1,0 +1,52 @@
+"""The ways in which chat templates differ over the form of the messages that they are given."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+HERMES_CALL_START = "<tool_call>"
+_HERMES_CALL_END = "</tool_call>"
+
+# How a template reads calls: with their arguments as objects, with their arguments as JSON text,
+# or only as Hermes JSON in the message's text.
+CallsForm: TypeAlias = Literal["objects", "json_arguments", "in_text"]
+
+
+@dataclass(frozen=True)
+class InputForm:
+    """The form in which one template reads a message."""
+
+    # Whether the template reads a message's content only as a list of parts.
+    content_parts: bool = False
+    calls: CallsForm = "objects"
+
+    def convert(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns a message in this form, given one whose calls have objects as arguments."""
+        converted = dict(message)
+        calls = message.get("tool_calls")
+        if calls and self.calls == "json_arguments":
+            converted["tool_calls"] = [_with_json_arguments(call) for call in calls]
+        if calls and self.calls == "in_text" and isinstance(message["content"], str):
+            texts = [message["content"], *map(_as_hermes_text, converted.pop("tool_calls"))]
+            converted["content"] = _join_lines(texts)
+        if self.content_parts and isinstance(converted["content"], str):
+            converted["content"] = [{"type": "text", "text": converted["content"]}]
+        return converted
+
+
+def _with_json_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def _as_hermes_text(call: Mapping[str, Any]) -> str:
+    function = {"name": call["function"]["name"], "arguments": call["function"]["arguments"]}
+    return f"{HERMES_CALL_START}\n{json.dumps(function, ensure_ascii=False)}\n{_HERMES_CALL_END}"
+
+
+def _join_lines(texts: list[str]) -> str:
+    """Joins texts so that each begins a line. Only the first may be empty or end a line itself."""
+    first, *others = texts
+    separator = "\n" if first and not first.endswith("\n") else ""
+    return first + separator + "\n".join(others)
