@@ -42,7 +42,7 @@ def test_all_that_a_page_loads_or_links_to_by_a_path_is_in_the_site(site):
 
 def test_files_outside_docs_get_pages(site):
     shown = {page.stem: html for page, html in site.items() if page.parent.name == "repository"}
-    assert "add_generation_prompt" in shown["examples_chatml_tools_jinja"]
+    assert "add_generation_prompt" in shown["src_tinsmith_chat_chatml_jinja"]
     assert 'href="examples_grpo_toml.html"' in shown["examples"]
     assert 'href="../training.html"' in shown["README_md"]
 

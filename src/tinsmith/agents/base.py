@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tinsmith.chat.introspection import dummy_chats
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.registry import EnvironmentRegistry
@@ -95,6 +96,8 @@ def check_template_shows_exchange(
     """
     roles = ("user", "assistant", "tool" if tools else "user")
     exchange = [{"role": role, "content": "text"} for role in roles]
+    if tools and prompt_builder.template.info.shows_tool_calls:
+        exchange[1] = dummy_chats.CALL_MESSAGE
     try:
         prompt_builder.prompt([*system, *exchange], tools)
     except UserError as error:

@@ -26,7 +26,9 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.images import Image
 from tinsmith.core.protocols import Tokenizer
 
-_TEMPLATE_OPTIONS = "--chat-template for a server, chat_template in a run's config"
+_TEMPLATE_OPTIONS = (
+    "--chat-template for a server, chat_template in a run's config; chatml is built in"
+)
 _USE_ANOTHER_TEMPLATE = f"Name a Jinja file that does ({_TEMPLATE_OPTIONS})"
 _DUMMY_QUESTION = Message.model_validate(dummy_chats.QUESTION)
 _DUMMY_ANSWER = Message.model_validate(dummy_chats.MARKED_ANSWER)

@@ -11,13 +11,24 @@ from tinsmith.core.errors import UserError, translate_os_errors
 
 # `transformers` adds this tag to Jinja, so plain Jinja cannot parse it.
 _GENERATION_TAG = re.compile(r"{%[-+]?\s*(end)?generation\s*[-+]?%}")
+# The templates that come with the package, by the names that stand for their files.
+_BUILT_IN = {"chatml": Path(__file__).with_name("chatml.jinja")}
+
+
+def template_path(file: Path) -> Path:
+    """Returns the file itself or, if there is none and it is a built-in template's name, that."""
+    built_in = _BUILT_IN.get(str(file))
+    return built_in if built_in and not file.is_file() else file.expanduser()
 
 
 def read_template(file: Path, option: str) -> str:
-    """Returns the template in a Jinja or JSON file. Errors name the `option` that gave the file."""
+    """Returns the template in a Jinja or JSON file, or the built-in one with that name.
+
+    Errors name the `option` that gave the file.
+    """
     label = f"{option} {file}"
     with translate_os_errors(f"{label} cannot be read"):
-        content = file.expanduser().read_bytes()
+        content = template_path(file).read_bytes()
     try:
         text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except UnicodeError as error:

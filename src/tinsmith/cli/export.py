@@ -36,7 +36,8 @@ def export(
     chat_template: Annotated[
         Path | None,
         typer.Option(
-            help="A Jinja file to export as the template.", show_default="the checkpoint's"
+            help="A Jinja file, or chatml, to export as the template.",
+            show_default="the checkpoint's",
         ),
     ] = None,
 ) -> None:

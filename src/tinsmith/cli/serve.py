@@ -46,7 +46,7 @@ def serve(
     chat_template: Annotated[
         Path | None,
         typer.Option(
-            help="A Jinja file that replaces the model's chat template on the OpenAI routes.",
+            help="A Jinja file, or chatml, in place of the model's template on the OpenAI routes.",
             metavar="FILE",
         ),
     ] = None,

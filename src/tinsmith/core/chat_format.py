@@ -25,6 +25,8 @@ class ChatFormat:
     plain_text: bool = False
     # Whether the template came from a server's client, and not from its operator.
     from_client: bool = False
+    # The template's other tokens that end a turn, such as the one after a tool call.
+    other_ends: tuple[int, ...] = ()
 
     def __bool__(self) -> bool:
         return bool(

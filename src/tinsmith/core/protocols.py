@@ -4,6 +4,7 @@ A *train state* is all that a backend holds for one model: its trainable weights
 moments and its pending gradient. Many models share one copy of the base weights.
 """
 
+import datetime
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, runtime_checkable
@@ -215,6 +216,9 @@ class Tokenizer(Protocol):
 
     def with_template(self, chat_template: str) -> "Tokenizer":
         """Returns a tokenizer that shares this one's vocabulary, and has another chat template."""
+
+    def with_date(self, date: datetime.date) -> "Tokenizer":
+        """Returns a tokenizer that shares this one's vocabulary, and takes `date` for today."""
 
     def render_chat(
         self,

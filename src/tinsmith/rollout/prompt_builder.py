@@ -2,8 +2,10 @@
 
 Encoding a reply's text again may give other tokens than the model sampled. Training would then see
 a context that the model never had, and consecutive turns could not be joined into one sequence.
+The same goes for a tool call that the template spells otherwise than the model did.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,16 +14,21 @@ import numpy as np
 
 from tinsmith.chat.dataset_messages import parse_conversation
 from tinsmith.chat.escaping import RenderedText
-from tinsmith.chat.reply_parser import ReplyFormat
+from tinsmith.chat.messages import Message
+from tinsmith.chat.reply_parser import Part, ReplyFormat
 from tinsmith.chat.template import get_chat_template
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.rows import Messages
 from tinsmith.core.training import Array
+from tinsmith.rollout.sampled_messages import as_message, count_results, takes_calls_as_text
 
 
 @dataclass(frozen=True, eq=False)
 class TokenizedText:
-    """A text, and one of the many token sequences that decode to it."""
+    """A text as the template writes it, and the tokens that stand for it.
+
+    They decode to that text, except that the model's own tool calls are spelled as it spelled them.
+    """
 
     text: str
     tokens: Array
@@ -46,15 +53,29 @@ class TokenizedText:
         return escaped == self.escaped
 
 
+_NO_TEXT = TokenizedText("", np.empty(0, np.int64))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TokenizedPrompt(TokenizedText):
     """A turn's prompt, and how to parse the reply to it."""
 
     reply_format: ReplyFormat
+    num_messages: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TokenizedTurn(TokenizedText):
+    """A prompt, followed by the tokens that the model sampled after it."""
+
+    reply_start: int  # the offset in `text`
+    message_index: int  # the reply's place in its conversation
+    content: str  # the text of the reply's message, which begins with any prefill
+    parts: Sequence[Part] = ()
 
 
 class PromptBuilder:
-    """Builds prompts whose text is decided by the chat template alone. It is thread-safe.
+    """Builds the prompts that a chat template gives. It is thread-safe.
 
     `variables` are the template's, from `rollout.chat_template_kwargs`.
     """
@@ -69,7 +90,7 @@ class PromptBuilder:
         self,
         messages: Messages,
         tools: Sequence[Mapping[str, Any]] = (),
-        known: Sequence[TokenizedText] = (),
+        known: Sequence[TokenizedTurn] = (),
         must_call: bool | str = False,
         *,
         max_tokens: int | None = None,
@@ -77,7 +98,7 @@ class PromptBuilder:
     ) -> TokenizedPrompt:
         """Renders and tokenizes a conversation.
 
-        The tokens of the longest `known` text that the prompt starts with are reused, and only the
+        The tokens of the longest `known` turn that the prompt starts with are reused, and only the
         rest is encoded. A prompt far over `max_tokens` raises `TooLongError`. A data set's row
         (`is_row`) raises `UserError` if it has been through the chat template already.
 
@@ -87,6 +108,9 @@ class PromptBuilder:
         conversation, schemas = parse_conversation(messages, tools)
         if is_row:
             template.pretemplated_detector.refuse_undeclared(conversation)
+        parsed_turns = self._turns_to_give_as_fields(conversation, known)
+        for index, turn in parsed_turns.items():
+            conversation[index] = as_message(turn.parts, count_results(conversation, index))
         rendered = template.render(
             conversation, schemas, variables=self.variables, max_tokens=max_tokens
         )
@@ -95,21 +119,25 @@ class PromptBuilder:
         reply_format = template.reply_format(schemas, prefill)
         rendered += template.escaper.as_text(call_prefill)
 
-        prefixes = [each for each in known if each.is_prefix_of(rendered)]
-        if not prefixes:
-            tokens = np.array(template.escaper.encode(rendered), np.int64)
-            return TokenizedPrompt(
-                rendered.text, tokens, rendered.escaped, reply_format=reply_format
-            )
-        prefix = max(prefixes, key=lambda each: len(each.text))
-        new_tokens = template.escaper.encode(rendered.after(len(prefix.text)), continuation=True)
-        tokens = np.concatenate([prefix.tokens, np.array(new_tokens, np.int64)])
-        escaped = tuple(each for each in rendered.escaped if each not in prefix.sampled_delimiters)
+        prefixes: list[TokenizedText] = [each for each in known if each.is_prefix_of(rendered)]
+        for index, turn in reversed(parsed_turns.items()):
+            respelled = self._as_rendered(turn, index, conversation[index], rendered)
+            if respelled:
+                prefixes.append(respelled)
+                break
+        prefix = max(prefixes, key=lambda each: len(each.text), default=_NO_TEXT)
+        rest = rendered.after(len(prefix.text))
+        new_tokens = template.escaper.encode(rest, continuation=bool(prefix.text))
         return TokenizedPrompt(
-            rendered.text, tokens, escaped, prefix.sampled_delimiters, reply_format=reply_format
+            rendered.text,
+            np.concatenate([prefix.tokens, np.array(new_tokens, np.int64)]),
+            tuple(each for each in rendered.escaped if each not in prefix.sampled_delimiters),
+            prefix.sampled_delimiters,
+            reply_format=reply_format,
+            num_messages=len(conversation),
         )
 
-    def append_reply(self, prompt: TokenizedPrompt, reply_tokens: Array) -> TokenizedText:
+    def append_reply(self, prompt: TokenizedPrompt, reply_tokens: Array) -> TokenizedTurn:
         """Returns the prompt followed by the tokens that the model sampled after it."""
         escaper = self.template.escaper
         reply = escaper.decode(reply_tokens.tolist())
@@ -120,4 +148,60 @@ class PromptBuilder:
         )
         joined = RenderedText(prompt.text, prompt.escaped) + reply
         tokens = np.concatenate([prompt.tokens, reply_tokens])
-        return TokenizedText(joined.text, tokens, joined.escaped, sampled_delimiters)
+        return TokenizedTurn(
+            joined.text,
+            tokens,
+            joined.escaped,
+            sampled_delimiters,
+            reply_start=len(prompt.text),
+            message_index=prompt.num_messages,
+            content=prompt.reply_format.prefill + reply.text,
+        )
+
+    @functools.cached_property
+    def _takes_calls_as_text(self) -> bool:
+        return takes_calls_as_text(self.template, self.variables)
+
+    def _turns_to_give_as_fields(
+        self, conversation: Sequence[Message], known: Sequence[TokenizedTurn]
+    ) -> dict[int, TokenizedTurn]:
+        """Returns the turn behind each sampled message that the template cannot take as text."""
+        by_content = {turn.content: turn for turn in known if turn.parts}
+        by_place = {(turn.message_index, turn.content): turn for turn in known if turn.parts}
+        turns = {}
+        for index, message in enumerate(conversation):
+            if message.role != "assistant" or message.tool_calls or message.reasoning_content:
+                continue
+            turn = by_place.get((index, message.text)) or by_content.get(message.text)
+            if turn is None:
+                continue
+            has_results = count_results(conversation, index) > 0
+            if self.template.info.answer_header or (has_results and not self._takes_calls_as_text):
+                turns[index] = turn
+        return turns
+
+    def _as_rendered(
+        self, turn: TokenizedTurn, index: int, message: Message, rendered: RenderedText
+    ) -> TokenizedText | None:
+        """Returns a turn's tokens with the template's spelling of its calls as their text.
+
+        `message` was rendered for the turn's reply, at `index`. Returns None if the template has
+        changed more than the spelling, as by dropping the reasoning or rewriting the prompt.
+        """
+        is_in_place = index == turn.message_index
+        if not (is_in_place and message.tool_calls and self.template.info.ends.past_call_has_stop):
+            return None
+        if turn.is_prefix_of(rendered):
+            return turn
+        start = turn.reply_start
+        before = RenderedText(turn.text, turn.escaped).before(start)
+        sampled_delimiters = frozenset(each for each in turn.sampled_delimiters if each < start)
+        prompt = TokenizedText(before.text, turn.tokens, before.escaped, sampled_delimiters)
+        end = self.template.find_end_of_turn(rendered, start)
+        if end is None or not prompt.is_prefix_of(rendered):
+            return None
+        texts = (message.reasoning_content or "", message.text)
+        if not all(text.strip() in rendered.text[start:end] for text in texts):
+            return None
+        spelled = rendered.before(end)
+        return TokenizedText(spelled.text, turn.tokens, spelled.escaped, sampled_delimiters)

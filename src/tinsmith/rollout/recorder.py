@@ -16,7 +16,7 @@ from tinsmith.core.rows import Messages, Row
 from tinsmith.core.sampling import Sample, SamplingParams
 from tinsmith.core.service import SamplingClient
 from tinsmith.rollout.attempt import Attempt
-from tinsmith.rollout.prompt_builder import PromptBuilder, TokenizedPrompt, TokenizedText
+from tinsmith.rollout.prompt_builder import PromptBuilder, TokenizedPrompt, TokenizedTurn
 from tinsmith.rollout.trajectory import Trajectory, Turn
 
 
@@ -38,7 +38,7 @@ class Reply:
     turn: Turn
     sample: Sample
     params: SamplingParams
-    prompt_and_reply: TokenizedText
+    prompt_and_reply: TokenizedTurn
 
     @property
     def content(self) -> str:
@@ -72,7 +72,7 @@ class Recorder:
         self._sampling_client = sampling_client
         self._base_client = base_client
         self._seeds = (_derive_seed(*seed, index) for index in itertools.count())
-        self._recorded_texts: list[TokenizedText] = []  # each turn's prompt and reply
+        self._recorded_turns: list[TokenizedTurn] = []
 
         # A rollout keeps these three up to date. If it fails, its trajectory is made from them.
         self.trajectory_so_far: Callable[[], Trajectory] = lambda: Trajectory(self.turns)
@@ -102,18 +102,24 @@ class Recorder:
         await self.attempt.enter_generation()
         try:
             with self.attempt.paused():
-                return await asyncio.to_thread(
-                    self.prompt_builder.prompt,
-                    messages,
-                    tools,
-                    tuple(self._recorded_texts),
-                    must_call,
-                    max_tokens=self.max_context,
-                )
+                return await self.build_prompt(messages, tools, must_call)
         except TooLongError:
             raise OutOfContextError(
                 f"the prompt is longer than the context of {self.max_context} tokens"
             ) from None
+
+    async def build_prompt(
+        self, messages: Messages, tools: Sequence[Mapping[str, Any]], must_call: bool | str = False
+    ) -> TokenizedPrompt:
+        """Builds a prompt with no effect on the attempt. Raises `TooLongError` if far too long."""
+        return await asyncio.to_thread(
+            self.prompt_builder.prompt,
+            messages,
+            tools,
+            tuple(self._recorded_turns),
+            must_call,
+            max_tokens=self.max_context,
+        )
 
     async def sample(
         self,
@@ -144,7 +150,7 @@ class Recorder:
     def record(self, reply: Reply) -> None:
         """Adds a reply to the turns, and lets later prompts reuse its tokens."""
         self.turns.append(reply.turn)
-        self._recorded_texts.append(reply.prompt_and_reply)
+        self._recorded_turns.append(dataclasses.replace(reply.prompt_and_reply, parts=reply.parts))
 
     def add_reward(self, amount: float) -> None:
         """Adds to the reward of the latest turn."""
@@ -173,7 +179,7 @@ class Recorder:
         prefill = prompt.reply_format.prefill
         return Reply(
             text=prefill + text_to_stop,
-            message={"role": "assistant", "content": prefill + sampled_text},
+            message={"role": "assistant", "content": prompt_and_reply.content},
             parts=ReplyParser(prompt.reply_format).push(text_to_stop, sample.stop_reason),
             turn=Turn(prompt.tokens, sample.tokens, sample.logprobs, sample.stop_reason),
             sample=sample,

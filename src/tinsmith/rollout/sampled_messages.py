@@ -53,7 +53,12 @@ def count_results(messages: Sequence[Message], index: int) -> int:
 
 
 def takes_calls_as_text(template: ChatTemplate, variables: Mapping[str, Any]) -> bool:
-    """Returns whether a call's own text, as a message's content, renders just as the call does."""
+    """Returns whether a call's own text, as a message's content, renders just as the call does.
+
+    For a template that shows no `tool_calls`, that is the only way to show one.
+    """
+    if not template.info.shows_tool_calls:
+        return True
 
     def render(*messages: Mapping[str, Any]) -> RenderedText:
         conversation, tools = parse_conversation(messages, [dummy_chats.TOOL])

@@ -174,12 +174,8 @@ class ToolLoop:
         """Returns how many tokens of the context a summary of this history could have."""
         max_context = self._policy.max_context
         try:
-            prompt = await asyncio.to_thread(
-                self._policy.prompt_builder.prompt,
-                [*history, _SUMMARY_REQUEST],
-                self._toolbox.schemas,
-                max_tokens=max_context,
-            )
+            messages = [*history, _SUMMARY_REQUEST]
+            prompt = await self._policy.build_prompt(messages, self._toolbox.schemas)
         except TooLongError:
             return 0
         return max_context - len(prompt.tokens)

@@ -1,11 +1,12 @@
 """The base model's Hugging Face tokenizer, behind the `Tokenizer` protocol."""
 
 import copy
+import datetime
 import functools
 import inspect
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 # The two ways in which vocabularies write a byte: SentencePiece's, and GPT-2's alphabet.
 _SENTENCEPIECE_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _GPT2_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+_CLOCK_FUNCTION = "strftime_now"  # Chat templates ask `transformers` for the date through this.
 
 
 class HuggingFaceTokenizer:
@@ -38,7 +40,8 @@ class HuggingFaceTokenizer:
         # A template variable with one of these names would be taken as an argument of
         # `apply_chat_template`, and one of those replaces the template.
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
-        self._reserved_variables = {"messages", *parameters}
+        self._reserved_variables = {"messages", _CLOCK_FUNCTION, *parameters}
+        self._clock: dict[str, Callable[[str], str]] = {}  # A variable that hides that function.
         # The first `encode` clears any saved truncation and padding. Later calls change nothing,
         # which is what makes the tokenizer safe to share.
         self._anchor_tokens = self.encode("a")
@@ -58,6 +61,11 @@ class HuggingFaceTokenizer:
         other = copy.copy(self)
         other._tokenizer = copy.copy(self._tokenizer)
         other._tokenizer.chat_template = chat_template
+        return other
+
+    def with_date(self, date: datetime.date) -> Tokenizer:
+        other = copy.copy(self)
+        other._clock = {_CLOCK_FUNCTION: date.strftime}
         return other
 
     def render_chat(
@@ -82,6 +90,7 @@ class HuggingFaceTokenizer:
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
                 **variables,
+                **self._clock,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise UserError(f"the chat template failed on these messages: {error}") from error

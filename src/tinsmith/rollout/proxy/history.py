@@ -91,9 +91,17 @@ class ReplyHistory:
         convert = _to_dict_with_inline_reasoning if reasoning_as_text else _to_dict
         digests = _prefix_digests(messages)
         restored = []
+        tool_names: dict[str | None, str] = {}
         for index, message in enumerate(messages):
             sent = self._find(message, digests[index])
-            restored.append(sent.reply.message if sent else convert(message))
+            if sent:
+                restored.append(sent.reply.message)
+                tool_names = {call.id: call.function.name for call in message.tool_calls if call.id}
+            elif message.tool_call_id in tool_names:
+                # The reply's text lacks the ids that the harness was sent.
+                restored.append({"name": tool_names[message.tool_call_id], **convert(message)})
+            else:
+                restored.append(convert(message))
         return restored
 
     def _find(self, message: Message, prefix_digest: bytes) -> SentReply | None:

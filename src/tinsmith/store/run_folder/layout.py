@@ -12,6 +12,7 @@ discarded/N/                    the logs of steps that had to be done again
 """
 
 import contextlib
+import datetime
 import os
 import re
 import shutil
@@ -48,9 +49,11 @@ class RunManifest(Versioned):
     id: str
     inputs: dict[str, str] = Field(default={})  # Digests of the data and files that it names.
     steps: int | None = None  # The run's length, which the config may give only in epochs.
-    # The manifests of earlier releases lack the next two fields.
+    # The manifests of earlier releases lack the next three fields.
     code: dict[str, str] = Field(default={})  # Digests of the user's own code.
     models: dict[str, str] = Field(default={})  # Fingerprints of the base models.
+    # What a chat template that prints today's date prints throughout the run.
+    date: datetime.date = Field(default_factory=datetime.date.today)
 
 
 def is_run_folder(folder: Path) -> bool:

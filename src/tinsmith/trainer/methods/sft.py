@@ -140,7 +140,8 @@ def _chat_format_to_learn(config: Config, checked: PreflightResult, service: Ser
     tokenizer = service.tokenizer
     if not tokenizer.chat_template:
         return service.chat
-    end_of_turn = get_chat_template(tokenizer).info.end_of_turn
+    template = get_chat_template(tokenizer)
+    end_of_turn = template.info.end_of_turn
     if end_of_turn in (None, tokenizer.eos_token):
         return service.chat
     segments = _segments([row.item for rows in checked.data.train for row in rows])
@@ -150,10 +151,15 @@ def _chat_format_to_learn(config: Config, checked: PreflightResult, service: Ser
 
     if is_target(end_of_turn):
         plain_text = is_target(tokenizer.eos_token)
-        return dataclasses.replace(service.chat, end_of_turn=end_of_turn, plain_text=plain_text)
+        return dataclasses.replace(
+            service.chat,
+            end_of_turn=end_of_turn,
+            other_ends=template.stop_tokens[1:],
+            plain_text=plain_text,
+        )
     if config.checkpoint:  # The checkpoint may have learned the end of turn.
         return service.chat
-    return dataclasses.replace(service.chat, end_of_turn=None, plain_text=True)
+    return dataclasses.replace(service.chat, end_of_turn=None, other_ends=(), plain_text=True)
 
 
 def _held_out_examples(

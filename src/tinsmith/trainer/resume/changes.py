@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tinsmith.chat.template_file import template_path
 from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.core.rows import Row
 from tinsmith.data.readers.harbor_tasks import TASK_COLUMN
@@ -70,9 +71,9 @@ def take_digests(config: Config, rows: Splits[Any]) -> Digests:
     """Returns the digests of this config's training rows, chat template and code."""
     inputs = {"data.train": digest_rows(rows.train)}
     # A template that is not a file is rejected when the model is opened.
-    if config.chat_template and os.path.isfile(config.chat_template):
-        template = Path(config.chat_template).read_bytes()
-        inputs["chat_template"] = hashlib.sha256(template).hexdigest()
+    template_file = template_path(Path(config.chat_template or ""))
+    if os.path.isfile(template_file):
+        inputs["chat_template"] = hashlib.sha256(template_file.read_bytes()).hexdigest()
     rl_rows = [row for source in rows.train for row in source if isinstance(row, Row)]
     code = code_digests(config, {row.env_class for row in rl_rows if row.env_class})
     if config.agent.get("name") == "harbor":
