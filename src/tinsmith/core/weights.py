@@ -44,6 +44,9 @@ class BaseModelInfo:
     context_length: int
     # A backend whose model files are on other machines reports their fingerprint here.
     fingerprint: str | None = field(default=None, compare=False)
+    is_four_bit: bool = False  # Whether it holds weights in 4 bits, which cannot be fine-tuned.
+    # "nf4" if loading quantised the weights, so that they differ from those in the model's files.
+    quantization: str | None = field(default=None, compare=False)
 
 
 class BaseLayers(Protocol):

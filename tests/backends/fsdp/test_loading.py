@@ -20,7 +20,7 @@ from tests.conformance.backend import STEP, batch
 from tinsmith.backends.fsdp import shards
 from tinsmith.backends.fsdp.rank import FsdpRank
 from tinsmith.backends.fsdp.settings import FsdpSettings
-from tinsmith.backends.ray import shard_reader
+from tinsmith.backends.torch import shard_reader
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import ModelSpec
 
@@ -138,9 +138,13 @@ def test_files_that_do_not_fit_their_config_are_refused(change, message, tmp_pat
         pass
 
 
-def test_a_quantised_model_is_refused(tmp_path):
-    tiny.model(quantization_config={"quant_method": "mxfp4"}).config.save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="it is quantised with mxfp4"), open_fsdp(tmp_path):
+def test_a_4_bit_model_is_refused(tmp_path):
+    settings = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    tiny.model(quantization_config=settings).config.save_pretrained(tmp_path)
+    with (
+        pytest.raises(UserError, match=r"with bitsandbytes .* the torch backend"),
+        open_fsdp(tmp_path),
+    ):
         pass
 
 

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tinsmith.backends.ray.factory import open_workers, spare_gpu
-from tinsmith.backends.ray.meta_model import build_meta_model
-from tinsmith.backends.ray.shard_reader import ShardReader, TensorSlice
 from tinsmith.backends.torch.loading import load_pretrained
+from tinsmith.backends.torch.meta_model import build_meta_model
+from tinsmith.backends.torch.shard_reader import ShardReader, TensorSlice
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import DevicePlacement, ModelOptions
 

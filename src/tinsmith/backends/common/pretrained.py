@@ -2,7 +2,9 @@
 
 import contextlib
 import json
-from collections.abc import Collection, Iterator
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,12 @@ from transformers.utils.hub import cached_file
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import BaseModelInfo
+
+BITSANDBYTES_4BIT = "bitsandbytes (4-bit)"
+BITSANDBYTES_8BIT = "bitsandbytes (8-bit)"
+# The formats that are dequantised as they are read, and that vLLM reads too.
+DEQUANTISED_AT_LOAD = ("fp8", "mxfp4")
+READABLE_QUANTIZATIONS = (*DEQUANTISED_AT_LOAD, BITSANDBYTES_4BIT, BITSANDBYTES_8BIT)
 
 _UNBOUNDED_CONTEXT = 2**15  # for a model that has no positions, and so states no limit
 
@@ -33,6 +41,11 @@ _UNCHECKED_VALUE_ERRORS = (TypeError, LookupError, AttributeError, ArithmeticErr
 @contextlib.contextmanager
 def translate_load_errors(name: str) -> Iterator[None]:
     """Turns whatever is wrong with the files of the model `name` into a `UserError`."""
+    if _is_gguf(name):
+        raise UserError(
+            f"cannot load base model {name!r}: it is in GGUF. "
+            "Use the model that it was made from, which quantization nf4 holds in 4 bits"
+        )
     if name.startswith(("/", ".", "~")) and not Path(name, "config.json").is_file():
         raise UserError(f"cannot load base model {name!r}: it is not a folder with a config.json")
     try:
@@ -46,13 +59,62 @@ def translate_load_errors(name: str) -> Iterator[None]:
         ) from error
 
 
-def check_quantisation(config: Any, supported: Collection[str] = ()) -> str | None:
-    """Returns a config's quantisation method, if any. Raises `ValueError` if it is unsupported."""
-    quantization_config = getattr(config, "quantization_config", None) or {}
-    method: str | None = quantization_config.get("quant_method")
-    if method and method not in supported:
-        raise ValueError(f"it is quantised with {method}. Use the model that it was made from")
-    return method
+def _is_gguf(name: str) -> bool:
+    """Returns whether a folder has only GGUF weights, or another name is that of a GGUF model."""
+    folder = Path(name)
+    if os.path.isdir(folder):
+        return any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors"))
+    # As in `model.gguf`, `owner/model-GGUF` and `owner/model-GGUF:Q4_K_M`.
+    return bool(re.search(r"[._-]gguf(:[^/]*)?$", name, re.IGNORECASE))
+
+
+def quantization_config(config: Any) -> Mapping[str, Any]:
+    """Returns what a model's config says of how its files are quantised, which may be nothing."""
+    for section in (config, config.get_text_config()):
+        settings: Mapping[str, Any] | None = getattr(section, "quantization_config", None)
+        if settings:
+            return settings
+    return {}
+
+
+def published_quantization(config: Any) -> str | None:
+    """Returns the name of the format in which a model's files are quantised, if they are."""
+    settings = quantization_config(config)
+    if not settings:
+        return None
+    if settings.get("load_in_4bit"):
+        return BITSANDBYTES_4BIT
+    if settings.get("load_in_8bit"):
+        return BITSANDBYTES_8BIT
+    method = settings.get("quant_method")
+    if method == "fbgemm_fp8" or (method == "compressed-tensors" and _is_plain_fp8(settings)):
+        return "fp8"
+    if method == "compressed-tensors":
+        return f"compressed-tensors ({settings.get('format')})"
+    # MLX's configs name no method.
+    return str(method or ("MLX" if "group_size" in settings else "an unnamed method"))
+
+
+def _is_plain_fp8(settings: Mapping[str, Any]) -> bool:
+    """Returns whether a compressed-tensors model has FP8 weights, neither sparse nor rotated."""
+    groups = (settings.get("config_groups") or {}).values()
+    schemes = [group.get("weights") or {} for group in groups]
+    types = {(scheme.get("type"), scheme.get("num_bits")) for scheme in schemes}
+    is_dense = (settings.get("sparsity_config") or {}).get("format", "dense") == "dense"
+    return types == {("float", 8)} and is_dense and not settings.get("transform_config")
+
+
+def check_quantisation(config: Any, supported: Collection[str] = ()) -> None:
+    """Raises `ValueError` if a model's files are quantised in a format that is not supported."""
+    method = published_quantization(config)
+    if method is None or method in supported:
+        return
+    remedy = "Use the model that it was made from"
+    if method in READABLE_QUANTIZATIONS:
+        remedy += ", or the torch backend with its built-in sampler"
+    else:
+        remedy += ", which quantization nf4 holds in 4 bits"
+    raise ValueError(f"it is quantised with {method}. {remedy}")
 
 
 def read_model_info(name: str, supported_quantisations: Collection[str] = ()) -> BaseModelInfo:

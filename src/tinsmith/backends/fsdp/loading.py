@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from tinsmith.backends.common.pretrained import translate_load_errors
 from tinsmith.backends.fsdp.mesh import FsdpMesh
 from tinsmith.backends.fsdp.shards import ShardedParameters
-from tinsmith.backends.ray.meta_model import build_meta_model, initialize_buffers
-from tinsmith.backends.ray.shard_reader import ShardReader
 from tinsmith.backends.torch.device import choose_dtype
 from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.backends.torch.lora.linear import LoRALinear
 from tinsmith.backends.torch.lora.targets import find_targets, linear_matrix
+from tinsmith.backends.torch.meta_model import build_meta_model, initialize_buffers
 from tinsmith.backends.torch.model import TorchModel, language_modules
+from tinsmith.backends.torch.shard_reader import ShardReader
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import ModelMetadata
 

@@ -11,8 +11,8 @@ from tinsmith.backends.fsdp.mesh import FsdpMesh
 from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.backends.ray.micro_batch_sizing import MicroBatchSizing
 from tinsmith.backends.ray.rank import RankInfo, ReplicaRole
-from tinsmith.backends.ray.shard_reader import TensorSlice
 from tinsmith.backends.torch.device import zeros_like
+from tinsmith.backends.torch.shard_reader import TensorSlice
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING
 from tinsmith.backends.torch.training.memory import DeviceMemory
 from tinsmith.backends.torch.training.train_state import TorchTrainStates

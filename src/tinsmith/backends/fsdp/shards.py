@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tinsmith.backends.fsdp.mesh import FsdpMesh
 from tinsmith.backends.fsdp.tensor_parallel import apply_tensor_parallel
-from tinsmith.backends.ray.shard_reader import TensorSlice
+from tinsmith.backends.torch.shard_reader import TensorSlice
 from tinsmith.core.errors import UserError
 from tinsmith.formats.parameter_layout import shard_slice
 

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager
 from tinsmith.backends.common.pretrained import translate_load_errors
 from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.backends.ray.factory import describe_for_workers, open_workers
-from tinsmith.backends.ray.meta_model import read_config
 from tinsmith.backends.ray.rank import Rank, RankInfo
+from tinsmith.backends.torch.meta_model import read_config
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import LoadedBackend, ModelOptions
 from tinsmith.core.weights import BaseModelInfo, canonical_name

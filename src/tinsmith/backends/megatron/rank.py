@@ -16,13 +16,13 @@ from tinsmith.backends.megatron.schedule import DUMMY_PACK, PipelineRunner
 from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.backends.megatron.stage import PipelineStage
 from tinsmith.backends.ray.collectives import Collectives
-from tinsmith.backends.ray.meta_model import build_meta_model
 from tinsmith.backends.ray.micro_batch_sizing import MicroBatchSizing
 from tinsmith.backends.ray.rank import RankInfo, ReplicaRole
 from tinsmith.backends.torch.attention.interface import AttentionShape
 from tinsmith.backends.torch.device import choose_dtype, zeros_like
 from tinsmith.backends.torch.lora.adapter_builder import AdapterBuilder, split_flat
 from tinsmith.backends.torch.memory_pool import memory_pool
+from tinsmith.backends.torch.meta_model import build_meta_model
 from tinsmith.backends.torch.model import TorchModel
 from tinsmith.backends.torch.self_check.kernels import KernelChecks, ModelShapes
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING

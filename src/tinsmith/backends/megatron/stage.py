@@ -16,13 +16,13 @@ from tinsmith.backends.megatron.gpt import PackAttentionInputs, build_gpt
 from tinsmith.backends.megatron.internals import drop_cached_activations
 from tinsmith.backends.megatron.lora import ParallelLoRAHook
 from tinsmith.backends.megatron.process_groups import EMBEDDING_WEIGHT, ProcessGroups
-from tinsmith.backends.ray.shard_reader import ShardReader, TensorSlice
 from tinsmith.backends.torch.attention.interface import AttentionOptions
 from tinsmith.backends.torch.attention.tree import TreeAttention
 from tinsmith.backends.torch.head import LMHead, VocabShard
 from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Adapter, Routing
 from tinsmith.backends.torch.lora.parameters import ParameterSwapper
 from tinsmith.backends.torch.self_check.kernels import KernelChecks
+from tinsmith.backends.torch.shard_reader import ShardReader, TensorSlice
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING, Checkpointing
 from tinsmith.packing.prefix_tree import Pack
 

@@ -7,6 +7,6 @@ makes its RPCs, and `recovery.py` restarts the workers after a fault. Each worke
 A *replica* here is one data-parallel copy of the model, which may span several workers. A `pause`
 is a function that the driver keeps calling while it waits, so that the sampler can take steps.
 
-`collectives.py`, `micro_batch_sizing.py`, `meta_model.py` and `shard_reader.py` are for the ranks
-of both backends, and do not use Ray. `connection.py` and `placement.py` also serve managed vLLM.
+`collectives.py` and `micro_batch_sizing.py` are for the ranks of both backends, and do not use Ray.
+`connection.py` and `placement.py` also serve managed vLLM.
 """

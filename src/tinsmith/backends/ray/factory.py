@@ -9,7 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from tinsmith.backends.common.pretrained import read_model_info, translate_load_errors
+from tinsmith.backends.common.pretrained import (
+    DEQUANTISED_AT_LOAD,
+    read_model_info,
+    translate_load_errors,
+)
 from tinsmith.backends.common.stored_tensors import list_tensors
 from tinsmith.backends.ray.actors import launch_on_ray
 from tinsmith.backends.ray.backend import RayBackend
@@ -81,4 +85,4 @@ def spare_gpu(placements: Sequence[DevicePlacement]) -> str | None:
 def describe_for_workers(options: ModelOptions) -> BaseModelInfo:
     """Reads the model's config, and raises for the problems that show before Ray starts."""
     choose_dtype(options.dtype, torch.device("cpu"))
-    return read_model_info(canonical_name(options.base_model))
+    return read_model_info(canonical_name(options.base_model), DEQUANTISED_AT_LOAD)

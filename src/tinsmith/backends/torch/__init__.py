@@ -8,4 +8,7 @@
 
 `backend.py` trains with `training/`, and `inference/` samples. Both use `attention/`, `lora/`,
 `fused/` and, on a GPU, the Triton kernels in `kernels/`.
+
+`quantization/` has 4-bit weights. It loads a model as the distributed backends do, by filling the
+empty one of `meta_model.py` through `shard_reader.py`.
 """

@@ -35,6 +35,8 @@ class VocabShard(NamedTuple):
 class LMHead(LoRALinear):
     """The output layer, with its LoRA. Logits are in fp32, whatever the dtype of the model."""
 
+    weight: Tensor  # It is never in 4 bits.
+
     def __init__(
         self,
         name: str,

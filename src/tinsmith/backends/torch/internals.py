@@ -4,6 +4,7 @@ None of them has a public equivalent. `tests/backends/torch/test_internals.py` f
 changes. Besides these, `inference/hf_cache.py` relies on the attributes of a cache's layers.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,3 +71,22 @@ def names_in_checkpoint(model: Any, name: str, tensor: Tensor) -> list[str]:
     from transformers.core_model_loading import revert_weight_conversion
 
     return list(revert_weight_conversion(model, {name: tensor}))
+
+
+def is_skipped_by_quantizer(model: Any, skip_list: list[str] | None) -> Callable[[str], bool]:
+    """Returns a function that says of a module's name whether `transformers` would not quantise it.
+
+    With no `skip_list`, those are the head, tied weights and the modules that are kept in fp32.
+    """
+    from transformers.quantizers import HfQuantizer
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    patterns = HfQuantizer.get_modules_to_not_convert(model, skip_list, model._keep_in_fp32_modules)
+    return lambda name: not should_convert_module(name, patterns)
+
+
+def dequantize_mxfp4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns a stack of experts, which is stored in MXFP4, as [experts, inputs, outputs]."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    return convert_moe_packed_tensors(codes, scales, dtype=dtype, rows_per_chunk=2**18)

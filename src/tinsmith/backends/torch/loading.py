@@ -12,21 +12,34 @@ from transformers import PreTrainedModel
 
 from tinsmith.backends.common.host_memory import keep_freed_memory
 from tinsmith.backends.common.pretrained import (
-    check_quantisation,
     context_length,
+    published_quantization,
     translate_load_errors,
 )
 from tinsmith.backends.torch.attention.interface import IMPLEMENTATION
-from tinsmith.backends.torch.device import choose_device, choose_dtype, release_threads
+from tinsmith.backends.torch.device import (
+    choose_device,
+    choose_dtype,
+    device_guard,
+    release_threads,
+)
 from tinsmith.backends.torch.image_processing import ImageProcessor
 from tinsmith.backends.torch.internals import attention_implementation
 from tinsmith.backends.torch.lora.targets import find_targets
+from tinsmith.backends.torch.meta_model import (
+    auto_class,
+    build_meta_model,
+    drop_vision_towers,
+    read_config,
+)
 from tinsmith.backends.torch.model import (
     TorchModel,
     is_vision_model,
-    language_model,
     language_modules,
 )
+from tinsmith.backends.torch.quantization.loading import read_weights
+from tinsmith.backends.torch.quantization.modules import dequantize_model, quantized_weights
+from tinsmith.backends.torch.quantization.plan import is_four_bit
 from tinsmith.backends.torch.self_check.fused_modules import fuse
 from tinsmith.backends.torch.self_check.model import ModelCheck, check_vision
 from tinsmith.backends.torch.vision import Vision
@@ -36,54 +49,72 @@ from tinsmith.core.weights import BaseModelInfo, canonical_name
 
 logger = logging.getLogger(__name__)
 
-# The quantisation methods that are dequantised while loading, each with its config class.
-DEQUANTISED_AT_LOAD = {"mxfp4": "Mxfp4Config"}
-
 # `transformers` patches its classes while it loads a model. Two loads at once leave them patched.
 construction_lock = threading.RLock()
 
 
 def load_model(
-    name: str, device: str = "auto", dtype: str = "auto", *, language_model_only: bool = False
+    name: str,
+    device: str = "auto",
+    dtype: str = "auto",
+    *,
+    quantization: str | None = None,
+    language_model_only: bool = False,
 ) -> TorchModel:
     """Loads and checks a model, given its Hub name or its folder."""
     torch_device = choose_device(device)
     torch_dtype = choose_dtype(dtype, torch_device)
     name = canonical_name(name)
     dtype_name = str(torch_dtype).removeprefix("torch.")
-    logger.info("Loading %s on %s in %s", name, torch_device, dtype_name)
-    with construction_lock:
-        hf_model: Any = load_pretrained(name, torch_dtype)
-        has_vision = is_vision_model(hf_model.config)
-        if not (has_vision and language_model_only):
-            return wrap_model(hf_model.to(torch_device), name, with_vision=has_vision)
-        drop_vision_towers(hf_model)
-        model = wrap_model(hf_model.to(torch_device), name)
-    model.why_no_images = "the server was started with --language-model-only"
+    with construction_lock, translate_load_errors(name):
+        config = read_config(name)
+    in_four_bits = is_four_bit(config, quantization)
+    precision = f"4 bits, to compute in {dtype_name}" if in_four_bits else dtype_name
+    logger.info("Loading %s on %s in %s", name, torch_device, precision)
+    has_vision = is_vision_model(config)
+    with_vision = has_vision and not language_model_only
+    hf_model: Any
+    is_rounded = False
+    with construction_lock, device_guard(torch_device):
+        if in_four_bits or published_quantization(config):
+            with translate_load_errors(name):
+                hf_model = build_meta_model(name, torch_dtype, with_vision=with_vision)
+                is_rounded = read_weights(hf_model, name, torch_device, quantization)
+        else:
+            hf_model = load_pretrained(name, torch_dtype)
+            if has_vision and language_model_only:
+                drop_vision_towers(hf_model)
+        model = wrap_model(hf_model.to(torch_device), name, with_vision=with_vision)
+    if is_rounded:
+        model.info = dataclasses.replace(model.info, quantization=quantization)
+    if has_vision and language_model_only:
+        model.why_no_images = "the server was started with --language-model-only"
     return model
 
 
-def load_pretrained(name: str, dtype: Any) -> PreTrainedModel:
-    """Returns the whole `transformers` model on the CPU. It never runs a pickle or remote code."""
-    options: dict[str, Any] = {
-        "use_safetensors": True,
-        "trust_remote_code": False,
-        "output_loading_info": True,
-    }
+def load_pretrained(name: str, dtype: Any, *, rounded_to_nf4: bool = False) -> PreTrainedModel:
+    """Returns the whole `transformers` model on the CPU, with every weight as a plain tensor.
+
+    With `rounded_to_nf4`, the weights have the values that `--quantization nf4` gives them. It never
+    runs a pickle or remote code.
+    """
     with construction_lock, translate_load_errors(name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        quant_method = check_quantisation(config, supported=DEQUANTISED_AT_LOAD)
-        if quant_method:
-            quant_config_class = getattr(transformers, DEQUANTISED_AT_LOAD[quant_method])
-            options["quantization_config"] = quant_config_class(dequantize=True)
-        hf_model, loading_info = auto_class(config).from_pretrained(name, dtype=dtype, **options)
+        config = read_config(name)
+        if rounded_to_nf4 or published_quantization(config):
+            hf_model = build_meta_model(name, dtype, with_vision=True)
+            read_weights(hf_model, name, torch.device("cpu"), "nf4" if rounded_to_nf4 else "none")
+            dequantize_model(hf_model)
+            return hf_model
+        hf_model, loading_info = auto_class(config).from_pretrained(
+            name,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
         if loading_info["missing_keys"]:
             raise ValueError(f"its files lack the tensor {min(loading_info['missing_keys'])!r}")
-    if quant_method:  # Dequantising gives bfloat16, whatever dtype was asked for.
-        model_dtype = hf_model.get_input_embeddings().weight.dtype
-        for parameter in hf_model.parameters():
-            parameter.data = parameter.data.to(model_dtype)
-    return hf_model  # type: ignore[no-any-return]
+    return hf_model
 
 
 def read_metadata(name: str) -> ModelMetadata:
@@ -94,14 +125,6 @@ def read_metadata(name: str) -> ModelMetadata:
             hf_model = auto_class(config).from_config(config, trust_remote_code=False)
     modules, head = language_modules(hf_model)
     return ModelMetadata(find_targets(modules, head), {}, head.in_features, frozenset())
-
-
-def auto_class(config: Any) -> Any:
-    """Returns the `transformers` auto class that builds a model with this config."""
-    vision_configs = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if is_vision_model(config) and type(config) in vision_configs:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
 
 
 def wrap_model(
@@ -123,7 +146,10 @@ def wrap_model(
         if getattr(config, "attn_logit_softcapping", None):
             hf_model.set_attn_implementation("eager")  # The default one leaves the soft cap out.
         vocab_size = hf_model.get_output_embeddings().out_features
-        info = BaseModelInfo(name, config.model_type, vocab_size, context_length(config))
+        in_four_bits = any(quantized_weights(module) for module in hf_model.modules())
+        info = BaseModelInfo(
+            name, config.model_type, vocab_size, context_length(config), is_four_bit=in_four_bits
+        )
         check = ModelCheck(hf_model, vocab_size, info.context_length)
         vision_or_reason = _load_vision(hf_model, name) if with_vision else None
         model = model_class(hf_model, info)
@@ -141,15 +167,6 @@ def wrap_model(
         keep_freed_memory()
         release_threads()
     return model
-
-
-def drop_vision_towers(hf_model: PreTrainedModel) -> None:
-    """Frees all but the language model, whose layers keep their names so that checkpoints fit."""
-    language_parameters = set(language_model(hf_model).parameters())
-    head = hf_model.get_output_embeddings()
-    for name, child in list(hf_model.base_model.named_children()):
-        if language_parameters.isdisjoint(child.parameters()) and child is not head:
-            setattr(hf_model.base_model, name, None)
 
 
 def _choose_path(model: TorchModel, check: ModelCheck) -> None:

@@ -18,13 +18,14 @@ from tinsmith.backends.torch.device import device_guard, upload
 from tinsmith.backends.torch.fused.modules import FusedModule
 from tinsmith.backends.torch.head import LMHead
 from tinsmith.backends.torch.internals import names_in_checkpoint
-from tinsmith.backends.torch.lora.adapter import Routing
+from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Adapter, Routing
 from tinsmith.backends.torch.lora.adapter_builder import AdapterBuilder
 from tinsmith.backends.torch.lora.experts import LoRAExperts
 from tinsmith.backends.torch.lora.linear import LoRALinear, routed_linear
 from tinsmith.backends.torch.lora.parameters import ParameterSwapper
 from tinsmith.backends.torch.lora.targets import find_targets, is_expert_stack, linear_matrix
 from tinsmith.backends.torch.memory_pool import memory_pool
+from tinsmith.backends.torch.quantization.modules import quantized_weights
 from tinsmith.backends.torch.self_check.kernels import KernelChecks, ModelShapes
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING, Checkpointing
 from tinsmith.backends.torch.training.memory import ActivationSizes
@@ -40,6 +41,7 @@ from tinsmith.formats.parameter_layout import ParameterLayout
 # The keyword for a model's own cache varies with the model and the version of `transformers`.
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 _MAX_KEPT_LOGIT_BYTES = 2**28
+_BASE_ROUTING = Routing([(ALL_ROWS, Adapter())])
 
 
 class TorchModel:
@@ -92,6 +94,10 @@ class TorchModel:
                 self.head = LMHead(target.name, head, self.parameters, self.config)
             elif not target.stack:
                 self._wrap_linear(target.name)
+        for name, module in self.modules.items():
+            if "weight" in quantized_weights(module) and name not in self.linears:
+                # A router's own code would keep its dequantised weight for the backward pass.
+                _route_through_linear(name, module, lambda: _BASE_ROUTING)
         self.layers = [
             module
             for module in self.modules.values()
@@ -294,13 +300,7 @@ class TorchModel:
 
     def _wrap_linear(self, name: str) -> None:
         """Makes a linear module apply the current routing's adapters."""
-        module: Any = self.modules[name]
-        bias = None if module.bias is None else module.bias.data
-        linear = LoRALinear([name], linear_matrix(module), bias)
-        module.forward = functools.partial(
-            routed_linear, linear, module.forward, lambda: self.routing
-        )
-        self.linears[name] = linear
+        self.linears[name] = _route_through_linear(name, self.modules[name], lambda: self.routing)
 
     def _wrap_experts_and_layers(self, model: PreTrainedModel) -> None:
         """Makes the experts apply adapters, and every layer run through `_run_layer`."""
@@ -325,6 +325,14 @@ class TorchModel:
             if args and args[0].requires_grad:  # The hook pauses the backward pass at this layer.
                 args[0].register_hook(lambda _: pause())
         return self._checkpointing.run(depth, forward, *args, **kwargs)
+
+
+def _route_through_linear(name: str, module: Any, get_routing: Callable[[], Routing]) -> LoRALinear:
+    """Makes a linear module run as a `LoRALinear`, which it returns."""
+    bias = None if module.bias is None else module.bias.data
+    linear = LoRALinear([name], linear_matrix(module), bias)
+    module.forward = functools.partial(routed_linear, linear, module.forward, get_routing)
+    return linear
 
 
 def is_vision_model(config: Any) -> bool:

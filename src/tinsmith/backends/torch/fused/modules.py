@@ -9,7 +9,6 @@ import abc
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
 from tinsmith.backends.torch.attention.interface import Attention, AttentionOptions
@@ -17,6 +16,13 @@ from tinsmith.backends.torch.fused.ops import apply_rope, rms_norm, swiglu
 from tinsmith.backends.torch.internals import has_forward_hooks
 from tinsmith.backends.torch.lora.adapter import Routing
 from tinsmith.backends.torch.lora.linear import LoRALinear
+from tinsmith.backends.torch.quantization.modules import set_quantized
+from tinsmith.backends.torch.quantization.weight import (
+    BaseWeight,
+    QuantizedWeight,
+    can_concatenate,
+    concatenate,
+)
 
 if TYPE_CHECKING:
     from tinsmith.backends.torch.model import TorchModel
@@ -54,18 +60,25 @@ class Projections:
         has_bias = {module.bias is not None for module in self._modules}
         if is_hooked or not are_all_targets or len(has_bias) > 1:
             return
+        linears = [self._model.linears[name] for name in self._names]
+        if not can_concatenate([linear.weight for linear in linears]):
+            return
         output_sizes = [module.out_features for module in self._modules]
         weight = self._stack("weight", output_sizes)
         bias = self._stack("bias", output_sizes) if True in has_bias else None
         self.merged = LoRALinear(self._names, weight, bias, output_sizes)
 
-    def _stack(self, attribute: str, output_sizes: list[int]) -> Tensor:
+    def _stack(self, attribute: str, output_sizes: list[int]) -> Any:
         """Concatenates a parameter of the modules. Each keeps a view, so nothing is held twice."""
-        stacked = torch.cat([getattr(module, attribute).data for module in self._modules])
-        views = stacked.split(output_sizes)
-        for name, module, view in zip(self._names, self._modules, views, strict=True):
-            getattr(module, attribute).data = view
-            setattr(self._model.linears[name], attribute, view)
+        linears = [self._model.linears[name] for name in self._names]
+        stacked = concatenate([getattr(linear, attribute) for linear in linears])
+        views: Sequence[BaseWeight] = stacked.split(output_sizes)
+        for linear, module, view in zip(linears, self._modules, views, strict=True):
+            if isinstance(view, QuantizedWeight):
+                set_quantized(module, attribute, view)
+            else:
+                getattr(module, attribute).data = view
+            setattr(linear, attribute, view)
         return stacked
 
 

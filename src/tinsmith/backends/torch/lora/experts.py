@@ -11,6 +11,7 @@ from tinsmith.backends.torch.lora.adapter import LoRAFactors, Routing
 from tinsmith.backends.torch.lora.grouped import Groups
 from tinsmith.backends.torch.lora.linear import AUTOGRAD_ANCHOR
 from tinsmith.backends.torch.lora.targets import expert_matrices
+from tinsmith.backends.torch.quantization.weight import BaseWeight
 
 _NO_LORA = (None, None)  # For the up and the down projection.
 
@@ -102,7 +103,7 @@ class LoRAExperts:
 def grouped_linear(
     x: Tensor,
     groups: Groups,
-    weight: Tensor,
+    weight: BaseWeight,
     bias: Tensor | None,
     lora: GroupedLoRAFactors | None,
     repeats: int = 1,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tinsmith.backends.torch.matmul import add_linear, add_outer, linear
+from tinsmith.backends.torch.quantization.weight import BaseWeight, dense
 
 
 class Groups:
@@ -32,7 +33,7 @@ class Groups:
     def matmul(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: BaseWeight,
         bias: Tensor | None = None,
         *,
         repeats: int = 1,
@@ -45,15 +46,16 @@ class Groups:
         `total` is given, the result is added to it in place.
         """
         if self._kernel:
-            return self._kernel.matmul(x, weight, bias, repeats, total, scale)
+            return self._kernel.matmul(x, dense(weight), bias, repeats, total, scale)
         output = x.new_zeros(len(self._sorted_rows), weight.shape[1]) if total is None else total
         for group, rows in self._rows_by_group:
             group_scale = float(scale[group]) if isinstance(scale, Tensor) else scale
             group_x = x.index_select(0, rows // repeats if repeats > 1 else rows)
+            matrix = dense(weight[group])
             if total is None and group_scale == 1:
-                y = linear(group_x, weight[group], None if bias is None else bias[group])
+                y = linear(group_x, matrix, None if bias is None else bias[group])
             else:
-                y = add_linear(output.index_select(0, rows), group_x, weight[group], group_scale)
+                y = add_linear(output.index_select(0, rows), group_x, matrix, group_scale)
                 if bias is not None:
                     y.add_(bias[group])
             output.index_copy_(0, rows, y)

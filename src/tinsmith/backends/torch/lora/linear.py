@@ -12,6 +12,7 @@ from torch import Tensor
 from tinsmith.backends.torch.internals import onednn_linear
 from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Adapter, LoRAFactors, Routing, WeightCopy
 from tinsmith.backends.torch.matmul import add_linear, add_outer, can_pack, linear, pack
+from tinsmith.backends.torch.quantization.weight import BaseWeight, base_linear, dense
 
 # LoRA's gradients are written straight into a buffer, so its factors are not autograd leaves. A
 # layer takes this leaf as a dummy input, which makes autograd call its backward pass all the same.
@@ -24,7 +25,7 @@ class LoRALinear:
     def __init__(
         self,
         names: Sequence[str],
-        weight: Tensor,
+        weight: BaseWeight,
         bias: Tensor | None,
         output_sizes: Sequence[int] | None = None,
     ) -> None:
@@ -33,7 +34,7 @@ class LoRALinear:
         self.weight = weight
         self.bias = bias
         self.output_sizes = list(output_sizes or [len(weight)])
-        self.can_pack = can_pack(weight)
+        self.can_pack = isinstance(weight, Tensor) and can_pack(weight)
         self._packed: Tensor | None = None
         self._packed_a: Tensor | None = None
         self._packed_scale = 1.0
@@ -50,7 +51,7 @@ class LoRALinear:
             outputs: Sequence[Tensor] = _LoRALinearFunction.apply(x, anchor, self, loras)
             return outputs
         if self._packed is None or routing.copy is WeightCopy.ORIGINAL:
-            return self.add_adapters(x, self.split(linear(x, self.weight, self.bias)), routing)
+            return self.add_adapters(x, self.split(base_linear(x, self.weight, self.bias)), routing)
         if routing.copy is WeightCopy.PACKED:
             outputs = self.split(onednn_linear(x, self._packed, self.bias))
             return self.add_adapters(x, outputs, routing)
@@ -68,6 +69,11 @@ class LoRALinear:
     def split(self, y: Tensor) -> Sequence[Tensor]:
         """Splits the stacked weight's output into a view for each layer."""
         return y.split_with_sizes(self.output_sizes, 1) if len(self.output_sizes) > 1 else (y,)
+
+    @property
+    def weight_parts(self) -> Sequence[BaseWeight]:
+        """A view of the stacked weight for each layer."""
+        return self.weight.split(self.output_sizes) if len(self.names) > 1 else (self.weight,)
 
     def add_adapters(
         self, x: Tensor, outputs: Sequence[Tensor], routing: Routing
@@ -94,7 +100,7 @@ class LoRALinear:
         self._packed_a = None
         loras = self.factors_in(adapter)
         present = [lora for lora in loras if lora]
-        weight = self.weight
+        weight = dense(self.weight)
         if present and weight.dtype == torch.float32:
             weight = merge_lora_(weight.clone(), self.output_sizes, loras)
         elif present:
@@ -202,7 +208,7 @@ class _LoRALinearFunction(torch.autograd.Function):
         layer: LoRALinear,
         loras: list[LoRAFactors | None],
     ) -> Any:
-        outputs = layer.split(linear(x, layer.weight, layer.bias))
+        outputs = layer.split(base_linear(x, layer.weight, layer.bias))
         all_low_rank = _add_lora(x, outputs, loras)
         ctx.layer = layer
         ctx.loras = loras
@@ -215,10 +221,10 @@ class _LoRALinearFunction(torch.autograd.Function):
         x, all_low_rank = ctx.saved_tensors
         grad_x = None
         if ctx.needs_input_grad[0]:
-            transposed_weights = ctx.layer.weight.T.split_with_sizes(ctx.layer.output_sizes, 1)
-            grad_x = linear(grads[0], transposed_weights[0])
-            for grad, weight in zip(grads[1:], transposed_weights[1:], strict=True):
-                add_linear(grad_x, grad, weight)
+            weights = ctx.layer.weight_parts
+            grad_x = linear(grads[0], dense(weights[0]).T)
+            for grad, weight in zip(grads[1:], weights[1:], strict=True):
+                add_linear(grad_x, grad, dense(weight).T)
         if all_low_rank is not None:
             _add_lora_backward(grads, x, all_low_rank, ctx.loras, grad_x)
         return grad_x, None, None, None

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from tinsmith.backends.torch.quantization.modules import get_weight, quantized_weights
 from tinsmith.core.model_metadata import LoRATarget
 from tinsmith.core.weights import LayerGroup
 
@@ -35,20 +36,33 @@ def is_expert_stack(module: nn.Module) -> bool:
     return hasattr(module, "is_transposed") and not getattr(module, "has_post_expert_norm", False)
 
 
-def expert_matrices(experts: Any) -> dict[str, Tensor]:
-    """Returns the weights of the up and then the down projection, as [experts, outputs, inputs]."""
+def expert_matrices(experts: Any) -> dict[str, Any]:
+    """Returns the weights of the up and then the down projection, as [experts, outputs, inputs].
+
+    Each is a tensor, or in a 4-bit model a `QuantizedWeight`.
+    """
     up_name = "gate_up_proj" if experts.has_gate else "up_proj"
     matrices = {}
     for name in (up_name, "down_proj"):
-        weight = getattr(experts, name)
+        weight = get_weight(experts, name)
         matrices[name] = weight.mT if experts.is_transposed else weight
     return matrices
 
 
-def linear_matrix(module: Any) -> Tensor:
-    """Returns the weight of an `nn.Linear` or a `Conv1D`, as [outputs, inputs]."""
-    weight: Tensor = module.weight.data
-    return weight.T if isinstance(module, Conv1D) else weight
+def is_linear(module: nn.Module) -> bool:
+    """Returns whether a module is a plain `nn.Linear` or `Conv1D`, with a weight in either form."""
+    return type(module) in (nn.Linear, Conv1D) or "weight" in quantized_weights(module)
+
+
+def linear_matrix(module: Any) -> Any:
+    """Returns the weight of an `nn.Linear` or a `Conv1D`, as [outputs, inputs].
+
+    It is a tensor, or in a 4-bit model a `QuantizedWeight`.
+    """
+    weight = get_weight(module, "weight")
+    if isinstance(weight, Tensor):
+        weight = weight.data
+    return weight.mT if isinstance(module, Conv1D) else weight
 
 
 def find_targets(modules: dict[str, nn.Module], head: nn.Module) -> list[LoRATarget]:
@@ -74,7 +88,7 @@ def _all_targets(modules: dict[str, nn.Module], head: nn.Module) -> Iterator[LoR
                 yield LoRATarget(
                     f"{name}.{projection}", "train_mlp", inputs, outputs, (num_experts,)
                 )
-        elif type(module) in (nn.Linear, Conv1D) or module is head:
+        elif is_linear(module) or module is head:
             outputs, inputs = linear_matrix(module).shape
             group = "train_unembed" if module is head else _group_of(name, modules)
             if group is not None:

@@ -8,31 +8,52 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from tinsmith.backends.common.pretrained import check_quantisation
-from tinsmith.backends.torch.loading import auto_class, drop_vision_towers
-from tinsmith.backends.torch.model import is_vision_model
+from tinsmith.backends.common.pretrained import READABLE_QUANTIZATIONS, check_quantisation
+from tinsmith.backends.torch.model import is_vision_model, language_model
 
 
 def read_config(name: str) -> Any:
-    """Returns the model's config. Raises `ValueError` or `OSError` if workers cannot load it."""
+    """Returns the model's config. Raises `ValueError` or `OSError` if it cannot be loaded."""
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    check_quantisation(config)
+    check_quantisation(config, READABLE_QUANTIZATIONS)
     return config
 
 
-def build_meta_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
-    """Builds the model that `from_pretrained` would, with no weights and no vision tower."""
+def build_meta_model(
+    name: str, dtype: torch.dtype, *, with_vision: bool = False
+) -> PreTrainedModel:
+    """Builds the model that `from_pretrained` would, with no weights.
+
+    It has a vision tower only `with_vision`.
+    """
     config = read_config(name)
     with torch.device("meta"):
         model: PreTrainedModel = auto_class(config).from_config(
             config, dtype=dtype, trust_remote_code=False
         )
-    if is_vision_model(config):
+    if is_vision_model(config) and not with_vision:
         drop_vision_towers(model)
     _apply_dtype_exceptions(model, dtype)
     with contextlib.suppress(OSError):
         model.generation_config = transformers.GenerationConfig.from_pretrained(name)
     return model
+
+
+def auto_class(config: Any) -> Any:
+    """Returns the `transformers` auto class that builds a model with this config."""
+    vision_configs = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if is_vision_model(config) and type(config) in vision_configs:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def drop_vision_towers(hf_model: PreTrainedModel) -> None:
+    """Frees all but the language model, whose layers keep their names so that checkpoints fit."""
+    language_parameters = set(language_model(hf_model).parameters())
+    head = hf_model.get_output_embeddings()
+    for name, child in list(hf_model.base_model.named_children()):
+        if language_parameters.isdisjoint(child.parameters()) and child is not head:
+            setattr(hf_model.base_model, name, None)
 
 
 def initialize_buffers(model: PreTrainedModel) -> dict[str, torch.Tensor]:

@@ -1,8 +1,8 @@
-"""Reads a rank's shards of a `transformers` model from its safetensors files.
+"""Reads a `transformers` model's tensors from its files one at a time, whole or as a rank's shards.
 
 The files may name and arrange tensors differently from the model, with one tensor for each expert
 for example. This module applies the conversions of `from_pretrained`, but to slices. It is the one
-place in the distributed backends that uses the internals of `transformers`' loader.
+place that uses the internals of `transformers`' loader.
 """
 
 import copy
@@ -26,9 +26,9 @@ from transformers.core_model_loading import (
 from tinsmith.backends.common.stored_tensors import (
     StoredTensor,
     check_shape,
-    list_tensors,
     missing_tensor_error,
 )
+from tinsmith.backends.torch.quantization.stored import list_weights
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class ShardReader:
         self._sources: defaultdict[str, list[_Source]] = defaultdict(list)  # by the model's name
         state_dict = model.state_dict()
         prefix = model.base_model_prefix
-        stored_tensors = list_tensors(name)
+        stored_tensors = list_weights(name, model.config, model.dtype)
         for key in sorted(stored_tensors, key=dot_natural_key):  # so that experts are in order
             target, pattern = rename_source_key(key, renamings, converters, prefix, state_dict)
             if target in state_dict:
@@ -104,7 +104,7 @@ class ShardReader:
             for name, tensor in self._model.state_dict(keep_vars=True).items()
         }
         filled: set[str] = set()
-        for name, shard in self._read_shards(slices):
+        for name, shard in self.read(slices):
             first_name = first_names[name]
             destination = destinations[first_name]
             if first_name in filled and not destination.equal(shard.to(destination)):
@@ -118,9 +118,27 @@ class ShardReader:
         if missing:
             raise missing_tensor_error(min(missing))
 
-    def _read_shards(self, slices: Mapping[str, TensorSlice]) -> Iterator[tuple[str, Tensor]]:
-        """Yields the name and the slice of each tensor that the files have, one at a time."""
+    def stored_matrices(self, target: str, wanted: TensorSlice) -> list[list[StoredTensor]]:
+        """Returns the stored tensors whose rows, in order, make up a tensor or each of its experts.
+
+        The result is empty if the files lack the tensor, or arrange it in any other way.
+        """
+        sources = self._sources.get(target)
+        if not sources:
+            return []
+        if sources[0].pattern is None:
+            return [[sources[0].tensor]]
+        _, *concatenations = self._converter_of(sources).operations
+        expert_lists = self._expert_lists(sources, wanted)
+        if not expert_lists or any(operation.dim != 1 for operation in concatenations):
+            return []
+        return [[source.tensor for source in parts] for parts in zip(*expert_lists, strict=True)]
+
+    def read(self, slices: Mapping[str, TensorSlice]) -> Iterator[tuple[str, Tensor]]:
+        """Yields the name and the slice of each of these tensors that the files have."""
         for target, sources in self._sources.items():
+            if target not in slices:
+                continue
             wanted = slices[target]
             if sources[0].pattern is None:
                 check_shape(target, sources[0].tensor.shape, wanted.full_shape)
@@ -169,7 +187,7 @@ class ShardReader:
                     f"its files have {len(by_pattern[pattern])} tensors like {pattern!r} "
                     f"beside {sources[0].tensor.key!r}, but its config has {num_experts} experts"
                 )
-        return list(by_pattern.values())
+        return [by_pattern[pattern] for pattern in required_patterns]
 
     def _read_experts(
         self, target: str, expert_lists: list[list[_Source]], wanted: TensorSlice
