@@ -31,6 +31,9 @@ RANDOM_SHAPES = {
     ),
     "random-qwen3-8b": _shape("qwen3", 4096, 12288, 36, 32, 8, 151936, head_dim=128),
     "random-qwen3-32b": _shape("qwen3", 5120, 25600, 64, 64, 8, 151936, head_dim=128),
+    "random-qwen3-30b-a3b": _shape(
+        "qwen3_moe", 2048, 6144, 48, 32, 4, 151936, head_dim=128, moe_intermediate_size=768
+    ),
     "random-gpt-oss-20b": _shape(
         "gpt_oss",
         2880,

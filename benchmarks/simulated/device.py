@@ -142,6 +142,7 @@ class SimulatedDevice(TorchDispatchMode):
     def __init__(self, total_bytes: float, *, has_values: bool) -> None:
         super().__init__()
         self.total_bytes = int(total_bytes)
+        self.host_bytes = 2**40  # What is free on the simulated machine, for offloading.
         self.inner = torch.device("cpu" if has_values else "meta")
         self.live_bytes = self.peak_bytes = 0
         self.graph_pool_bytes = 0  # These are part of `live_bytes`.

@@ -24,6 +24,7 @@ from benchmarks.simulated.device import (
     touched_bytes,
 )
 from benchmarks.simulated.interpreter import fast_launch
+from tinsmith.backends.torch import device as backend_device
 from tinsmith.backends.torch import memory_pool
 
 _H100 = types.SimpleNamespace(major=9, minor=0, memory_clock_rate=2_619_000, memory_bus_width=5120)
@@ -62,6 +63,7 @@ def simulating(
         (nn.Module, "to", _module_to),
         # A new cache forgets the memory pool of any earlier simulated device.
         (memory_pool, "_shared_pool", functools.cache(memory_pool.MemoryPool)),
+        (backend_device, "free_host_memory", lambda: device.host_bytes),
         (Tensor, "pin_memory", Tensor.clone),
         *((torch, name, _with_upload(getattr(torch, name))) for name in ("tensor", "as_tensor")),
         *((torch, name, _without_pinning(getattr(torch, name))) for name in ("zeros", "empty")),
@@ -116,6 +118,7 @@ def _cuda_functions(device: SimulatedDevice) -> dict[str, Any]:
         "empty_cache": lambda: None,
         # PyTorch reports a graph's pool as it does free blocks, though nothing else can use it.
         "memory_stats": lambda *_: {"reserved_bytes.all.current": device.graph_pool_bytes},
+        "host_memory_stats": lambda: {},
         "mem_get_info": lambda *_: (device.total_bytes - device.live_bytes, device.total_bytes),
         "max_memory_allocated": lambda *_: device.peak_bytes,
     }

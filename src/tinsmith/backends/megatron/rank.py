@@ -142,9 +142,16 @@ class MegatronRank(TorchTrainStates):
     def _device_memory(self) -> DeviceMemory:
         # The sizes are for all of the model's layers. The first stage has only its part of them,
         # but it has as many packs in flight as there are stages.
-        num_layers, layer_bytes, input_bytes = self._meta_model.activation_sizes
+        whole = self._meta_model.activation_sizes
         tp_size = self._groups.tp.size()
-        sizes = ActivationSizes(num_layers, layer_bytes / tp_size, input_bytes / tp_size)
+        sizes = ActivationSizes(
+            num_layers=whole.num_layers,
+            layer_bytes=whole.layer_bytes / tp_size,
+            input_bytes=whole.input_bytes / tp_size,
+            logit_bytes=whole.logit_bytes / tp_size,
+            mlp_peak_bytes=whole.mlp_peak_bytes / tp_size,
+            other_peak_bytes=whole.other_peak_bytes / tp_size,
+        )
         pool = memory_pool(self._collectives.device)
         return DeviceMemory(pool, sizes, self._collectives.count_workers_on_device())
 

@@ -205,6 +205,12 @@ def free_memory(device: torch.device) -> int:
     return int(unreserved + reserved - active - fragments)
 
 
+def free_pinnable_memory() -> int:
+    """Returns the host's free bytes, with the pinned ones that PyTorch keeps for reuse."""
+    pinned: int = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+    return free_host_memory() + pinned
+
+
 def peak_memory(device: torch.device) -> int:
     """Returns the most bytes that this process has had allocated on the device."""
     return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_host_memory()

@@ -27,6 +27,7 @@ from tinsmith.backends.torch.lora.targets import find_targets, is_expert_stack, 
 from tinsmith.backends.torch.memory_pool import memory_pool
 from tinsmith.backends.torch.quantization.modules import quantized_weights
 from tinsmith.backends.torch.self_check.kernels import KernelChecks, ModelShapes
+from tinsmith.backends.torch.training.activations import activation_sizes
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING, Checkpointing
 from tinsmith.backends.torch.training.memory import ActivationSizes
 from tinsmith.backends.torch.vision import Vision
@@ -103,6 +104,12 @@ class TorchModel:
             for module in self.modules.values()
             if isinstance(module, GradientCheckpointingLayer)
         ]
+        # For each module within a layer, the fraction of the layers that come before that one.
+        self._depths = {
+            module: index / len(self.layers)
+            for index, layer in enumerate(self.layers)
+            for module in layer.modules()
+        }
         self._wrap_experts_and_layers(model)
 
     @property
@@ -145,28 +152,8 @@ class TorchModel:
 
     @functools.cached_property
     def activation_sizes(self) -> ActivationSizes:
-        """An estimate of what a token keeps for the backward pass.
-
-        That is close to a multiple of the inputs and outputs of the matrices that the token meets.
-        """
-        top_k = getattr(self.config, "num_experts_per_tok", None)
-        entries = 0
-        for target in self.targets:
-            if target.group != "train_unembed":
-                uses = (top_k or 8) if target.stack else 1
-                entries += (target.in_features + target.out_features) * uses
-        # `copies` is that multiple. It is smaller where fewer intermediate results are kept.
-        if not self.is_packed:
-            copies = 4.0
-        elif top_k:
-            copies = 2.0
-        elif self.fused and self.device.type == "cuda":
-            copies = 1.0
-        else:
-            copies = 1.5
-        num_layers = max(len(self.layers), 1)
-        layer_bytes = entries * copies * self.dtype.itemsize / num_layers
-        return ActivationSizes(num_layers, layer_bytes, self.hidden_size * self.dtype.itemsize)
+        """An estimate of what a token keeps for the backward pass."""
+        return activation_sizes(self)
 
     def logit_budget(self, num_tokens: int) -> float:
         """Returns the bytes of logits that the head may keep for the backward pass.
@@ -202,6 +189,10 @@ class TorchModel:
                 yield
         finally:
             self._configure(outer_routing, outer_checkpointing, outer_pause)
+
+    def is_recomputed(self, module: nn.Module) -> bool:
+        """Returns whether the running pass checkpoints the layer that a module is part of."""
+        return self._checkpointing.recomputes(self._depths.get(module, 1.0))
 
     def positions(self, images: Sequence[Image], length: int) -> Array:
         """Returns the position ids of a sequence with these images, as [axes, length].
@@ -310,9 +301,8 @@ class TorchModel:
                     name, module, lambda: self.routing, lambda: self.kernels.grouped_matmul
                 )
             elif isinstance(module, GradientCheckpointingLayer):
-                depth = 1.0  # A vision tower's layers pause too, but are never checkpointed.
-                if module in self.layers:
-                    depth = self.layers.index(module) / len(self.layers)
+                # A vision tower's layers pause too, but are never checkpointed.
+                depth = self._depths.get(module, 1.0)
                 module.forward = functools.partial(self._run_layer, depth, module.forward)
 
     def _run_layer(

@@ -23,6 +23,7 @@ from tinsmith.backends.torch.quantization.weight import (
     can_concatenate,
     concatenate,
 )
+from tinsmith.backends.torch.training.chunks import run_in_chunks
 
 if TYPE_CHECKING:
     from tinsmith.backends.torch.model import TorchModel
@@ -127,9 +128,16 @@ class FusedMLP(FusedModule):
         self._down_proj = self.module.down_proj
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.projections(x.flatten(0, -2), self._model.routing)
+        tokens = x.flatten(0, -2)
+        if not self._model.routing.is_uniform:  # A chunk would not know its rows' adapters.
+            return self._run(tokens).view(x.shape)
+        recompute = self._model.is_recomputed(self.module)
+        return run_in_chunks(self._run, tokens, recompute=recompute).view(x.shape)
+
+    def _run(self, x: Tensor) -> Tensor:
+        gate, up = self.projections(x, self._model.routing)
         output: Tensor = self._down_proj(swiglu(gate, up, self._model.kernels.elementwise))
-        return output.view(x.shape)
+        return output
 
 
 class FusedAttention(FusedModule):

@@ -14,6 +14,7 @@ from tinsmith.core.errors import UserError
 
 _FRAGMENTATION_SLACK = 0.03  # A fraction of the GPU memory that the weights leave.
 _LOGIT_COPIES = 4  # A full batch's logits exist in the step itself, and in the graphs of all sizes.
+_DEQUANTIZED_COPIES = 2  # Of a 4-bit weight: one in the step itself, and one in the graphs' pool.
 # If it can, training leaves this fraction of the cache's capacity for requests that arrive.
 MIN_CACHE_FRACTION = 0.05
 
@@ -38,11 +39,13 @@ def working_bytes(model: TorchModel, settings: BackendSettings, available: int) 
     if model.device.type == "cpu" or not model.is_packed:
         return 0
     max_sequences, prefill_tokens = step_limits(settings, on_cpu=False)
-    activations = (max_sequences + prefill_tokens) * model.activation_sizes.layer_bytes
+    sizes = model.activation_sizes
+    activations = (max_sequences + prefill_tokens) * sizes.layer_bytes
+    weights = _DEQUANTIZED_COPIES * sizes.dequantized_bytes
     logits = _LOGIT_COPIES * max_sequences * model.info.vocab_size * torch.float32.itemsize
     # While the cache is resized, one layer's keys are held twice.
     resizing = available / (2 * len(model.attention_shapes))
-    return math.ceil(activations + logits + resizing + _FRAGMENTATION_SLACK * available)
+    return math.ceil(activations + weights + logits + resizing + _FRAGMENTATION_SLACK * available)
 
 
 def capacity(

@@ -55,6 +55,11 @@ class Routing:
     fused: bool = True  # Whether the model's fused modules are used, if it has any.
 
     @functools.cached_property
+    def is_uniform(self) -> bool:
+        """Whether the routing holds for any rows, because all of them have the same weights."""
+        return self.slots is None and all(rows == ALL_ROWS for rows, _ in self.routes)
+
+    @functools.cached_property
     def parameters(self) -> Mapping[str, Tensor]:
         """The parameters of a full fine-tune, which has its batch to itself. Otherwise empty."""
         if not self.routes:

@@ -6,16 +6,20 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from tinsmith.backends.common.memory_budget import MemoryBudget
+from tinsmith.backends.torch.device import free_pinnable_memory
 from tinsmith.backends.torch.memory_pool import MemoryPool
 from tinsmith.backends.torch.training.checkpointing import Checkpointing
+from tinsmith.backends.torch.training.chunks import CHUNK_TOKENS
 
 # The fraction of the available memory that training counts on. Other programs share a CPU's.
 _USABLE_FRACTION = {"cpu": 0.7, "cuda": 0.9}
-_HEAD_TILE_BYTES = {"cpu": 0, "cuda": 2**31}  # The allowance for `LMHead`'s tiles of logits.
+# The allowance for `LMHead`'s tiles of logits: at most this, or so many copies of all the logits.
+_HEAD_TILE_BYTES = {"cpu": 0, "cuda": 3 * 2**29}
+_HEAD_LOGIT_COPIES = 2
 _HEAD_HIDDEN_COPIES = 8  # The head holds hidden states in the model's dtype, and fp32 gradients.
 _BUDGET_STEP = 2048  # Token budgets come in steps, so small changes of free memory change no pack.
 _MAX_PACK_TOKENS = 2**17
-_BACKWARD_LAYERS = 1.6  # The backward pass holds one layer's activations, and their gradients.
+_USABLE_HOST_FRACTION = 0.8  # Of the host's free memory, for offloaded inputs.
 
 
 class ActivationSizes(NamedTuple):
@@ -24,6 +28,13 @@ class ActivationSizes(NamedTuple):
     num_layers: int
     layer_bytes: float  # In each layer that is not recomputed.
     input_bytes: float  # In each layer that is recomputed.
+    logit_bytes: float
+    # The backward pass holds one layer's activations and gradients: the MLP's, and the others.
+    mlp_peak_bytes: float
+    other_peak_bytes: float
+    chunks_mlp: bool = False  # Whether a long micro-batch goes through the MLP in chunks.
+    # The largest 4-bit weight, which is dequantised while it is used. This is not for each token.
+    dequantized_bytes: float = 0
 
 
 class PackSizes(NamedTuple):
@@ -53,14 +64,19 @@ class DeviceMemory(MemoryBudget):
 
     def needed(self, tokens: int, checkpointing: Checkpointing) -> float:
         """Returns the peak bytes of a micro-batch of this many tokens."""
-        num_layers, layer_bytes, input_bytes = self.sizes
-        num_recomputed = math.ceil(checkpointing.fraction * num_layers)
-        saved_inputs = 0 if checkpointing.offload else num_recomputed * input_bytes
-        saved_per_token = (num_layers - num_recomputed) * layer_bytes + saved_inputs
-        tile_bytes = _HEAD_TILE_BYTES[self.pool.device.type]
-        head_bytes = tile_bytes + tokens * _HEAD_HIDDEN_COPIES * input_bytes
-        backward_bytes = tokens * _BACKWARD_LAYERS * layer_bytes
-        return tokens * saved_per_token + max(backward_bytes, head_bytes)
+        sizes = self.sizes
+        num_recomputed = math.ceil(checkpointing.fraction * sizes.num_layers)
+        saved_inputs = 0 if checkpointing.offload else num_recomputed * sizes.input_bytes
+        saved_per_token = (sizes.num_layers - num_recomputed) * sizes.layer_bytes + saved_inputs
+        return tokens * saved_per_token + max(self._layer_peak(tokens), self._head_peak(tokens))
+
+    def offloaded(self, tokens: int) -> float:
+        """Returns the bytes of the layers' inputs, which offloading moves to the host."""
+        return tokens * self.sizes.num_layers * self.sizes.input_bytes
+
+    def can_offload(self, tokens: int) -> bool:
+        """Returns whether the host has the memory. Without it, the system would end the process."""
+        return self.offloaded(tokens) <= _USABLE_HOST_FRACTION * free_pinnable_memory()
 
     def choices(self, setting: bool | Literal["auto"]) -> list[Checkpointing]:
         """Returns the levels that `gradient_checkpointing` allows, from fastest to smallest."""
@@ -106,6 +122,19 @@ class DeviceMemory(MemoryBudget):
         budget = min(max(fitting_tokens, step), default)
         stretch = max_tokens(choices[-1]) // _BUDGET_STEP * _BUDGET_STEP
         return PackSizes(budget, stretch)
+
+    def _layer_peak(self, tokens: int) -> float:
+        """Returns the bytes that the backward pass works in, within a layer."""
+        sizes = self.sizes
+        mlp_tokens = min(tokens, CHUNK_TOKENS) if sizes.chunks_mlp else tokens
+        activation_bytes = mlp_tokens * sizes.mlp_peak_bytes + tokens * sizes.other_peak_bytes
+        return activation_bytes + sizes.dequantized_bytes
+
+    def _head_peak(self, tokens: int) -> float:
+        """Returns the bytes that the head works in."""
+        all_logit_bytes = _HEAD_LOGIT_COPIES * tokens * self.sizes.logit_bytes
+        tile_bytes = min(all_logit_bytes, _HEAD_TILE_BYTES[self.pool.device.type])
+        return tile_bytes + tokens * _HEAD_HIDDEN_COPIES * self.sizes.input_bytes
 
     def _usable_part(self, available: float, reserved: float) -> float:
         return _USABLE_FRACTION[self.pool.device.type] * (available / self.sharers - reserved)

@@ -133,6 +133,8 @@ class MicroBatchRunner:
     ) -> bool:
         """Runs a micro-batch, and returns False if it runs out of memory."""
         checkpointing = self._choices[choice] if self._request.backward else NO_CHECKPOINTING
+        if checkpointing.offload and not self._memory.can_offload(micro_batch.tokens.size):
+            checkpointing = checkpointing._replace(offload=False)
         try:
             with self._memory.pool.using_loan(pause):
                 self._request.run(micro_batch, adapter, checkpointing, pause)
@@ -184,6 +186,16 @@ class MicroBatchRunner:
                 return parts
             return self._request.plan(failed.members, PackSizes(1, 0))  # The smallest possible.
         if self._borrows_everything:
-            raise UserError(f"datum {longest}: the server ran out of memory on its {length} tokens")
+            raise UserError(f"datum {longest}: {self._why_too_long(length)}")
         self._borrows_everything = True
         return [failed]
+
+    def _why_too_long(self, length: int) -> str:
+        reason = f"the server ran out of memory on its {length} tokens"
+        offloads = self._request.backward and self._choices[-1].offload
+        if offloads and not self._memory.can_offload(length):
+            reason += (
+                f", and the host has too little free for the "
+                f"{self._memory.offloaded(length) / 1e9:.1f} GB of activations that could go there"
+            )
+        return reason
