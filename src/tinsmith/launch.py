@@ -322,8 +322,10 @@ async def _open_local_model(
             engine, _ = await asyncio.to_thread(stack.enter_context, context)
             return LocalService(engine, _with_end_of_turn(chat, tokenizer))
 
-        async def check(checkpoint: str, spec: ModelSpec | None) -> None:
-            await asyncio.to_thread(check_checkpoint, checkpoint, spec, info.name, read_metadata)
+        async def check(checkpoint: str | None, spec: ModelSpec | None) -> ModelSpec | None:
+            return await asyncio.to_thread(
+                check_checkpoint, checkpoint, spec, info.name, read_metadata
+            )
 
         yield UnloadedModel(info, tokenizer, load, check)
 

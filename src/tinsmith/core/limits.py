@@ -11,6 +11,9 @@ from tinsmith.core.errors import UserError, reject_unknown
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 MAX_RANK = 1024
+MIN_ALPHA = 1e-4
+MAX_ALPHA = 1e6
+MAX_TARGET_CHARACTERS = 2**18  # All of `target_modules`, which may list every layer in full.
 MAX_SAMPLES = 4096
 MAX_TOP_LOGPROBS = 1024
 MAX_STOPS = 256

@@ -99,7 +99,8 @@ class Service(Protocol):
 
         SFT passes the chat format that its rows teach as `to_learn`, which checkpoints then record
         in place of `chat`. Raises `UserError` if the service does not offer the spec, or if the
-        checkpoint has another rank or other layers.
+        checkpoint has another rank or other layers. What a `PartialSpec` leaves open is taken from
+        the checkpoint.
         """
 
     async def create_sampling_client(self, checkpoint: str | None = None) -> SamplingClient:
@@ -130,9 +131,10 @@ class UnloadedModel:
     tokenizer: Tokenizer
     # Loads the weights. Call it once. The service closes when this model's context ends.
     load: Callable[[], Awaitable[Service]]
-    # Raises `UserError` if it can tell that the service would refuse the checkpoint: for a
-    # training client of the given spec, or with None for a sampling client.
-    check_checkpoint: Callable[[str, ModelSpec | None], Awaitable[None]]
+    # Raises `UserError` if it can tell that the service would refuse a training client of the spec,
+    # or with no spec a sampling client, on the checkpoint or with None on the base model. Given a
+    # spec, it returns that of the model that would be trained, as far as that is known.
+    check_checkpoint: Callable[[str | None, ModelSpec | None], Awaitable[ModelSpec | None]]
 
 
 # Opens a base model by its name.

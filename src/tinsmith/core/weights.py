@@ -4,11 +4,10 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Literal, Protocol, TypeAlias, get_args
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, Protocol, TypeAlias, get_args
 
 from tinsmith.core.chat_format import ChatFormat
-from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 
 DEFAULT_ALPHA = 32.0
@@ -101,43 +100,53 @@ class ModelSpec:
             return 1.0
         return self.alpha / (math.sqrt(self.rank) if self.use_rslora else self.rank)
 
-    def check_can_load(self, saved: "ModelSpec", *, optimizer: bool) -> None:
-        """Raises `UserError` unless a model of this spec can load a checkpoint of spec `saved`."""
-        must_match = ("rank", *LAYER_GROUPS) if self.is_lora else ("rank",)
-        for name in must_match:
-            actual = getattr(saved, name)
-            expected = getattr(self, name)
-            if actual != expected:
-                message = f"it has {name} = {actual}, but {name} = {expected} was asked for"
-                raise UserError(message.lower())  # A config spells booleans in lower case.
-        if saved.value_head and not self.value_head:
-            raise UserError("it is a critic's, with a value head")
-        if optimizer and self.value_head and not saved.value_head:
-            raise UserError(
-                "it has no value head, so a critic can take its weights but not its optimizer"
-            )
 
+@dataclass(frozen=True)
+class PartialSpec(ModelSpec):
+    """A spec in which the user has left the fields in `unset` open.
 
-class AutoHeadSpec(ModelSpec):
-    """A spec in which `train_unembed` is not decided yet.
-
-    A model that starts from a checkpoint takes that checkpoint's choice. Any other model adapts
-    its output head if it needs to in order to learn its end-of-turn token.
+    A model that starts from a checkpoint takes them from it. Any other model takes them as they
+    stand, except that it adapts its output head if it needs to in order to learn its end of turn.
     """
 
-    def check_can_load(self, saved: ModelSpec, *, optimizer: bool) -> None:
-        decided = replace(plain_spec(self), train_unembed=saved.train_unembed)
-        decided.check_can_load(saved, optimizer=optimizer)
+    unset: frozenset[str] = frozenset()
+
+
+def partial_spec(**stated: Any) -> PartialSpec:
+    """Returns a spec that leaves every field open but these."""
+    unset = frozenset(each.name for each in fields(ModelSpec)).difference(stated)
+    return PartialSpec(**stated, unset=unset)
+
+
+def with_layers(spec: ModelSpec, layers: Mapping[str, LayerGroup]) -> ModelSpec:
+    """Returns the spec of an adapter on just these layers, which are given with their groups."""
+    groups = set(layers.values())
+    return replace(
+        spec,
+        train_attn="train_attn" in groups,
+        train_mlp="train_mlp" in groups,
+        train_unembed="train_unembed" in groups,
+        modules=tuple(layers),
+    )
+
+
+def stated_fields(spec: ModelSpec) -> dict[str, Any]:
+    """Returns the fields that a spec does not leave open, by name."""
+    unset = spec.unset if isinstance(spec, PartialSpec) else frozenset()
+    values = vars(plain_spec(spec))
+    return {
+        name: value for name, value in values.items() if name not in unset and value is not None
+    }
 
 
 def may_adapt_head(spec: ModelSpec) -> bool:
     """Returns whether a model of this spec adapts the output head, or may yet decide to."""
-    return spec.train_unembed or isinstance(spec, AutoHeadSpec)
+    return bool(stated_fields(spec).get("train_unembed", True))
 
 
 def plain_spec(spec: ModelSpec) -> ModelSpec:
-    """Returns the spec as a plain `ModelSpec`, in which `train_unembed` is taken as it stands."""
-    return ModelSpec(**asdict(spec))
+    """Returns the spec as a plain `ModelSpec`, in which every field is taken as it stands."""
+    return ModelSpec(**{each.name: getattr(spec, each.name) for each in fields(ModelSpec)})
 
 
 @dataclass(frozen=True, eq=False)

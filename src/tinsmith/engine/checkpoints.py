@@ -5,18 +5,20 @@ import contextlib
 import dataclasses
 import uuid
 import weakref
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from pathlib import Path
+from typing import Any
 
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
-from tinsmith.core.errors import NotFoundError, UserError, translate_os_errors
-from tinsmith.core.weights import LAYER_GROUPS, ModelSpec, ModelState, Weights
+from tinsmith.core.errors import NotFoundError, UserError, error_prefix, translate_os_errors
+from tinsmith.core.lora_options import changed_options
+from tinsmith.core.weights import LAYER_GROUPS, ModelSpec, ModelState, partial_spec
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import model_id_of, session_of
 from tinsmith.engine.registry import EngineRegistry
 from tinsmith.store.checkpoints import copying
-from tinsmith.store.db.checkpoints import CheckpointRecord
+from tinsmith.store.checkpoints.continuing import continued_spec, with_spec
 from tinsmith.store.store import Store
 from tinsmith.system.futures import KeyedLock, spawn
 
@@ -95,12 +97,14 @@ class CheckpointManager:
         *,
         optimizer: bool,
         critic: bool,
+        lora_options: Mapping[str, Any],
     ) -> Engine:
         """Creates a model from a checkpoint, and returns its engine.
 
-        With `critic`, the model gets a value head if the checkpoint has none. Weights without an
-        optimizer stay on disk until they are used, because the SDK downloads a checkpoint by
-        loading it into a model and exporting that.
+        With `critic`, the model gets a value head if the checkpoint has none. `lora_options` are
+        the fields of its spec that the client has set. Weights without an optimizer stay on disk
+        until they are used, because the SDK downloads a checkpoint by loading it into a model and
+        exporting that.
         """
         async with self._store.hold(path) as checkpoint:
             fingerprint = await self._store.base_fingerprint(checkpoint)
@@ -110,12 +114,16 @@ class CheckpointManager:
                     await opened.placeholder_weights()
                 )  # Only the names and shapes are read.
                 engine.check_weights(placeholders)
-                value_head = placeholders.spec.value_head or critic
-                spec = dataclasses.replace(placeholders.spec, value_head=value_head)
-                if optimizer or spec != placeholders.spec:
-                    _check_optimizer_fits(checkpoint, spec, optimizer=optimizer)
+                saved = placeholders.spec
+                wanted = partial_spec(value_head=saved.value_head or critic, **lora_options)
+                with error_prefix(f"checkpoint {path}"):
+                    spec = await engine.match_targets(
+                        model_id,
+                        lambda: continued_spec(wanted, saved, engine.metadata, optimizer=optimizer),
+                    )
+                if optimizer or spec != saved:
                     async with opened.lazy_state() as state:
-                        await engine.restore_model(model_id, _with_spec(state, spec))
+                        await engine.restore_model(model_id, with_spec(state, spec))
                 else:
                     await engine.create_offloaded_model(model_id, spec, opened.link_weights)
         return engine
@@ -123,8 +131,11 @@ class CheckpointManager:
     def load_into(
         self, engine: Engine, model_id: str, path: CheckpointPath, *, optimizer: bool
     ) -> Awaitable[None]:
-        """Replaces a live model's weights and optimizer, and drops its pending gradient."""
-        spec = engine.spec(model_id)
+        """Replaces a live model's weights and optimizer, and drops its pending gradient.
+
+        The model takes the checkpoint's value of each LoRA option that it has at its default, as an
+        old SDK expects: that resumes by making a model of the same rank, and loading into it.
+        """
 
         async def read_state() -> ModelState:
             async with self._path_lock(path), self._store.hold(path) as checkpoint:
@@ -132,12 +143,29 @@ class CheckpointManager:
                 # This raises if the checkpoint belongs to another of the server's engines.
                 self._engines.for_checkpoint(checkpoint, engine.info.name, fingerprint)
                 engine.check_base(fingerprint)
-                _check_same_layers(checkpoint, spec)
-                _check_optimizer_fits(checkpoint, spec, optimizer=optimizer)
-                state = await self._store.read(checkpoint, optimizer=optimizer)
-                return _with_spec(state, spec)
+                return await self._store.read(checkpoint, optimizer=optimizer)
 
-        return engine.replace_model(model_id, spawn(read_state()))
+        new_specs = []
+
+        def fit(state: ModelState, live: ModelSpec) -> ModelState:
+            saved = state.weights.spec
+            _check_same_layers(path, saved, live)
+            wanted = partial_spec(
+                value_head=live.value_head, modules=live.modules, **changed_options(live)
+            )
+            with error_prefix(f"checkpoint {path}"):
+                spec = continued_spec(wanted, saved, engine.metadata, optimizer=optimizer)
+            spec = dataclasses.replace(spec, seed=live.seed)
+            if spec != live:
+                new_specs.append(spec)
+            return with_spec(state, spec)
+
+        async def record_spec(replacing: Awaitable[None]) -> None:
+            await replacing
+            for spec in new_specs:
+                await self._store.records.set_run_spec(model_id, spec)
+
+        return spawn(record_spec(engine.replace_model(model_id, spawn(read_state()), fit)))
 
     async def copy(
         self,
@@ -187,30 +215,14 @@ class CheckpointManager:
         await self._store.save_folder(path, folder, options, add_run)
 
 
-def _check_same_layers(checkpoint: CheckpointRecord, spec: ModelSpec) -> None:
-    """Raises `UserError` unless a checkpoint has a live model's rank and adapts the same layers."""
-    field_names = ("rank", *LAYER_GROUPS) if spec.is_lora else ("rank",)
+def _check_same_layers(path: CheckpointPath, saved: ModelSpec, live: ModelSpec) -> None:
+    """Raises `UserError` unless a checkpoint has a live model's rank and groups of layers."""
+    field_names = ("rank", *LAYER_GROUPS) if live.is_lora else ("rank",)
     for name in field_names:
-        saved_value = getattr(checkpoint.spec, name)
-        model_value = getattr(spec, name)
+        saved_value = getattr(saved, name)
+        model_value = getattr(live, name)
         if saved_value != model_value:
             raise UserError(
-                f"checkpoint {checkpoint.path} has {name}={saved_value}, but this model has "
+                f"checkpoint {path} has {name}={saved_value}, but this model has "
                 f"{name}={model_value}. Use create_training_client_from_state."
             )
-
-
-def _check_optimizer_fits(
-    checkpoint: CheckpointRecord, spec: ModelSpec, *, optimizer: bool
-) -> None:
-    if optimizer and spec.value_head and not checkpoint.spec.value_head:
-        raise UserError(
-            f"{checkpoint.path} has no value head, "
-            "so a critic can take its weights but not its optimizer"
-        )
-
-
-def _with_spec(state: ModelState, spec: ModelSpec) -> ModelState:
-    """Gives a state a model's spec. If that adds a value head, the backend initializes one."""
-    weights = Weights(spec, state.weights.tensors, chat=state.weights.chat)
-    return ModelState(weights, state.optimizer)

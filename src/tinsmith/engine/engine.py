@@ -11,6 +11,7 @@ from typing import Any
 
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.errors import NotFoundError, UserError
+from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Backend, ColocatedSampler, RemoteSampler, Sampler, Tokenizer
 from tinsmith.core.sampling import SampleRequest, SampleResult, SamplerStats, TokenCallback
 from tinsmith.core.training import (
@@ -37,9 +38,10 @@ from tinsmith.engine.end_of_turn import initial_adapter
 from tinsmith.engine.model_queue import ModelQueue, OffloadPool
 from tinsmith.engine.sampler_log import SamplerLog
 from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
+from tinsmith.formats.lora_targets import resolve_targets
 from tinsmith.formats.parameter_layout import ParameterLayout
 from tinsmith.losses.registry import resolve_loss
-from tinsmith.system.futures import spawn, wait_until_done
+from tinsmith.system.futures import KeyedLock, spawn, wait_until_done
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +83,7 @@ class Engine:
         self._offload_pool = offload_pool
         self._models: dict[str, ModelQueue] = {}
         self._logged_notices: set[str] = set()
+        self._matching_lock = KeyedLock()
         if isinstance(sampler, RemoteSampler):
             self._device = DeviceLoop(None)
         else:
@@ -100,6 +103,10 @@ class Engine:
     @property
     def layers(self) -> BaseLayers:
         return self._backend.layers
+
+    @property
+    def metadata(self) -> ModelMetadata:
+        return self._backend.metadata
 
     @property
     def capacity(self) -> int:
@@ -147,19 +154,30 @@ class Engine:
         """
 
         async def create(model: ModelQueue) -> None:
+            if spec.target_modules is not None:
+                model.spec = await self.match_targets(
+                    model_id, lambda: resolve_targets(spec, self.metadata)
+                )
             weights = None
             if to_learn and spec.is_lora:
                 eos = self.tokenizer.eos_token if self.tokenizer else None
-                metadata = self._backend.metadata
                 weights = await asyncio.to_thread(
-                    initial_adapter, self.info.name, metadata, spec, to_learn, eos
+                    initial_adapter, self.info.name, self.metadata, model.spec, to_learn, eos
                 )
             if weights:
                 await model.create(lambda: model.restore_in_backend(ModelState(weights)))
             else:
-                await model.create(lambda: self._backend.create(model_id, spec))
+                await model.create(lambda: self._backend.create(model_id, model.spec))
 
         return self._add_model(model_id, spec, create)
+
+    async def match_targets(self, model_id: str, match: Callable[[], ModelSpec]) -> ModelSpec:
+        """Runs a function that matches a model's `target_modules`, which may take seconds.
+
+        Each user has one such call at a time, so that none can take every thread.
+        """
+        async with self._matching_lock(self.user_of(model_id)):
+            return await asyncio.to_thread(match)
 
     def restore_model(self, model_id: str, state: ModelState) -> Awaitable[None]:
         """Creates a model from a saved state."""
@@ -183,12 +201,20 @@ class Engine:
 
         return self._add_model(model_id, spec, create)
 
-    def replace_model(self, model_id: str, state: Awaitable[ModelState]) -> Awaitable[None]:
-        """Gives a model another state with the same spec."""
+    def replace_model(
+        self,
+        model_id: str,
+        state: Awaitable[ModelState],
+        fit: Callable[[ModelState, ModelSpec], ModelState] = lambda state, spec: state,
+    ) -> Awaitable[None]:
+        """Gives a model another state.
+
+        `fit` adapts the state to the spec that the model has by then, or raises `UserError`.
+        """
         model = self._model(model_id)
 
         async def replace() -> None:
-            await model.replace(await state)
+            await model.replace(fit(await state, model.spec))
             model.failed_passes = 0
 
         return model.enqueue(replace)

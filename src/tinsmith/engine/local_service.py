@@ -33,15 +33,17 @@ from tinsmith.core.weights import (
 )
 from tinsmith.engine.engine import Engine
 from tinsmith.formats.fingerprint import fingerprint_of
+from tinsmith.formats.lora_targets import resolve_targets
 from tinsmith.formats.parameter_layout import ParameterLayout
 from tinsmith.losses.registry import resolve_loss
+from tinsmith.store.checkpoints.continuing import continued_spec, with_spec
 from tinsmith.store.checkpoints.files import write_checkpoint
 from tinsmith.store.checkpoints.pointer import server_path
 from tinsmith.store.checkpoints.user_folder import (
     check_folder_base,
-    check_folder_spec,
     is_peft_adapter,
     open_folder,
+    presumed_spec,
 )
 
 
@@ -139,7 +141,7 @@ class LocalService:
         """Returns a client of a checkpoint folder's weights, or else of the base model."""
         if checkpoint is None:
             return LocalSamplingClient(self._engine, None)
-        weights = await asyncio.to_thread(self._read_weights, checkpoint)
+        weights = await asyncio.to_thread(read_weights, self._engine, checkpoint)
         return LocalSamplingClient(self._engine, weights)
 
     def device_metrics(self) -> dict[str, float]:
@@ -170,61 +172,73 @@ class LocalService:
     ) -> None:
         with contextlib.ExitStack() as stack:
             # The checkpoint stays open, so that its tensors go to the backend one at a time.
-            opening = self._open_checkpoint(checkpoint, optimizer=optimizer)
+            opening = _open_checkpoint(self._engine, checkpoint, optimizer=optimizer)
             state = await asyncio.to_thread(stack.enter_context, opening)
-            spec.check_can_load(state.weights.spec, optimizer=optimizer)
-            new_spec = dataclasses.replace(state.weights.spec, value_head=spec.value_head)
-            weights = Weights(new_spec, state.weights.tensors)
-            await self._engine.restore_model(model_id, ModelState(weights, state.optimizer))
+            metadata = self._engine.metadata
+            new_spec = await asyncio.to_thread(
+                continued_spec, spec, state.weights.spec, metadata, optimizer=optimizer
+            )
+            # The run's own chat format goes into its checkpoints, and not the one it started from.
+            new_state = with_spec(state, new_spec).with_chat(ChatFormat())
+            await self._engine.restore_model(model_id, new_state)
 
-    def _read_weights(self, checkpoint: str) -> Weights:
-        with self._open_checkpoint(checkpoint, optimizer=False) as state:
-            tensors_in_memory = dict(state.weights.tensors)
-            weights = dataclasses.replace(state.weights, tensors=tensors_in_memory)
-            self._engine.check_weights(weights)
-            return weights
 
-    @contextlib.contextmanager
-    def _open_checkpoint(self, checkpoint: str, *, optimizer: bool) -> Iterator[ModelState]:
-        """Opens a folder lazily, and names it in any `UserError` that the block raises."""
-        engine = self._engine
-        with error_prefix(f"checkpoint {checkpoint}"):
-            _reject_remote_checkpoint(checkpoint)
-            with open_folder(
-                Path(checkpoint),
-                engine.info.name,
-                engine.fingerprint,
-                engine.layers,
-                optimizer=optimizer,
-            ) as state:
-                yield state
+def read_weights(engine: Engine, checkpoint: str) -> Weights:
+    """Reads a checkpoint's or an adapter's folder, or raises `UserError` if it is not the engine's.
+
+    It blocks, and any thread may call it.
+    """
+    with _open_checkpoint(engine, checkpoint, optimizer=False) as state:
+        tensors_in_memory = dict(state.weights.tensors)
+        weights = dataclasses.replace(state.weights, tensors=tensors_in_memory)
+        engine.check_weights(weights)
+        return weights
+
+
+@contextlib.contextmanager
+def _open_checkpoint(engine: Engine, checkpoint: str, *, optimizer: bool) -> Iterator[ModelState]:
+    """Opens a folder lazily, and names it in any `UserError` that the block raises."""
+    with error_prefix(f"checkpoint {checkpoint}"):
+        _reject_remote_checkpoint(checkpoint)
+        with open_folder(
+            Path(checkpoint),
+            engine.info.name,
+            engine.fingerprint,
+            engine.layers,
+            optimizer=optimizer,
+        ) as state:
+            yield state
 
 
 def check_checkpoint(
-    checkpoint: str,
+    checkpoint: str | None,
     spec: ModelSpec | None,
     base_model: str,
     read_metadata: Callable[[], ModelMetadata] | None,
-) -> None:
-    """Raises `UserError` if a folder can be seen not to fit, without loading the base model.
+) -> ModelSpec | None:
+    """Implements `UnloadedModel.check_checkpoint` for a folder, without loading the base model.
 
     `read_metadata` gives the base model's layers, if the backend can without loading its weights.
     """
+    names_targets = bool(spec and spec.target_modules)
+    if checkpoint is None:
+        if spec and read_metadata and names_targets:
+            return resolve_targets(plain_spec(spec), read_metadata())
+        return spec and plain_spec(spec)
     with error_prefix(f"checkpoint {checkpoint}"):
         _reject_remote_checkpoint(checkpoint)
         folder = Path(checkpoint)
         fingerprint = fingerprint_of(base_model)
         check_folder_base(folder, base_model, fingerprint)
-        if spec:
-            check_folder_spec(folder, spec)
-        # Of an adapter that PEFT made, only the tensors tell which layers it adapts.
-        if read_metadata and is_peft_adapter(folder):
-            metadata = read_metadata()
+        saved = presumed_spec(folder, spec or ModelSpec())
+        is_peft = is_peft_adapter(folder)
+        metadata = read_metadata() if read_metadata and (is_peft or names_targets) else None
+        if metadata and is_peft:
             layers = _UnloadedLayers(metadata)
             with open_folder(folder, base_model, fingerprint, layers, optimizer=False) as state:
-                ParameterLayout(state.weights.spec, metadata).check(state.weights.tensors)
-                if spec:
-                    spec.check_can_load(state.weights.spec, optimizer=False)
+                saved = state.weights.spec
+                ParameterLayout(saved, metadata).check(state.weights.tensors)
+        return spec and continued_spec(spec, saved, metadata, optimizer=False)
 
 
 class _UnloadedLayers:

@@ -161,11 +161,17 @@ class SessionRegistry:
         *,
         optimizer: bool,
         critic: bool,
+        lora_options: Mapping[str, Any],
     ) -> None:
         """Creates the session's model with this number from a checkpoint."""
         model_id = self._add_model_id(session_id, number)
         engine = await self._checkpoints.load_new(
-            model_id, base_model, path, optimizer=optimizer, critic=critic
+            model_id,
+            base_model,
+            path,
+            optimizer=optimizer,
+            critic=critic,
+            lora_options=lora_options,
         )
         await self._record_run(engine, model_id, metadata)
 

@@ -23,7 +23,7 @@ from tinsmith.formats.fingerprint import fingerprint_of
 from tinsmith.formats.json_files import read_json
 from tinsmith.store.checkpoints import files
 from tinsmith.store.checkpoints.base_model_check import check_fingerprint
-from tinsmith.store.checkpoints.peft_import import read_base_model, read_rank
+from tinsmith.store.checkpoints.peft_import import read_base_model, read_config_spec
 from tinsmith.store.store import Store
 from tinsmith.system.files import fsync_path, replace_file
 from tinsmith.system.futures import KeyedLock
@@ -144,7 +144,7 @@ class UploadManager:
             spec = files.import_adapter(
                 source, converted, base_model, engine.layers, str(path), engine.fingerprint
             )
-            _check_declared_spec(details.declared, spec, read_rank(source))
+            _check_declared_spec(details.declared, spec, read_config_spec(source).rank)
             engine.check_weights(files.read_placeholder_weights(converted))
             return spec
 

@@ -13,6 +13,7 @@ import numpy as np
 from tinsmith.core import limits
 from tinsmith.core.errors import UserError, error_prefix, reject_unknown
 from tinsmith.core.images import Image
+from tinsmith.core.lora_options import changed_options
 from tinsmith.core.protocols import Backend
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Array, Datum
@@ -32,6 +33,9 @@ def check_spec(spec: ModelSpec) -> None:
             "rank 0 trains every weight, so train_attn, train_mlp and train_unembed "
             "must all be true"
         )
+    if not spec.is_lora:
+        for name in changed_options(spec):
+            raise UserError(f"rank 0 trains every weight, so LoRA's {name} would have no effect")
     if not any(trains_group):
         raise UserError("at least one of train_attn, train_mlp and train_unembed must be true")
 

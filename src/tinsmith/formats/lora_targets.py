@@ -1,6 +1,5 @@
 """Chooses the layers that an adapter trains, by their groups and by PEFT's `target_modules`."""
 
-import dataclasses
 import difflib
 import functools
 from collections import defaultdict
@@ -8,7 +7,14 @@ from collections.abc import Collection, Iterable, Sequence
 
 from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.core.model_metadata import LoRATarget, ModelMetadata
-from tinsmith.core.weights import ALL_LINEAR, LAYER_GROUPS, LM_HEAD, ModelSpec, TargetModules
+from tinsmith.core.weights import (
+    ALL_LINEAR,
+    LAYER_GROUPS,
+    LM_HEAD,
+    ModelSpec,
+    TargetModules,
+    with_layers,
+)
 from tinsmith.formats.regex_matching import full_matches
 
 # `transformers` joins the matrices of a layer's experts into stacks. A stack also answers to the
@@ -51,19 +57,7 @@ def resolve_targets(spec: ModelSpec, metadata: ModelMetadata) -> ModelSpec:
     """
     if spec.target_modules is None:
         return spec
-    return with_targets(spec, select_targets(spec, metadata))
-
-
-def with_targets(spec: ModelSpec, targets: Sequence[LoRATarget]) -> ModelSpec:
-    """Returns the spec of an adapter on just these layers."""
-    groups = {target.group for target in targets}
-    return dataclasses.replace(
-        spec,
-        train_attn="train_attn" in groups,
-        train_mlp="train_mlp" in groups,
-        train_unembed="train_unembed" in groups,
-        modules=tuple(target.name for target in targets),
-    )
+    return with_layers(spec, {each.name: each.group for each in select_targets(spec, metadata)})
 
 
 def _match_targets(

@@ -24,6 +24,8 @@ TEMPLATE = "chat_template.jinja"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _NAMED_TEMPLATES = "additional_chat_templates"
+# The files in which an adapter's folder may have its chat template.
+TEMPLATE_PATTERNS = (TEMPLATE, _TOKENIZER_CONFIG, f"{_NAMED_TEMPLATES}/*")
 # The JSON files that may have a `chat_template` key.
 _JSON_WITH_TEMPLATE = (_TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
 _VOCABULARY_PATTERNS = ("tokenizer.*", "vocab*", "*.model", "*.tiktoken", "tekken.json")

@@ -11,20 +11,31 @@ import tinker
 
 from tinsmith.core.chat_format import METADATA_KEY, ChatFormat
 from tinsmith.core.errors import UserError, error_prefix
+from tinsmith.core.lora_options import OPTION_FIELDS, as_lora_entries, changed_options
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SamplingParams
-from tinsmith.core.weights import LAYER_GROUPS, BaseModelInfo, ModelSpec, may_adapt_head, plain_spec
+from tinsmith.core.weights import (
+    LAYER_GROUPS,
+    BaseModelInfo,
+    ModelSpec,
+    may_adapt_head,
+    plain_spec,
+    stated_fields,
+)
 from tinsmith.remote import loss_check
 from tinsmith.remote.base_model import describe_base_model, find_served_model, hub_name_or_folder
 from tinsmith.remote.sampling_client import RemoteSamplingClient
 from tinsmith.remote.session import RefusedError, ServerSession, open_session, translate_sdk_errors
 from tinsmith.remote.training_client import RemoteTrainingClient, new_checkpoint_name
+from tinsmith.remote.uploads import AdapterUploads
 from tinsmith.store.checkpoints.chat_files import chat_format_json
+from tinsmith.store.checkpoints.continuing import continued_spec
 from tinsmith.store.checkpoints.pointer import (
     SCHEME,
     CheckpointPointer,
     read_pointer,
     replace_pointer,
+    server_path,
 )
 
 logger = logging.getLogger(__name__)
@@ -46,7 +57,9 @@ async def connect(
                 f"training needs the tokenizer of {name}, "
                 "which this machine cannot load under that name"
             )
-        yield RemoteService(session, describe_base_model(name, context_length), tokenizer)
+        info = describe_base_model(name, context_length)
+        async with contextlib.aclosing(AdapterUploads(session, name)) as uploads:
+            yield RemoteService(session, info, tokenizer, uploads)
 
 
 class RemoteService:
@@ -55,11 +68,18 @@ class RemoteService:
     Checkpoints stay on the server. A run's folder holds only a pointer to each.
     """
 
-    def __init__(self, session: ServerSession, info: BaseModelInfo, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        session: ServerSession,
+        info: BaseModelInfo,
+        tokenizer: Tokenizer,
+        uploads: AdapterUploads,
+    ) -> None:
         self.info = info
         self.tokenizer = tokenizer
         self.chat = ChatFormat()
         self._session = session
+        self._uploads = uploads
 
     async def create_training_client(
         self,
@@ -70,10 +90,13 @@ class RemoteService:
         to_learn: ChatFormat | None = None,
     ) -> RemoteTrainingClient:
         metadata = {"role": "critic"} if spec.value_head else {}
+        self._check_takes_options(spec)
         if checkpoint is None:
             sdk_client = await self._create_model(spec, metadata, to_learn)
         else:
-            sdk_client = await self._restore_model(spec, metadata, checkpoint, optimizer=optimizer)
+            sdk_client, spec = await self._restore_model(
+                spec, metadata, checkpoint, optimizer=optimizer
+            )
         chat = self.chat if to_learn is None else to_learn
         training_client = RemoteTrainingClient(
             self._session, sdk_client, self.info.name, plain_spec(spec), self.tokenizer, chat
@@ -81,11 +104,21 @@ class RemoteService:
         await training_client.check_spec()
         return training_client
 
+    def _check_takes_options(self, spec: ModelSpec) -> None:
+        """Raises `UserError` if the server would ignore one of the spec's LoRA options."""
+        keys = " and ".join(f"lora.{name}" for name in changed_options(spec))
+        if keys and not self._session.takes_lora_options:
+            raise UserError(
+                f"{self._session.url} would ignore {keys}, which the Tinker API lacks. "
+                "Train in process, or on a Tinsmith server of this release or a later one"
+            )
+
     async def _create_model(
         self, spec: ModelSpec, metadata: dict[str, str], to_learn: ChatFormat | None
     ) -> tinker.TrainingClient:
         if not any(getattr(spec, group) for group in LAYER_GROUPS):
             raise UserError("at least one of train_attn, train_mlp and train_unembed must be true")
+        metadata = metadata | as_lora_entries(changed_options(spec))
         if to_learn and to_learn.end_of_turn is not None and may_adapt_head(spec):
             # From these, a Tinsmith server decides whether the output head must be adapted too.
             endings = ChatFormat(end_of_turn=to_learn.end_of_turn, plain_text=to_learn.plain_text)
@@ -104,11 +137,19 @@ class RemoteService:
 
     async def _restore_model(
         self, spec: ModelSpec, metadata: dict[str, str], checkpoint: str, *, optimizer: bool
-    ) -> tinker.TrainingClient:
+    ) -> tuple[tinker.TrainingClient, ModelSpec]:
+        """Returns a model that starts from the checkpoint, and what is known of its spec."""
         client = self._session.client
+        if self._session.takes_lora_options:  # The server reconciles them with the checkpoint.
+            metadata = metadata | as_lora_entries(stated_fields(spec))
         with error_prefix(f"checkpoint {checkpoint}"), translate_sdk_errors(self._session.url):
+            if optimizer and _has_local_weights(checkpoint):
+                raise UserError(
+                    f"its optimizer is on this machine, where {self._session.url} cannot read it. "
+                    "Leave server out, or start a new run from its weights with checkpoint="
+                )
             saved = await self._find_own_checkpoint(checkpoint, spec)
-            spec.check_can_load(saved.spec, optimizer=optimizer)
+            new_spec = continued_spec(spec, saved.spec, None, optimizer=optimizer)
             if optimizer:
                 restore = client.create_training_client_from_state_with_optimizer
             else:
@@ -116,7 +157,7 @@ class RemoteService:
             model: tinker.TrainingClient = await restore(
                 saved.path, self.info.name, metadata or None
             )
-        return model
+        return model, new_spec
 
     async def create_sampling_client(self, checkpoint: str | None = None) -> RemoteSamplingClient:
         if checkpoint is None:
@@ -132,12 +173,20 @@ class RemoteService:
             sdk_client = await model.save_weights_and_get_sampling_client()
             return RemoteSamplingClient(self._session.url, sdk_client, self.tokenizer)
 
-    async def check_checkpoint(self, checkpoint: str, spec: ModelSpec | None) -> None:
+    async def check_checkpoint(
+        self, checkpoint: str | None, spec: ModelSpec | None
+    ) -> ModelSpec | None:
         """Implements `UnloadedModel.check_checkpoint`. It changes nothing on the server."""
+        wanted = spec or ModelSpec()
+        self._check_takes_options(wanted)
+        if checkpoint is None:
+            return spec and plain_spec(spec)
         with error_prefix(f"checkpoint {checkpoint}"):
-            saved = await self._find_own_checkpoint(checkpoint, spec or ModelSpec())
-            if spec:
-                spec.check_can_load(saved.spec, optimizer=False)
+            if _has_local_weights(checkpoint):
+                saved = await asyncio.to_thread(self._uploads.check, Path(checkpoint), wanted)
+            else:
+                saved = (await self._find_own_checkpoint(checkpoint, wanted)).spec
+            return spec and continued_spec(spec, saved, None, optimizer=False)
 
     def device_metrics(self) -> dict[str, float]:
         """Returns none, since a server measures its devices only for all its clients together."""
@@ -162,6 +211,8 @@ class RemoteService:
 
     async def copy_external_state(self, checkpoint: str, folder: Path) -> None:
         """Saves the weights again under a path of our own, and points the folder there."""
+        if _has_local_weights(checkpoint):
+            return  # The folder has a copy, which is uploaded again when the run resumes.
         # The checkpoint may be a teacher's, on another base model.
         original = await self._find_checkpoint(checkpoint, ModelSpec())
         try:
@@ -189,7 +240,12 @@ class RemoteService:
         return sampling_client
 
     async def _find_own_checkpoint(self, checkpoint: str, wanted: ModelSpec) -> CheckpointPointer:
-        """Finds a checkpoint, and raises `UserError` unless it is of this service's base model."""
+        """Finds a checkpoint, and raises `UserError` unless it is of this service's base model.
+
+        Weights on this machine are uploaded first.
+        """
+        if _has_local_weights(checkpoint):
+            checkpoint = await self._uploads.upload(Path(checkpoint))
         saved = await self._find_checkpoint(checkpoint, wanted)
         if hub_name_or_folder(saved.base_model) != hub_name_or_folder(self.info.name):
             raise UserError(f"it was trained on {saved.base_model}, not on {self.info.name}")
@@ -201,7 +257,7 @@ class RemoteService:
         Any part of the spec that neither the server nor the folder gives is taken to be as wanted.
         """
         url = self._session.url
-        pointer = None if checkpoint.startswith(SCHEME) else self._require_pointer(Path(checkpoint))
+        pointer = None if checkpoint.startswith(SCHEME) else read_pointer(Path(checkpoint))
         path = pointer.path if pointer else checkpoint
         try:
             with translate_sdk_errors(url):
@@ -215,7 +271,9 @@ class RemoteService:
                 ) from error
             raise
         if pointer:
-            spec = pointer.spec
+            # The SDK does not pass on the LoRA options, so only the server can compare them.
+            options = {name: getattr(wanted, name) for name in OPTION_FIELDS}
+            spec = dataclasses.replace(pointer.spec, **options)
         else:
             rank = (info.lora_rank or wanted.rank) if info.is_lora else 0
             spec = dataclasses.replace(plain_spec(wanted), rank=rank)
@@ -225,14 +283,6 @@ class RemoteService:
         spec = dataclasses.replace(spec, **reported_layers)
         return CheckpointPointer(path=path, server=url, base_model=info.base_model, spec=spec)
 
-    def _require_pointer(self, folder: Path) -> CheckpointPointer:
-        pointer = read_pointer(folder)
-        if pointer is not None:
-            return pointer
-        if not folder.is_dir():
-            raise UserError("there is no such folder")
-        raise UserError(
-            f"it is on this machine, where {self._session.url} cannot read it. Leave server out, "
-            "or upload the adapter with the SDK's external_weights_upload_start and name its "
-            "tinker:// path"
-        )
+
+def _has_local_weights(checkpoint: str) -> bool:
+    return server_path(checkpoint) is None

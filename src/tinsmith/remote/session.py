@@ -7,12 +7,13 @@ import os
 import re
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import httpx
 import tinker
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.lora_options import LORA_OPTIONS_FLAG
 from tinsmith.remote import internals
 from tinsmith.remote.download import error_detail
 from tinsmith.system import plugins
@@ -50,6 +51,7 @@ class ServerSession:
     url: str
     client: tinker.ServiceClient
     rest: tinker.RestClient
+    takes_lora_options: bool  # Whether the server reads them from `user_metadata`.
 
 
 @contextlib.asynccontextmanager
@@ -57,14 +59,14 @@ async def open_session(url: str) -> AsyncIterator[ServerSession]:
     """Opens a session, and at the end of the context tells the server how it ended."""
     url = url.strip().rstrip("/")
     key = api_key_for(url)
-    await _check_is_tinker_server(url, key)
+    client_config = await _read_client_config(url, key)
     os.environ["TINKER_TELEMETRY"] = "0"  # The SDK has no other switch for it.
     client = tinker.ServiceClient(base_url=url, api_key=key)
     status: Literal["success", "errored", "interrupted"] = "interrupted"
     try:
         rest = await _start_session(url, client)
         with background_tasks([_log_outages(url)]):
-            yield ServerSession(url, client, rest)
+            yield ServerSession(url, client, rest, bool(client_config.get(LORA_OPTIONS_FLAG)))
         status = "success"
     except Exception:
         status = "errored"
@@ -188,8 +190,8 @@ async def _is_up(http: httpx.AsyncClient, url: str) -> bool:
     return response.status_code not in _GATEWAY_STATUSES
 
 
-async def _check_is_tinker_server(url: str, key: str) -> None:
-    """Makes the SDK's first request just once, and raises `UserError` unless it succeeds.
+async def _read_client_config(url: str, key: str) -> dict[str, Any]:
+    """Makes the SDK's first request just once, and returns the answer or raises `UserError`.
 
     The SDK itself would retry a wrong address for minutes, and would follow a redirect.
     """
@@ -210,7 +212,9 @@ async def _check_is_tinker_server(url: str, key: str) -> None:
         )
     if response.is_error and response.status_code not in _NO_SUCH_ROUTE_STATUSES:
         raise _status_error(url, response)
-    if response.is_error or "json" not in response.headers.get("Content-Type", ""):
-        raise UserError(
-            f"{url} does not answer as a Tinker server does. The address ends before /api/v1"
-        )
+    if not response.is_error and "json" in response.headers.get("Content-Type", ""):
+        with contextlib.suppress(ValueError, TypeError):
+            return dict(response.json())
+    raise UserError(
+        f"{url} does not answer as a Tinker server does. The address ends before /api/v1"
+    )

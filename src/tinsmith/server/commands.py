@@ -11,6 +11,7 @@ from tinsmith.core.chat_format import METADATA_KEY, ChatFormat
 from tinsmith.core.checkpoints import CheckpointKind, CheckpointPath, SaveOptions
 from tinsmith.core.commands import Command, EncodedReply
 from tinsmith.core.errors import UserError
+from tinsmith.core.lora_options import lora_entries, parse_lora_entries
 from tinsmith.core.training import Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.checkpoints import CheckpointManager
@@ -24,14 +25,19 @@ from tinsmith.store.checkpoints.chat_files import parse_chat_format
 REJECTED_KIND = "refusal"
 
 _LOAD_WEIGHTS = TypeAdapter[schemas.LoadNew | schemas.LoadInto](schemas.LoadWeights)
+_LORA_ENTRIES = "lora_entries"  # A key of a stored body, which no request has.
 
 
 def journal_body(request: BaseModel) -> bytes:
     """Serializes a JSON request for the journal.
 
     `weights_access_token` is an API key, so it is checked on arrival and never stored.
+    LoRA's options are stored apart from `user_metadata`, since in the journal of an earlier release
+    the same keys there are only labels.
     """
     fields = request.model_dump(exclude={"weights_access_token"}, exclude_unset=True)
+    if isinstance(request, schemas.NewModelBody):
+        fields[_LORA_ENTRIES] = lora_entries(request.user_metadata or {})
     return json.dumps(fields).encode()
 
 
@@ -60,12 +66,14 @@ class CommandDispatcher:
         )
 
     def _create_model(self, command: Command) -> StartedWork:
-        body = schemas.CreateModel.model_validate(json.loads(command.body))
+        fields, lora_options = _read_new_model(command)
+        body = schemas.CreateModel.model_validate(fields)
         codec.check_optimizer(body.optimizer_config)
         lora = body.lora_config or schemas.LoraConfig(rank=0)
         # A missing seed comes from the nonce, so that a replay makes the same model.
         seed = int(command.key.nonce, 16) % 2**62 if lora.seed is None else lora.seed
-        spec = ModelSpec(**lora.model_dump(exclude={"seed"}), seed=seed, value_head=body.is_critic)
+        lora_fields = lora.model_dump(exclude={"seed"}) | lora_options
+        spec = ModelSpec(**lora_fields, seed=seed, value_head=body.is_critic)
         metadata, to_learn = _split_metadata(body.user_metadata)
         work = self._sessions.create_model(
             body.session_id, body.model_seq_id, body.base_model, spec, metadata or {}, to_learn
@@ -73,7 +81,8 @@ class CommandDispatcher:
         return StartedWork(work, lambda model_id: {"model_id": model_id})
 
     def _load_weights(self, command: Command) -> StartedWork:
-        body = _LOAD_WEIGHTS.validate_python(json.loads(command.body))
+        fields, lora_options = _read_new_model(command)
+        body = _LOAD_WEIGHTS.validate_python(fields)
         model_id = command.model_id
         path = CheckpointPath.parse(body.path)
         work: Awaitable[None]
@@ -90,6 +99,7 @@ class CommandDispatcher:
                 body.user_metadata or {},
                 optimizer=body.optimizer,
                 critic=body.is_critic,
+                lora_options=lora_options,
             )
         return StartedWork(work, lambda _: {"model_id": model_id, "path": body.path})
 
@@ -169,6 +179,12 @@ class CommandDispatcher:
         loss = LossSpec("cross_entropy")
         work = engine.forward_backward(command.model_id, failing_data(), loss, backward=True)
         return StartedWork(work, codec.encode_forward_backward)
+
+
+def _read_new_model(command: Command) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the fields of a request that may create a model, and the LoRA options that it sets."""
+    fields = json.loads(command.body)
+    return fields, parse_lora_entries(fields.pop(_LORA_ENTRIES, {}))
 
 
 def _split_metadata(

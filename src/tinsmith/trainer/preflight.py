@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -14,6 +14,7 @@ from tinsmith.agents.registry import open_agent
 from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
 from tinsmith.core.service import ModelOpener, UnloadedModel
+from tinsmith.core.weights import ModelSpec
 from tinsmith.data.held_out import check_held_out
 from tinsmith.data.loading import read_source
 from tinsmith.rollout.prompt_builder import PromptBuilder
@@ -35,6 +36,7 @@ from tinsmith.trainer.resume.starting_points import (
     StartingPoint,
     find_starting_points,
     trained_roles,
+    warn_of_dropout,
 )
 
 logger = logging.getLogger(__name__)
@@ -119,6 +121,8 @@ class _Preflight:
     command: Command
     errors: ErrorCollector
     stack: contextlib.AsyncExitStack
+    # What each trained model will be, by its role, once its checkpoint has had its say.
+    specs: dict[str, ModelSpec] = field(default_factory=dict)
 
     async def run(self, open_model: ModelOpener, progress: ProgressCallback) -> PreflightResult:
         """Makes the checks, the quick ones first, and raises all their errors together."""
@@ -255,7 +259,10 @@ class _Preflight:
             base_model = teacher if is_on_teacher else model
             if base_model:
                 with self.errors.collect():
-                    await base_model.check_checkpoint(point.checkpoint, point.spec)
+                    spec = await base_model.check_checkpoint(point.checkpoint, point.spec)
+                    if spec:
+                        self.specs[point.role] = spec
+                        warn_of_dropout(point)
 
     def _row_measurer(self, model: UnloadedModel, agent: Agent | None) -> _MeasureRow:
         """Returns the function that renders and measures one row.

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Header, Response
 from fastapi.responses import JSONResponse
 
 from tinsmith.core.errors import NotFoundError
+from tinsmith.core.lora_options import LORA_OPTIONS_FLAG
 from tinsmith.server.codecs import schemas
 from tinsmith.server.errors import error_response
 from tinsmith.server.middleware.auth import CurrentCaller
@@ -32,6 +33,7 @@ _CLIENT_CONFIG = {
     "sample_join_sampling_session": True,
     # This is for SDK 0.25.0, whose other way to resume cannot describe every model.
     "create_model_via_load_weights": True,
+    LORA_OPTIONS_FLAG: True,
 }
 
 

@@ -12,6 +12,7 @@ from tinsmith.store.checkpoints import files
 from tinsmith.system.files import atomic_folder, link_or_copy
 
 _MAX_RECIPIENTS = 10
+_OPTIMIZER_FILES = (files.OPTIMIZER, "optimizer.pt")  # Ours, and that of transformers' `Trainer`.
 
 
 def checkpoint_files(folder: Path, *, optimizer: bool) -> list[Path]:
@@ -19,7 +20,7 @@ def checkpoint_files(folder: Path, *, optimizer: bool) -> list[Path]:
     return sorted(
         file
         for file in folder.iterdir()
-        if file.is_file() and (optimizer or file.name != files.OPTIMIZER)
+        if file.is_file() and (optimizer or file.name not in _OPTIMIZER_FILES)
     )
 
 

@@ -1,24 +1,28 @@
 """Reads a PEFT LoRA adapter from another trainer, as a Tinsmith adapter that computes the same.
 
-Tinsmith's adapters have one rank and a fixed alpha. Factors of lower rank are therefore padded with
-zeros, and each layer's own scale is folded into its B. An adapter that cannot be converted exactly
-is rejected.
+Tinsmith's adapters have one rank and one scale. Factors of lower rank are therefore padded with
+zeros, which get no gradient. The adapter keeps the scale that most of its layers have, so that it
+trains on as it would in PEFT, and any other layer's is folded into its B. An adapter that cannot be
+converted exactly is rejected.
 """
 
 import contextlib
+import dataclasses
 import math
 import re
-from collections.abc import Iterator, Mapping
+import statistics
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
-from tinsmith.core.errors import UserError
-from tinsmith.core.limits import MAX_RANK
+from tinsmith.core.errors import UserError, error_prefix
+from tinsmith.core.limits import MAX_ALPHA, MAX_RANK, MIN_ALPHA
+from tinsmith.core.lora_options import NO_DORA
 from tinsmith.core.training import Array
-from tinsmith.core.weights import DEFAULT_ALPHA, LAYER_GROUPS, BaseLayers, ModelSpec, lora_modules
+from tinsmith.core.weights import BaseLayers, ModelSpec, lora_modules, with_layers
 from tinsmith.formats import checksums
 from tinsmith.formats.json_files import read_json
 from tinsmith.formats.peft_layout import (
@@ -31,7 +35,8 @@ from tinsmith.formats.peft_layout import (
     text_name,
     vision_name,
 )
-from tinsmith.formats.tensor_files import LazyTensor, open_tensors
+from tinsmith.formats.regex_matching import full_matches
+from tinsmith.formats.tensor_files import LazyTensor, open_tensors, read_metadata
 
 T = TypeVar("T")
 
@@ -59,7 +64,6 @@ _IGNORED_KEYS = {
     # These only affected training.
     "eva_config",
     "fan_in_fan_out",
-    "lora_dropout",
     "megatron_core",
     "qalora_group_size",
     "runtime_config",
@@ -84,20 +88,22 @@ class _PeftLoraConfig(_PeftType):
     r: int = Field(ge=1)
     lora_alpha: FiniteFloat
     use_rslora: bool | None = None
+    lora_dropout: float | None = None  # It acts only in training.
+    use_dora: bool | None = None
     rank_pattern: dict[str, Annotated[int, Field(ge=1)]] | None = None
     alpha_pattern: dict[str, FiniteFloat] | None = None
     target_parameters: list[str] | None = None
     bias: str | None = None
     init_lora_weights: bool | str | None = None
 
-    def rank(self, module: str) -> int:
-        return _first_match(self.rank_pattern, module, self.r)
-
-    def scale(self, module: str) -> float:
-        """Returns the factor by which PEFT multiplies the module's B @ A."""
-        rank = self.rank(module)
-        alpha = _first_match(self.alpha_pattern, module, self.lora_alpha)
-        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+    def layer_specs(self, modules: Collection[str]) -> dict[str, ModelSpec]:
+        """Returns the rank and the scale that PEFT gives each module."""
+        ranks = _first_matches(self.rank_pattern or {}, modules, self.r)
+        alphas = _first_matches(self.alpha_pattern or {}, modules, self.lora_alpha)
+        return {
+            module: ModelSpec(ranks[module], alpha=alphas[module], use_rslora=bool(self.use_rslora))
+            for module in modules
+        }
 
 
 @contextlib.contextmanager
@@ -110,18 +116,30 @@ def open_adapter(
     `UserError`, as does opening an adapter that cannot be converted.
     """
     config = _read_config(folder / CONFIG)
-    if not (folder / ADAPTER).exists() and (folder / "adapter_model.bin").exists():
-        raise UserError(
-            f"adapter_model.bin is a pickle, which is never opened. Save the adapter as {ADAPTER}"
-        )
+    check_has_weights(folder)
     with open_tensors(folder / ADAPTER) as stored:
         checksums.verify(folder / ADAPTER)
         yield _convert_adapter(config, stored, base)
 
 
-def read_rank(folder: Path) -> int:
-    """Returns the config's `r`, which some layers may depart from."""
-    return _read_config(folder / CONFIG).r
+def check_has_weights(folder: Path) -> None:
+    """Raises `UserError` unless the folder has a file of weights whose header can be read."""
+    if not (folder / ADAPTER).exists() and (folder / "adapter_model.bin").exists():
+        raise UserError(
+            f"adapter_model.bin is a pickle, which is never opened. Save the adapter as {ADAPTER}"
+        )
+    read_metadata(folder / ADAPTER)
+
+
+def check_config(folder: Path) -> None:
+    """Raises `UserError` if the config asks for more than plain LoRA."""
+    _read_config(folder / CONFIG)
+
+
+def read_config_spec(folder: Path) -> ModelSpec:
+    """Returns the rank and the scale in the config, which some layers may depart from."""
+    config = _read_config(folder / CONFIG)
+    return ModelSpec(config.r, alpha=config.lora_alpha, use_rslora=bool(config.use_rslora))
 
 
 def read_ranks(folder: Path) -> set[int]:
@@ -129,6 +147,11 @@ def read_ranks(folder: Path) -> set[int]:
     config = _read_config(folder / CONFIG)
     rank_pattern = config.rank_pattern or {}
     return {config.r, *rank_pattern.values()}
+
+
+def read_dropout(folder: Path) -> float:
+    """Returns the dropout that the adapter was trained with."""
+    return _read_config(folder / CONFIG).lora_dropout or 0.0
 
 
 def read_base_model(folder: Path) -> str | None:
@@ -142,6 +165,8 @@ def _read_config(file: Path) -> _PeftLoraConfig:
     if peft_type != "LORA":
         raise UserError(f"{CONFIG}: peft_type is {peft_type!r}, and only 'LORA' is offered")
     config = read_json(file, _PeftLoraConfig)
+    if config.use_dora:
+        raise UserError(f"{CONFIG}: use_dora=True is not offered: {NO_DORA}")
     extra = config.model_extra or {}
     unsupported = {key: value for key, value in extra.items() if value and key not in _IGNORED_KEYS}
     if config.bias not in (None, "none"):
@@ -157,17 +182,15 @@ def _read_config(file: Path) -> _PeftLoraConfig:
     return config
 
 
-def _first_match(patterns: Mapping[str, T] | None, module: str, default: T) -> T:
-    """Returns the value of the first pattern that matches the end of the name, as PEFT does."""
-    for pattern, value in (patterns or {}).items():
-        try:
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                return value
-        except re.error as error:
-            raise UserError(
-                f"{CONFIG}: {pattern!r:.80} is not a regular expression: {error.msg}"
-            ) from error
-    return default
+def _first_matches(patterns: Mapping[str, T], modules: Collection[str], default: T) -> dict[str, T]:
+    """Gives each module the value of the first pattern that matches its name's end, as in PEFT."""
+    with error_prefix(CONFIG):
+        matches = full_matches([rf"(.*\.)?({pattern})" for pattern in patterns], modules)
+    values: dict[str, T] = {}
+    for matched, value in zip(matches, patterns.values(), strict=True):
+        for module in matched:
+            values.setdefault(module, value)
+    return dict.fromkeys(modules, default) | values
 
 
 def _convert_adapter(
@@ -178,25 +201,35 @@ def _convert_adapter(
     Here a *module* is a name in the adapter, and a *layer* is the base model's name for the same.
     """
     factors = _extract_factors(stored, base)
-    stack_ranks = {stack: config.rank(stack) for stack in _find_expert_stacks(config, factors)}
-    factors = from_peft(factors, stack_ranks)
+    stacks = _find_expert_stacks(config, factors)
+    own_specs = config.layer_specs(lora_modules(factors) | stacks)
+    factors = from_peft(factors, {stack: own_specs[stack].rank for stack in stacks})
     modules_by_layer = _match_layers(factors, base)
-    rank = max(config.rank(module) for module in modules_by_layer.values())
-    if rank > MAX_RANK:
-        raise UserError(f"{CONFIG}: rank {rank} is above the limit of {MAX_RANK}")
+    spec = _common_spec([own_specs[module] for module in modules_by_layer.values()])
     tensors = {}
     for layer, module in modules_by_layer.items():
-        ndim = 3 if module in stack_ranks else 2  # A stack has the expert as a first axis.
-        _check_shapes(module, factors, config.rank(module), ndim)
-        # Tinsmith multiplies B @ A by DEFAULT_ALPHA / rank, which this scale cancels.
-        scale = config.scale(module) * rank / DEFAULT_ALPHA
-        tensors[layer + LORA_A] = _scale_and_pad(factors, module + LORA_A, _RANK_AXIS_A, rank, 1)
-        tensors[layer + LORA_B] = _scale_and_pad(
-            factors, module + LORA_B, _RANK_AXIS_B, rank, scale
-        )
-    adapted_groups = {base.groups[layer] for layer in modules_by_layer}
-    group_flags = {group: group in adapted_groups for group in LAYER_GROUPS}
-    return ModelSpec(rank, modules=tuple(modules_by_layer), **group_flags), tensors
+        ndim = 3 if module in stacks else 2  # A stack has the expert as a first axis.
+        _check_shapes(module, factors, own_specs[module].rank, ndim)
+        ratio = own_specs[module].scale / spec.scale
+        a = _scale_and_pad(factors, module + LORA_A, _RANK_AXIS_A, spec.rank, 1)
+        b = _scale_and_pad(factors, module + LORA_B, _RANK_AXIS_B, spec.rank, ratio)
+        tensors |= {layer + LORA_A: a, layer + LORA_B: b}
+    return with_layers(spec, {layer: base.groups[layer] for layer in modules_by_layer}), tensors
+
+
+def _common_spec(layer_specs: Sequence[ModelSpec]) -> ModelSpec:
+    """Returns a spec with the layers' largest rank, and the scale that most of them have."""
+    rank = max(spec.rank for spec in layer_specs)
+    if rank > MAX_RANK:
+        raise UserError(f"{CONFIG}: rank {rank} is above the limit of {MAX_RANK}")
+    commonest = statistics.mode(layer_specs)
+    spec = dataclasses.replace(commonest, rank=rank)
+    # Unless it is just the number in the config, alpha makes up for the larger rank.
+    if rank != commonest.rank:
+        growth = rank / commonest.rank
+        alpha = commonest.alpha * (math.sqrt(growth) if spec.use_rslora else growth)
+        spec = dataclasses.replace(spec, alpha=alpha)
+    return spec if MIN_ALPHA <= spec.alpha <= MAX_ALPHA else ModelSpec(rank)
 
 
 def _extract_factors(stored: Mapping[str, LazyTensor], base: BaseLayers) -> dict[str, LazyTensor]:

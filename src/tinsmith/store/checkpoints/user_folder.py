@@ -1,11 +1,19 @@
 """Opens and checks a folder that a user names as a checkpoint: Tinsmith's, or a PEFT adapter."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
 from tinsmith.core.errors import UserError
-from tinsmith.core.weights import BaseLayers, ModelSpec, ModelState, Weights
+from tinsmith.core.weights import (
+    BaseLayers,
+    ModelSpec,
+    ModelState,
+    Weights,
+    plain_spec,
+    stated_fields,
+)
 from tinsmith.formats import checksums, peft_layout
 from tinsmith.formats.checksums import DamagedError
 from tinsmith.store.checkpoints import files
@@ -37,20 +45,14 @@ def open_folder(
 
 def check_folder_base(folder: Path, base_model: str, fingerprint: str | None) -> None:
     """Raises `UserError` unless the folder is a checkpoint or an adapter of this base model."""
-    if not folder.is_dir():
-        raise UserError("there is no such folder")
+    trained_on = named_base_model(folder) or base_model
     written_by_tinsmith = _has_manifest(folder)
     if written_by_tinsmith:
         named_in = folder / files.MANIFEST
-        manifest = files.read_manifest(folder)
-        trained_on = manifest.base_model
-        trained_on_fingerprint = manifest.base_fingerprint
-    elif (folder / peft_layout.CONFIG).exists():
-        named_in = folder / peft_layout.CONFIG
-        trained_on = read_base_model(folder) or base_model
-        trained_on_fingerprint = peft_layout.base_fingerprint(folder)
+        trained_on_fingerprint = files.read_manifest(folder).base_fingerprint
     else:
-        raise UserError(f"it has neither {files.MANIFEST} nor {peft_layout.CONFIG}")
+        named_in = folder / peft_layout.CONFIG
+        trained_on_fingerprint = peft_layout.base_fingerprint(folder)
     check_base_model(
         trained_on,
         trained_on_fingerprint,
@@ -61,14 +63,30 @@ def check_folder_base(folder: Path, base_model: str, fingerprint: str | None) ->
     )
 
 
-def check_folder_spec(folder: Path, spec: ModelSpec) -> None:
-    """Raises `UserError` if the folder's JSON shows that a model of this spec cannot load it."""
+def named_base_model(folder: Path) -> str | None:
+    """Returns the base model that a checkpoint, a pointer to one or an adapter names, if any."""
+    if not folder.is_dir():
+        raise UserError("there is no such folder")
+    if _has_manifest(folder):
+        return files.read_manifest(folder).base_model
+    if (folder / peft_layout.CONFIG).exists():
+        return read_base_model(folder) or None
+    pointer = read_pointer(folder)
+    if pointer is None:
+        raise UserError(f"it has neither {files.MANIFEST} nor {peft_layout.CONFIG}")
+    return pointer.base_model
+
+
+def presumed_spec(folder: Path, wanted: ModelSpec) -> ModelSpec:
+    """Returns the folder's spec as far as its JSON shows it, and otherwise as `wanted` has it.
+
+    Of an adapter that PEFT made, only the tensors tell which layers and ranks it really has.
+    """
     if not is_peft_adapter(folder):
-        spec.check_can_load(files.read_manifest(folder).spec, optimizer=False)
-        return
+        return files.read_manifest(folder).spec
     ranks = read_ranks(folder)
-    if spec.rank not in ranks:
-        raise UserError(f"it has rank = {max(ranks)}, but rank = {spec.rank} was asked for")
+    rank = wanted.rank if stated_fields(wanted).get("rank") in ranks else max(ranks)
+    return dataclasses.replace(plain_spec(wanted), rank=rank, value_head=False)
 
 
 def is_peft_adapter(folder: Path) -> bool:

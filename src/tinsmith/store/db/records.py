@@ -130,6 +130,11 @@ class Records:
             user_metadata=metadata,
         )
 
+    async def set_run_spec(self, run_id: str, spec: ModelSpec) -> None:
+        """Records the spec that a run's model has taken from a checkpoint."""
+        update = runs.update().where(runs.c.id == run_id).values(spec=dataclasses.asdict(spec))
+        await self._database.transact(lambda connection: connection.execute(update))
+
     def buffer_request_time(self, run_id: str) -> None:
         """Buffers the present time as that of the run's last request."""
         self._buffered_request_times[run_id] = self._clock()

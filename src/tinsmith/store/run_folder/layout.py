@@ -17,14 +17,21 @@ import os
 import re
 import shutil
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from pydantic import Field
 
-from tinsmith.core.errors import UserError, error_prefix
+from tinsmith.core.errors import UserError, error_prefix, nearest_name
+from tinsmith.formats import peft_layout
 from tinsmith.formats.checksums import DamagedError
 from tinsmith.formats.json_files import Versioned, read_versioned
-from tinsmith.store.checkpoints.user_folder import verify_saved, verify_weights
+from tinsmith.store.checkpoints import hub
+from tinsmith.store.checkpoints.user_folder import (
+    is_peft_adapter,
+    named_base_model,
+    verify_saved,
+    verify_weights,
+)
 from tinsmith.store.run_folder.state import STATE
 
 FORMAT_VERSION = 1
@@ -41,6 +48,7 @@ LOGS: tuple[LogName, ...] = ("metrics", "eval")
 
 _TRAJECTORY_PREFIXES = {"metrics": "step", "eval": "eval"}
 _NAME_WITH_STEP = re.compile(r"(?:step|eval)-(\d+)(?:\.jsonl)?")
+_TRAINER_CHECKPOINT = re.compile(r"checkpoint-(\d+)")  # As the `Trainer` of transformers saves one.
 
 
 class RunManifest(Versioned):
@@ -109,9 +117,12 @@ def copy_logs(run: Path, target: Path) -> None:
 def find_policy(checkpoint: str | None) -> str | None:
     """Returns the folder of the policy's weights in a run's checkpoint.
 
-    A run's folder stands for its newest checkpoint. Anything that is neither a run's folder nor
-    one of its checkpoints is returned as it is.
+    A run's folder stands for its newest checkpoint, and so does a `Trainer`'s that has no adapter
+    of its own. A Hub name stands for its folder in the cache, if it has one. Anything else is
+    returned as it is.
     """
+    if checkpoint is not None and hub.is_hub_name(checkpoint):
+        return str(hub.cached_folder(checkpoint) or checkpoint)
     if checkpoint is None or not os.path.isdir(Path(checkpoint)):
         return checkpoint
     folder = Path(checkpoint)
@@ -122,7 +133,19 @@ def find_policy(checkpoint: str | None) -> str | None:
         return str(checkpoints[-1] / POLICY)
     has_state = (folder / STATE).exists()
     looks_like_checkpoint = step_of(folder.name) is not None and (folder / POLICY).is_dir()
-    return str(folder / POLICY if has_state or looks_like_checkpoint else folder)
+    return str(folder / POLICY if has_state or looks_like_checkpoint else _newest_adapter(folder))
+
+
+def _newest_adapter(folder: Path) -> Path:
+    """Returns the newest `checkpoint-N` adapter in a folder without one of its own, if any."""
+    if (folder / peft_layout.CONFIG).exists():
+        return folder
+    adapters = {}
+    for entry in folder.glob("checkpoint-*"):
+        match = _TRAINER_CHECKPOINT.fullmatch(entry.name)
+        if match and is_peft_adapter(entry):
+            adapters[int(match[1])] = entry
+    return adapters[max(adapters)] if adapters else folder
 
 
 def sibling_checkpoints(weights: Path) -> list[Path]:
@@ -156,6 +179,51 @@ def find_intact_policy(checkpoint: str) -> str:
             others = [sibling for sibling in siblings if sibling != weights]
             raise DamagedError(f"{error}. {_suggest_intact(others)}") from error
     return str(weights)
+
+
+def fetch_checkpoint(checkpoint: str) -> str:
+    """Returns the folder or the URL that a user's `checkpoint` names, or raises `UserError`.
+
+    An adapter on the Hub is downloaded.
+    """
+    if hub.is_hub_name(checkpoint):
+        return str(hub.download_adapter(checkpoint))
+    if "://" not in checkpoint:
+        check_is_folder(checkpoint)
+    return checkpoint
+
+
+def check_is_folder(checkpoint: str) -> None:
+    """Raises `UserError` unless the path is a folder, and suggests one that is spelled like it."""
+    if os.path.isdir(checkpoint):
+        return
+    path = Path(checkpoint)
+    siblings = [entry.name for entry in path.parent.glob("*") if os.path.isdir(entry)]
+    nearest = nearest_name(path.name, siblings)
+    if os.path.isfile(path):
+        advice = "Name the folder that holds the weights"
+    elif nearest:
+        advice = f"Did you mean {path.parent / nearest}?"
+    else:
+        advice = "An adapter on the Hub is OWNER/NAME, or OWNER/NAME@main beside a folder OWNER"
+    raise UserError(f"{checkpoint} is not a folder. {advice}")
+
+
+class FoundWeights(NamedTuple):
+    """Trained weights on this machine, or a folder that points to weights on a server."""
+
+    folder: Path
+    base_model: str | None  # A PEFT adapter may name none.
+
+
+def find_weights(checkpoint: str) -> FoundWeights:
+    """Finds the weights of a run's folder, a checkpoint, a PEFT folder or an adapter on the Hub.
+
+    It downloads and verifies them, or raises `UserError`.
+    """
+    folder = Path(find_intact_policy(fetch_checkpoint(os.path.expanduser(checkpoint))))
+    with error_prefix(f"checkpoint {checkpoint}"):
+        return FoundWeights(folder, named_base_model(folder))
 
 
 def _suggest_intact(candidates: list[Path]) -> str:

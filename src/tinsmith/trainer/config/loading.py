@@ -1,6 +1,7 @@
 """Loads a `Config` from a TOML file or a mapping with overrides, and writes one back as TOML."""
 
 import codecs
+import contextlib
 import os
 import re
 import tomllib
@@ -14,9 +15,11 @@ from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError, translate_os_errors
 from tinsmith.data.readers.locations import parse_name_and_split
 from tinsmith.data.sources import is_row
-from tinsmith.store.run_folder.layout import CONFIG, is_run_folder
+from tinsmith.store.checkpoints import hub
+from tinsmith.store.run_folder.layout import CONFIG, is_run_folder, list_checkpoints
 from tinsmith.store.run_folder.python_rows import read_rows
 from tinsmith.system.plugins import stored_name
+from tinsmith.trainer.config.checkpoints import complete_from_checkpoints
 from tinsmith.trainer.config.mistakes import parse_config
 from tinsmith.trainer.config.schema import Config
 
@@ -24,13 +27,13 @@ from tinsmith.trainer.config.schema import Config
 ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 _DATA_SOURCE_KEYS = ("data.train", "data.train.source", "eval.data", "eval.data.source")
+CHECKPOINT_KEYS = ("checkpoint", "teacher.checkpoint")
 # These keys may hold a path, and so may any key that ends in `_path`.
 _PATH_KEYS = (
     "model",
-    "checkpoint",
     "chat_template",
     "teacher.model",
-    "teacher.checkpoint",
+    *CHECKPOINT_KEYS,
     *_DATA_SOURCE_KEYS,
 )
 _COMMAND_KEY = "agent.command"
@@ -85,7 +88,17 @@ def load_config(
         _restore_python_rows(table, "data.train", run_dir)
     _restore_python_rows(table, "eval.data", run_dir)
     follow_moved_reward(table)
+    complete_from_checkpoints(table, None if evaluating else _stored_table(table))
     return parse_config(table, errors)
+
+
+def _stored_table(table: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Returns the stored config of the run that the table would resume, if there is one."""
+    run_dir = table.get("run_dir")
+    if isinstance(run_dir, str) and list_checkpoints(Path(run_dir)):
+        with contextlib.suppress(UserError):  # Opening the run reports it.
+            return read_toml(Path(run_dir, CONFIG))
+    return None
 
 
 def _find_config_file(source: str | os.PathLike[str]) -> Path:
@@ -176,9 +189,12 @@ def as_table(config: Config) -> dict[str, Any]:
     """Returns every key with its value, in types that TOML can hold.
 
     Rows that were given in Python are only counted. `accept_changes` is left out, since it is meant
-    for a single command.
+    for a single command, and so are the keys of `[lora]` that a checkpoint decides.
     """
     table = config.model_dump(exclude_none=True, exclude={"accept_changes"})
+    if config.checkpoint:
+        for key in config.lora.unset_keys:
+            table["lora"].pop(key, None)
     for source in (*table["data"]["train"], *table["eval"]["data"]):
         if not isinstance(source["source"], str):
             source["source"] = f"<{len(source['source'])} rows from Python>"
@@ -261,6 +277,8 @@ def _resolve_path(text: str, folder: Path, key: str) -> str:
     if key == _COMMAND_KEY:
         # Only files count, since a word such as `build` may be a folder's name by chance.
         return path if os.path.isfile(path) else text
+    if key in CHECKPOINT_KEYS and hub.is_hub_name(text) and not hub.is_hub_name(text, folder):
+        return path  # If it is missing, it is a mistyped path, and no name on the Hub.
     path_without_split = parse_name_and_split(path)[0]
     return path if os.path.exists(path_without_split) else text
 

@@ -8,9 +8,15 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.settings import InvalidSetting, Settings, SettingsError
 from tinsmith.trainer.config.schema import Config
 
-# The names that SkyRL and TRL use for some of our keys.
+# The names that SkyRL, TRL and PEFT use for some of our keys.
 _FOREIGN_KEY_NAMES = {
     "lr": "learning_rate",
+    "r": "rank",
+    "lora_r": "rank",
+    "lora_rank": "rank",
+    "lora_alpha": "alpha",
+    "rslora": "use_rslora",
+    "lora_target_modules": "target_modules",
     "max_steps": "steps",
     "num_train_epochs": "epochs",
     "train_batch_size": "batch_size",

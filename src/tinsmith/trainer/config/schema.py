@@ -7,12 +7,12 @@ from pydantic import Field, model_validator
 
 from tinsmith.core import limits
 from tinsmith.core.settings import Settings, reject_conflicts
-from tinsmith.core.weights import AutoHeadSpec, ModelSpec
 from tinsmith.data.held_out import HeldOutSources
 from tinsmith.data.sources import Sources
 from tinsmith.envs.registry import EnvironmentSettings
 from tinsmith.rollout.settings import RolloutSettings
 from tinsmith.trainer.algorithms.settings import AlgorithmSettings
+from tinsmith.trainer.config.lora import LoraSettings
 from tinsmith.trainer.config.optimizer import OptimizerSettings
 from tinsmith.trainer.tracking.trackers import TrackingSettings
 
@@ -37,40 +37,6 @@ _RL_KEYS = (
     "inference_config",
 )
 _RL_EVAL_KEYS = ("n_samples_per_prompt", "temperature", "max_tokens", "pass_threshold")
-
-
-class LoraSettings(Settings):
-    """The `[lora]` table, which says which weights are trained."""
-
-    rank: int = Field(32, ge=0, le=limits.MAX_RANK)
-    """0 is full fine-tuning."""
-    train_attn: bool = True
-    """Adapts attention."""
-    train_mlp: bool = True
-    """Adapts the MLPs and the experts."""
-    train_unembed: bool | None = None
-    """Adapts the output head, which unties a merged model's embeddings. Unset, it is as the
-    `checkpoint` has it, or on only where SFT has to teach an end of turn that the base model has
-    never seen.
-    """
-
-    @model_validator(mode="after")
-    def _check_keys(self) -> Self:
-        if not self.rank:
-            self.reject_ineffective(
-                ["train_attn", "train_mlp"], "rank is above 0: full fine-tuning trains every weight"
-            )
-        elif not (self.train_attn or self.train_mlp or self.train_unembed):
-            raise ValueError("one of train_attn, train_mlp and train_unembed must be true")
-        return self
-
-    def spec(self, seed: int, *, value_head: bool = False) -> ModelSpec:
-        """Returns the model to ask a service for. A critic has a `value_head`."""
-        spec_type = AutoHeadSpec if self.rank and self.train_unembed is None else ModelSpec
-        train_unembed = bool(self.train_unembed) or not self.rank
-        return spec_type(
-            self.rank, seed, self.train_attn, self.train_mlp, train_unembed, value_head
-        )
 
 
 class DataSettings(Settings):
@@ -160,7 +126,7 @@ class Config(Settings):
     """The whole config of a run. The string below each key is its entry in the manual."""
 
     model: str = Field(min_length=1)
-    """A Hugging Face name or a folder."""
+    """A Hugging Face name or a folder. Unset, the base model that `checkpoint` names."""
     method: Literal["rl", "sft"] = "rl"
     """Reinforcement learning, or supervised fine-tuning."""
     steps: int | None = Field(None, ge=1)
@@ -184,8 +150,9 @@ class Config(Settings):
     save_trajectories: bool = True
     """Keeps every rollout in the run's folder, where the dashboard reads it."""
     checkpoint: str | None = Field(None, min_length=1)
-    """Weights to start from or to evaluate: a run's folder, one of its checkpoints, a PEFT adapter,
-    or with `server` a `tinker://` path. They are also the reference for KL.
+    """Weights to start from or to evaluate: a run's folder, one of its checkpoints, a PEFT adapter's
+    folder or its name on the Hub, or with `server` a `tinker://` path. They are also the reference
+    for KL.
     """
     chat_template: str | None = Field(None, min_length=1)
     """A Jinja file that replaces the model's chat template.

@@ -16,7 +16,13 @@ from tinsmith.data.readers.harbor_tasks import TASK_COLUMN
 from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
 from tinsmith.store.run_folder.folder import RunFolder
 from tinsmith.system.plugins import FROM_PYTHON
-from tinsmith.trainer.config.loading import as_table, flatten, follow_moved_reward, read_toml
+from tinsmith.trainer.config.loading import (
+    CHECKPOINT_KEYS,
+    as_table,
+    flatten,
+    follow_moved_reward,
+    read_toml,
+)
 from tinsmith.trainer.config.schema import Config
 from tinsmith.trainer.data.stream import Splits, digest_rows
 from tinsmith.trainer.resume.code_digests import code_digests, harbor_tasks_digest, is_edited
@@ -56,7 +62,6 @@ _FREE_KEYS = (
 _RUN_LENGTH_KEYS = ("steps", "epochs")
 # These decided the weights that a run has saved, so a change to one could not take effect.
 _FIXED_KEYS = ("method", "lora.*", "checkpoint", "teacher.checkpoint")
-_CHECKPOINT_KEYS = ("checkpoint", "teacher.checkpoint")
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,8 @@ def reject_changes(folder: RunFolder, config: Config, digests: Digests) -> list[
         old = _flat_settings(Config.parse(stored_table))
         new = _flat_settings(config)
     changed_keys = [key for key in old | new if _differs(key, old.get(key), new.get(key))]
+    if config.checkpoint:  # A key that is left out is as the run's own checkpoints have it.
+        changed_keys = [key for key in changed_keys if key in new or not key.startswith("lora.")]
 
     has_schedule = config.optimizer.depends_on_steps or config.critic.depends_on_steps
     free_keys = _FREE_KEYS if has_schedule else _FREE_KEYS + _RUN_LENGTH_KEYS
@@ -212,7 +219,7 @@ def _differs(key: str, old: Any, new: Any) -> bool:
         return False  # Older runs stored false as the default.
     if isinstance(old, str) and isinstance(new, str) and not os.path.exists(old):
         # Once a checkpoint's folder is gone, its path is no longer made absolute.
-        is_checkpoint_folder = key in _CHECKPOINT_KEYS and "://" not in old
+        is_checkpoint_folder = key in CHECKPOINT_KEYS and "://" not in old
         if is_checkpoint_folder or (os.path.isabs(old) and os.path.isabs(new)):
             return Path(old).name != Path(new).name
     return bool(old != new)

@@ -1,14 +1,19 @@
 """Finds the checkpoints that a run or an evaluation will load, and rejects any that is damaged."""
 
-import os
+import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 from tinsmith.core.error_collector import ErrorCollector
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import error_prefix
 from tinsmith.core.weights import ModelSpec
+from tinsmith.store.checkpoints.peft_import import read_dropout
+from tinsmith.store.checkpoints.user_folder import is_peft_adapter
 from tinsmith.store.run_folder.folder import RunFolder
-from tinsmith.store.run_folder.layout import find_intact_policy
+from tinsmith.store.run_folder.layout import fetch_checkpoint, find_intact_policy
 from tinsmith.trainer.config.schema import Config
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -16,7 +21,7 @@ class StartingPoint:
     """The weights that one of a run's models is loaded from."""
 
     role: str  # "policy", "critic", "reference" or "teacher".
-    checkpoint: str  # A folder or a `tinker://` path.
+    checkpoint: str | None  # A folder, a `tinker://` path, or None for the base model.
     spec: ModelSpec | None  # Of the model that trains from them, or None if they stay fixed.
 
 
@@ -40,10 +45,12 @@ def find_starting_points(
         if folder and folder.has_frozen(role):
             checkpoint = str(folder.frozen(role))
         if checkpoint is None:
+            if spec:
+                points.append(StartingPoint(role, None, spec))
             return
         with errors.collect():
-            if "://" not in checkpoint and not os.path.isdir(checkpoint):
-                raise UserError(f"{key}: {checkpoint} is not a folder")
+            with error_prefix(key):
+                checkpoint = fetch_checkpoint(checkpoint)
             points.append(StartingPoint(role, find_intact_policy(checkpoint), spec))
 
     if evaluating:
@@ -59,3 +66,15 @@ def find_starting_points(
         add("policy", "checkpoint", config.checkpoint, config.lora.spec(config.seed))
     add("teacher", "teacher.checkpoint", config.teacher.checkpoint)
     return points
+
+
+def warn_of_dropout(point: StartingPoint) -> None:
+    """Warns if a model that is to be trained starts from an adapter that had dropout."""
+    if point.checkpoint and is_peft_adapter(Path(point.checkpoint)):
+        dropout = read_dropout(Path(point.checkpoint))
+        if dropout:
+            logger.warning(
+                "The adapter was trained with lora_dropout = %g. It computes the same here, "
+                "but no dropout is applied as it trains on.",
+                dropout,
+            )
