@@ -18,6 +18,7 @@ VALUE_HEAD_NAMES = (f"{VALUE_HEAD}.weight", f"{VALUE_HEAD}.bias")
 FLOAT32_BYTES = 4
 # The weights, Adam's two moments, the accumulated gradient and the running request's gradient.
 COPIES_IN_TRAINING = 5
+TRAINING_BYTES_PER_ENTRY = COPIES_IN_TRAINING * FLOAT32_BYTES
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +149,7 @@ class ParameterLayout:
 
 def bytes_in_training(layout: ParameterLayout) -> int:
     """Returns the device memory that a model's train state needs during a request."""
-    return COPIES_IN_TRAINING * FLOAT32_BYTES * layout.size
+    return TRAINING_BYTES_PER_ENTRY * layout.size
 
 
 def _full_shapes(

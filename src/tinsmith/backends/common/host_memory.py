@@ -1,9 +1,11 @@
 """Measures and tunes the host's memory, which is also the device's when the device is the CPU."""
 
+import contextlib
 import ctypes
 import gc
 import platform
 import resource
+import shutil
 import sys
 from pathlib import Path
 
@@ -52,6 +54,21 @@ def free_host_memory() -> int:
         return min(available, limit - int(usage["anon"]))
     except (OSError, ValueError, KeyError):  # there is no cgroup, or it has no limit
         return available
+
+
+def host_memory_limits() -> tuple[int, int]:
+    """Returns the most bytes of memory, and of swap, that this process could ever have."""
+    swap = psutil.swap_memory().total
+    if sys.platform == "darwin":  # There, swap grows into the free disk.
+        swap += shutil.disk_usage("/").free
+    memory = _within_cgroup(psutil.virtual_memory().total, "memory.max")
+    return memory, _within_cgroup(swap, "memory.swap.max")
+
+
+def _within_cgroup(size: int, limit_file: str) -> int:
+    with contextlib.suppress(OSError, ValueError):  # there is no cgroup, or it has no limit
+        return min(size, int((_CGROUP / limit_file).read_text()))
+    return size
 
 
 def _has_glibc() -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tinsmith.backends.fsdp.forward_backward import ShardedForwardBackward, adapter_layout
 from tinsmith.backends.fsdp.loading import load_sharded
+from tinsmith.backends.fsdp.memory import request_bytes
 from tinsmith.backends.fsdp.mesh import FsdpMesh
 from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.backends.ray.micro_batch_sizing import MicroBatchSizing
@@ -18,7 +19,7 @@ from tinsmith.backends.torch.training.memory import DeviceMemory
 from tinsmith.backends.torch.training.train_state import TorchTrainStates
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import ModelSpec
-from tinsmith.formats.parameter_layout import FLOAT32_BYTES, ParameterLayout, Shard, shard_slice
+from tinsmith.formats.parameter_layout import ParameterLayout, Shard, shard_slice
 from tinsmith.losses.registry import resolve_loss
 
 
@@ -106,11 +107,6 @@ class FsdpRank(TorchTrainStates):
     def _peak_bytes(self, layout: ParameterLayout) -> int:
         """Adds what a `forward_backward` holds to the size of the train state."""
         dtype_bytes = self._model.base.dtype.itemsize
-        # The whole adapter is gathered in the model's dtype, and its gradient is in fp32.
-        bytes_per_adapter_entry = dtype_bytes + FLOAT32_BYTES
-        if layout.spec.value_head and dtype_bytes < FLOAT32_BYTES:
-            bytes_per_adapter_entry += FLOAT32_BYTES  # A critic is gathered in fp32, then cast.
-        adapter_bytes = bytes_per_adapter_entry * adapter_layout(layout, self.metadata).size
-        # Full fine-tuning sets the base model's shards aside, and FSDP has a gradient of its own.
-        swap_bytes = 0 if layout.spec.is_lora else 2 * dtype_bytes * layout.size
-        return super()._peak_bytes(layout) + adapter_bytes + swap_bytes
+        adapter_size = adapter_layout(layout, self.metadata).size
+        extra_bytes = request_bytes(layout.spec, dtype_bytes, layout.size, adapter_size)
+        return super()._peak_bytes(layout) + extra_bytes

@@ -17,6 +17,7 @@ from tinsmith.backends.torch.backend import TorchBackend
 from tinsmith.backends.torch.device import choose_device, choose_dtype
 from tinsmith.backends.torch.inference.sampler import TorchSampler
 from tinsmith.backends.torch.loading import construction_lock, load_model
+from tinsmith.backends.torch.memory_pool import memory_pool
 from tinsmith.backends.torch.meta_model import build_meta_model, read_config
 from tinsmith.backends.torch.quantization.library import check_installed
 from tinsmith.backends.torch.quantization.plan import is_four_bit, quantized_parameters
@@ -55,13 +56,15 @@ def open_backend(options: ModelOptions) -> Iterator[LoadedBackend]:
     """Loads the model, and yields a backend whose sampler shares it."""
     settings = TorchSettings.from_mapping(options.backend_config)
     _read_info(options)  # What it refuses is refused before any download.
-    model = load_model(
-        options.base_model,
-        options.device,
-        options.dtype,
-        quantization=options.quantization,
-        language_model_only=options.language_model_only,
-    )
+    # The KV cache of a base model that was loaded earlier may have filled the device.
+    with memory_pool(choose_device(options.device)).vacated():
+        model = load_model(
+            options.base_model,
+            options.device,
+            options.dtype,
+            quantization=options.quantization,
+            language_model_only=options.language_model_only,
+        )
     gpu_index = model.device.index if model.device.type == "cuda" else None
     placement = DevicePlacement.local(gpu_index)
     create_sampler = functools.partial(TorchSampler, model, settings)

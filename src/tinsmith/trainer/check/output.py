@@ -14,6 +14,7 @@ from tinsmith.system.terminal import printable, shortened
 from tinsmith.trainer.check.replies import Grade
 from tinsmith.trainer.check.report import CheckReport, ShownRow, SourceSummary, TextSpan
 from tinsmith.trainer.config.schema import Config
+from tinsmith.trainer.workload import may_have_several_turns
 
 logger = logging.getLogger(__name__)
 
@@ -51,11 +52,23 @@ def print_report(report: CheckReport, config: Config, console: Console) -> None:
     lines = [line for source in report.sources for line in _source_lines(source, config)]
     if len(report.grades) > len(report.rows):
         lines += _reward_lines(report.grades)
+    lines += [describe_memory(report, config), ""]
     steps = _pluralise(report.steps, "step")
-    verdict = f"No problem found. The run has {steps} of {config.batch_size} rows."
+    problem = "other problem" if report.lacks_memory else "problem"
+    verdict = f"No {problem} found. The run has {steps} of {config.batch_size} rows."
     if report.saved_step:
         verdict += f" It has saved step {report.saved_step}, and would go on from there."
     console.print(printable("\n".join([*lines, verdict])))
+
+
+def describe_memory(report: CheckReport, config: Config) -> str:
+    """Returns the estimate of the run's memory, or says why there is none."""
+    if isinstance(report.memory, str):
+        return f"Memory is not estimated: {report.memory}."
+    text = report.memory.describe()
+    if may_have_several_turns(config) and not config.rollout.max_context:
+        text += "\nThis counts an episode's first turn. rollout.max_context bounds a whole one."
+    return text
 
 
 def _print_row(row: ShownRow, console: Console) -> None:

@@ -12,6 +12,7 @@ from tinsmith.agents.base import Agent
 from tinsmith.chat.detokenize import decode_tokens
 from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError, error_prefix
+from tinsmith.core.memory import MemoryEstimate
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.rows import Row
 from tinsmith.core.service import ModelOpener
@@ -31,7 +32,7 @@ from tinsmith.trainer.check.replies import (
 from tinsmith.trainer.config.schema import Config
 from tinsmith.trainer.data.lengths import DataKey, FilteredRows, MeasuredRow, filter_by_length
 from tinsmith.trainer.data.stream import count_steps
-from tinsmith.trainer.preflight import PreflightResult, ProgressCallback, preflight
+from tinsmith.trainer.preflight import PreflightResult, ProgressCallback, estimate_memory, preflight
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class CheckRequest:
     rows: int | None  # How many training rows to show. None shows all.
     reply: str | None = None  # A reply to grade for each row that is shown.
     reply_column: str | None = None  # A column to grade as the reply, for every row.
+    memory: int | None = None  # The bytes of a device to assume, in place of this machine's.
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,11 @@ class CheckReport:
     grades: Sequence[Grade]
     steps: int
     saved_step: int  # The step that the run would resume from, or 0.
+    memory: MemoryEstimate | str  # The estimate, or the reason why there is none.
+
+    @property
+    def lacks_memory(self) -> bool:
+        return isinstance(self.memory, MemoryEstimate) and bool(self.memory.problem)
 
 
 async def check(
@@ -129,6 +136,7 @@ async def check(
             grades=grades,
             steps=count_steps(config, len(kept_rows)),
             saved_step=checked.run.folder.resume_point.step if checked.run else 0,
+            memory=await estimate_memory(config, checked, "check"),
         )
 
 

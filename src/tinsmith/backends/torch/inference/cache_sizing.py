@@ -4,11 +4,13 @@ Throughout, `available` is the bytes of the device that the weights leave.
 """
 
 import math
+from collections.abc import Iterable
 
 import torch
 
 from tinsmith.backends.common.memory_budget import cache_capacity, step_limits
 from tinsmith.backends.common.settings import BackendSettings
+from tinsmith.backends.torch.attention.interface import AttentionShape
 from tinsmith.backends.torch.model import TorchModel
 from tinsmith.core.errors import UserError
 
@@ -24,9 +26,13 @@ def token_bytes(model: TorchModel) -> int:
     if not model.is_packed:
         # Even if the cache does not grow with the tokens, each prompt token has a hidden state.
         return model.cache_bytes_per_token or model.hidden_size * model.dtype.itemsize
-    shapes = model.attention_shapes.values()
-    entries = sum(shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in shapes)
-    return entries * model.dtype.itemsize
+    return keys_and_values_bytes(model.attention_shapes.values(), model.dtype)
+
+
+def keys_and_values_bytes(layers: Iterable[AttentionShape], dtype: torch.dtype) -> int:
+    """Returns one token's keys and values in these layers. A sliding window saves none of them."""
+    entries = sum(shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in layers)
+    return entries * dtype.itemsize
 
 
 def fixed_state_tokens(model: TorchModel) -> int:

@@ -14,7 +14,7 @@ from tinsmith.backends.torch.model import TorchModel
 from tinsmith.core.weights import BASE_VERSION
 from tinsmith.inference.sampler import Chunks
 
-_MAX_MEMORY_FRACTION = 0.25  # The fraction of the free memory that the copy may take.
+MAX_COPY_FRACTION = 0.25  # The fraction of the free memory that the copy may take.
 _PAYBACK_STEPS = 32  # Making the copy costs about as much as this many steps save.
 
 
@@ -69,7 +69,7 @@ class PackedWeights:
         """Makes the copy again. The first copy is made only if memory is plentiful."""
         self._steps_since_packing = 0
         has_copy = self._packed_version is not None
-        if has_copy or self._nbytes <= _MAX_MEMORY_FRACTION * free_memory(self._device):
+        if has_copy or self._nbytes <= MAX_COPY_FRACTION * free_memory(self._device):
             self._packed_version = None  # Packing may fail half way.
             for layer in self._layers:
                 layer.pack(adapter)

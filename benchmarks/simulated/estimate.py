@@ -1,0 +1,112 @@
+"""Compares the memory estimate of `tinsmith check` with what the simulated device counts."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+from unittest import mock
+
+from benchmarks.models import Setup
+from benchmarks.simulated.engine import SimulatedEngine, simulated_engine
+from benchmarks.workloads import RANK, Example
+from tinsmith.backends.estimate.estimator import estimate_memory
+from tinsmith.backends.torch.training.memory import DeviceMemory
+from tinsmith.core.errors import UserError
+from tinsmith.core.memory import MemoryEstimate, Workload
+from tinsmith.core.options import ModelOptions
+from tinsmith.core.weights import ModelSpec
+
+_CONTEXT = 2**21  # It is so long that memory decides which sequences fit.
+_ROWS = 2
+
+
+class Case(NamedTuple):
+    """A run on batches of two sequences. With `samples`, it also samples from what it trains."""
+
+    model: str
+    card_bytes: float
+    tokens: int
+    rank: int = RANK
+    quantization: str | None = None
+    samples: bool = False
+    config: Mapping[str, Any] = {}
+
+    @property
+    def spec(self) -> ModelSpec:
+        return ModelSpec(self.rank, train_unembed=not self.rank)
+
+
+def estimate(case: Case) -> MemoryEstimate:
+    """Returns the estimate, from a folder that has only the model's config."""
+    workload = Workload(
+        trained=(case.spec,),
+        sampled=(case.spec,) if case.samples else (),
+        samples=case.samples,
+        longest=case.tokens,
+        batch_tokens=_ROWS * case.tokens,
+        limit_length=lambda _: None,
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        config = Setup(case.model, "cuda").config(max_position_embeddings=_CONTEXT, **case.config)
+        config.save_pretrained(folder)
+        options = ModelOptions(folder, quantization=case.quantization)
+        result = estimate_memory([options], workload, int(case.card_bytes))
+    assert isinstance(result, MemoryEstimate), result
+    return result
+
+
+class CountedRun:
+    """The case on the simulated device, after a first step has allocated the optimizer."""
+
+    def __init__(self, case: Case, engine: SimulatedEngine) -> None:
+        self._case = case
+        self._engine = engine
+        engine.train([Example([0, 1])])
+        if case.samples:
+            self._weights = engine.backend.export("", optimizer=False).weights
+            engine.add(0, self._weights, [0, 1], 1, 2)
+            while not engine.step():
+                pass
+
+    def takes(self) -> int:
+        """Returns the device's peak in a step with the default settings."""
+        self._train(self._case.tokens, _ROWS)
+        return self._engine.device.peak_bytes
+
+    def needs(self) -> int:
+        """Returns the peak of a step that saves all that it can, or what its cache must have."""
+        engine = self._engine
+        paged = engine.sampler.paged
+        choices = DeviceMemory.choices
+        with mock.patch.object(DeviceMemory, "choices", lambda *args: choices(*args)[-1:]):
+            self._train(self._case.tokens, _ROWS)
+        training = engine.device.peak_bytes - engine.sampler.cache_bytes
+        # The sampler's capacity is the tokens that fit in the card, so fewer need that much less.
+        sampling = self._case.card_bytes - (paged.capacity - self._case.tokens) * paged.token_bytes
+        return int(max(training, sampling))
+
+    def runs(self, tokens: int) -> bool:
+        """Returns whether a run would keep sequences of this length, and can train on them."""
+        if tokens > self._engine.sampler.capacity:
+            return False
+        try:
+            self._train(tokens, _ROWS)
+        except UserError:
+            return False
+        return True
+
+    def _train(self, tokens: int, rows: int) -> None:
+        self._engine.train([Example([row] * (tokens + 1)) for row in range(rows)])
+
+
+@contextlib.contextmanager
+def counted_run(case: Case) -> Iterator[CountedRun]:
+    with simulated_engine(
+        case.model,
+        case.card_bytes,
+        spec=case.spec,
+        quantization=case.quantization,
+        max_position_embeddings=_CONTEXT,
+        **case.config,
+    ) as engine:
+        yield CountedRun(case, engine)
