@@ -6,9 +6,12 @@ import random
 import pytest
 
 from tinsmith.chat.reply_parser import BrokenCall, Content, Reasoning, ReplyFormat, ReplyParser
-from tinsmith.chat.tool_calls import HermesJson, QwenXml, ToolCall
+from tinsmith.chat.response_template import builtin_templates
+from tinsmith.chat.tool_calls import ToolCall
 
-FULL = ReplyFormat(reasoning=True, calls=HermesJson())
+HERMES = builtin_templates()["hermes"]
+XML = builtin_templates()["qwen3_coder"]
+FULL = ReplyFormat(HERMES)
 CALL = '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>'
 F = ToolCall("f", {"x": 1})
 
@@ -87,11 +90,11 @@ def test_content_is_given_out_at_once_but_markup_never():
 
 
 def test_the_prompt_may_have_opened_the_reply():
-    assert parse("Hm.</think>Yes", ReplyFormat(reasoning=True, prefill="<think>")) == [
+    assert parse("Hm.</think>Yes", ReplyFormat(HERMES, prefill="<think>")) == [
         Reasoning("Hm."),
         Content("Yes"),
     ]
-    reply_format = ReplyFormat(calls=HermesJson(), prefill=HermesJson().prefill("f"))
+    reply_format = ReplyFormat(HERMES, prefill='<tool_call>\n{"name": "f", "arguments":')
     assert parse(' {"x": 1}}\n</tool_call>', reply_format) == [F]
 
 
@@ -107,37 +110,37 @@ def test_an_unknown_tool_a_malformed_call_and_one_cut_short_can_be_told_apart():
 
 
 @pytest.mark.parametrize(
-    ("reply_format", "body", "problem"),
+    ("template", "body", "problem"),
     [
-        (HermesJson(), "", "invalid JSON"),
-        (HermesJson(), "[" * 5000, "invalid JSON"),
-        (HermesJson(), '{"name": "f", "arguments": {"x": NaN}}', "invalid JSON"),
-        (HermesJson(), '{"name": "f", "arguments": {"x": "\\ud800"}}', "invalid JSON"),
-        (HermesJson(), '{"arguments": {}}', '"name"'),
-        (HermesJson(), '{"name": "f", "arguments": [1]}', '"arguments"'),
-        (HermesJson(), '{"name": "f", "args": {"x": 1}}', '"args"'),
-        (QwenXml(), "<function=f><parameter=x>1</parameter>", "</function>"),
-        (QwenXml(), "<function=f><parameter=x>1</function>", "</parameter>"),
+        (HERMES, "", "invalid JSON"),
+        (HERMES, "[" * 5000, "invalid JSON"),
+        (HERMES, '{"name": "f", "arguments": {"x": NaN}}', "invalid JSON"),
+        (HERMES, '{"name": "f", "arguments": {"x": "\\ud800"}}', "invalid JSON"),
+        (HERMES, '{"arguments": {}}', '"name"'),
+        (HERMES, '{"name": "f", "arguments": [1]}', '"arguments"'),
+        (HERMES, '{"name": "f", "args": {"x": 1}}', '"args"'),
+        (XML, "<function=f><parameter=x>1</parameter>", "closing tag"),
+        (XML, "<function=f><parameter=x>1</function>", 'from "<parameter=x>1</f'),
+        (XML, "<function f></function>", "a tool's name"),
         (
-            QwenXml(),
+            XML,
             "<function=f><parameter=x>1\n<parameter=y>2</parameter></function>",
-            "x has no </parameter>",
+            'from "<parameter=x>1',
         ),
     ],
     ids=lambda value: str(value)[:30] if isinstance(value, str) else "",
 )
-def test_a_malformed_call_says_what_is_wrong(reply_format, body, problem):
+def test_a_malformed_call_says_what_is_wrong(template, body, problem):
     text = f"<tool_call>{body}</tool_call>"
-    (broken,) = parse([text], ReplyFormat(calls=reply_format))
+    (broken,) = parse([text], ReplyFormat(template))
     assert broken == BrokenCall(text, "malformed", broken.problem)
     assert problem in broken.problem
 
 
 def test_json_arguments_may_be_quoted_or_hold_a_line_break():
-    assert HermesJson().parse('{"name": "f", "arguments": "{\\"x\\": 1}"}', {}) == F
-    assert HermesJson().parse('{"name": "f", "arguments": {"x": "a\nb"}}', {}).arguments == {
-        "x": "a\nb"
-    }
+    assert parse(['<tool_call>{"name": "f", "arguments": "{\\"x\\": 1}"}']) == [F]
+    with_break = '<tool_call>{"name": "f", "arguments": {"x": "a\nb"}}'
+    assert parse([with_break]) == [ToolCall("f", {"x": "a\nb"})]
 
 
 @pytest.mark.parametrize(
@@ -154,6 +157,8 @@ def test_json_arguments_may_be_quoted_or_hold_a_line_break():
         ({"type": "number"}, "1e999", "1e999"),
         ({"type": "boolean"}, "True", True),
         ({"type": "array"}, '[1, "a"]', [1, "a"]),
+        ({"type": "array"}, "[1, 'a', None]", [1, "a", None]),
+        ({"type": "array"}, "[1, a]", "[1, a]"),
         ({"type": ["string", "null"]}, "null", None),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "7", "7"),
         ({"enum": ["1", "2"]}, "1", "1"),
@@ -168,4 +173,5 @@ def test_an_xml_argument_takes_its_type_from_the_schema(schema, text, value):
         f"\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n<parameter=y>\nz\n</parameter>\n"
         "</function>\n"
     )
-    assert repr(QwenXml().parse(body, schemas)) == repr(ToolCall("f", {"x": value, "y": "z"}))
+    calls = parse([f"<tool_call>{body}</tool_call>"], ReplyFormat(XML, schemas))
+    assert repr(calls) == repr([ToolCall("f", {"x": value, "y": "z"})])

@@ -6,7 +6,9 @@ import pytest
 
 from tests.chat.vocabularies import HERMES, XML, byte_level, save_and_load
 from tinsmith.chat.messages import Message, ToolSchema
+from tinsmith.chat.reply_parser import ReplyParser
 from tinsmith.chat.template import ChatTemplate
+from tinsmith.chat.tool_calls import ToolCall
 from tinsmith.core.errors import UserError
 from tinsmith.core.images import Image
 
@@ -58,9 +60,8 @@ def test_past_calls_reach_the_template_as_objects_and_replies_are_read_in_its_fo
         "assistant ",
     ]
     assert text == "<|turn|>".join(["f[]g[]", *turns])
-    assert chat_prompt.reply_format.calls.parse(
-        call, chat_prompt.reply_format.schemas
-    ).arguments == {"x": "é"}
+    parts = ReplyParser(chat_prompt.reply_format).push(f"<tool_call>{call}</tool_call>", "stop")
+    assert parts == [ToolCall("f", {"x": "é"})]
     assert chat_prompt.stop_tokens == tuple(byte_level().encode("<|over|>"))
 
 
@@ -127,7 +128,7 @@ def test_an_image_takes_the_place_of_its_token(prompt):
             HERMES.replace("tool_call>", "invoke>"),
             [HI],
             {"tools": TOOLS},
-            "Hermes JSON or Qwen3-Coder XML",
+            "in no format that is known. Describe its format in a response template",
         ),
         (PLAIN, [HI, CALLING], {}, "messages.1: .* does not show tool_calls"),
         (PLAIN, [HI, RESULT], {}, "messages.1: .* does not show tool results"),

@@ -1,6 +1,7 @@
 """Turns sampled tokens into text, all at once or as they arrive, and finds partial matches."""
 
 import codecs
+import os
 import re
 from collections.abc import Collection, Iterable
 from typing import AnyStr
@@ -63,6 +64,11 @@ def any_of_pattern(texts: Iterable[str]) -> str:
     """Returns a regex that matches the longest of the texts, or never matches if there are none."""
     longest_first = sorted(texts, key=len, reverse=True)
     return "|".join(map(re.escape, longest_first)) or "(?!)"
+
+
+def shared_start(first: str, second: str) -> str:
+    """Returns the longest text that both texts begin with."""
+    return os.path.commonprefix([first, second])  # noqa: RUF071
 
 
 def partial_match_start(text: AnyStr, needles: Collection[AnyStr]) -> int:

@@ -11,6 +11,7 @@ from tinsmith.chat.detokenize import any_of_pattern
 from tinsmith.chat.escaping import Escaper, RenderedText
 from tinsmith.chat.introspection import dummy_chats
 from tinsmith.chat.introspection.dropped_content import DroppedContentFinder
+from tinsmith.chat.introspection.reply_syntax import find_reply_syntax
 from tinsmith.chat.introspection.template_info import inspect_template
 from tinsmith.chat.length_check import (
     TooLongError,
@@ -20,7 +21,7 @@ from tinsmith.chat.length_check import (
 )
 from tinsmith.chat.messages import Message, ToolSchema
 from tinsmith.chat.pretemplated import PretemplatedDetector, check_templated, is_templated
-from tinsmith.chat.reply_parser import END_THINK, THINK, ReplyFormat
+from tinsmith.chat.reply_parser import ReplyFormat
 from tinsmith.chat.template_input import map_strings, template_messages, template_tools
 from tinsmith.core.errors import UserError
 from tinsmith.core.images import Image
@@ -30,6 +31,10 @@ _TEMPLATE_OPTIONS = (
     "--chat-template for a server, chat_template in a run's config; chatml is built in"
 )
 _USE_ANOTHER_TEMPLATE = f"Name a Jinja file that does ({_TEMPLATE_OPTIONS})"
+_USE_RESPONSE_TEMPLATE = (
+    "Describe its format in a response template "
+    "(--response-template for a server, response_template in a run's config)"
+)
 _DUMMY_QUESTION = Message.model_validate(dummy_chats.QUESTION)
 _DUMMY_ANSWER = Message.model_validate(dummy_chats.MARKED_ANSWER)
 
@@ -55,6 +60,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         renderer = dummy_chats.DummyRenderer(tokenizer)
         self.info = inspect_template(renderer)
+        self.reply_syntax = find_reply_syntax(renderer, self.info)
         self.escaper = Escaper(tokenizer, self.info.delimiters)
         self.pretemplated_detector = PretemplatedDetector(renderer, self.info.delimiters.values())
         self.stop_tokens = self.info.ends.stop_tokens
@@ -82,8 +88,8 @@ class ChatTemplate:
         }
         rendered = self.render(messages, tools, variables=variables, max_tokens=max_tokens)
         call_prefill = self.tool_call_prefill(rendered.text, tools, must_call)
-        prefill = self.reasoning_prefill(rendered.text).rstrip() + call_prefill
-        tokens = self.escaper.encode(rendered + self.escaper.as_text(call_prefill))
+        prefill = self.reasoning_prefill(rendered.text) + call_prefill.text
+        tokens = self.escaper.encode(rendered + call_prefill)
         image_files = [file for message in messages for file in message.images]
         tokens, images = self._extract_images(tokens, image_files)
         return ChatPrompt(tokens, images, self.stop_tokens, self.reply_format(tools, prefill))
@@ -128,45 +134,50 @@ class ChatTemplate:
         return rendered
 
     def reasoning_prefill(self, prompt: str) -> str:
-        """Returns the `<think>` and any whitespace that a prompt ends with, or else ""."""
-        if self.info.uses_think_tags and prompt.rstrip().endswith(THINK):
-            return prompt[prompt.rindex(THINK) :]
-        return ""
+        """Returns the opener of reasoning, such as `<think>`, that a prompt ends with, or ""."""
+        template = self.reply_syntax.without_tools
+        return template.opened_reasoning(prompt) if template else ""
 
     def tool_call_prefill(
         self, prompt: str, tools: Sequence[ToolSchema], must_call: bool | str
-    ) -> str:
+    ) -> RenderedText:
         """Returns the text to append to a prompt so that the reply is a tool call.
 
         `must_call` is the name of the tool to call, True for any tool, or False to force nothing.
         """
-        tool_names = list(self.reply_format(tools).schemas)
+        schemas = self.reply_format(tools).schemas
         if not must_call:
-            return ""
-        call_format = self.info.call_format
-        if not tool_names or not call_format:
+            return RenderedText("")
+        if not schemas:
             raise UserError("tool_choice asks for a call, but there are no tools")
-        if isinstance(must_call, str):
-            if must_call not in tool_names:
-                raise UserError(
-                    f"tool_choice names {must_call[:80]!r}, which is not among the tools"
-                )
-            name: str | None = must_call
+        if isinstance(must_call, str) and must_call not in schemas:
+            raise UserError(f"tool_choice names {must_call[:80]!r}, which is not among the tools")
+        markup = self.reply_syntax.call_markup
+        if isinstance(must_call, str) or len(schemas) == 1:
+            name = must_call if isinstance(must_call, str) else next(iter(schemas))
+            has_arguments = bool(schemas[name].get("required"))
+            start = markup.prefill(self.escaper.escape(name), has_arguments=has_arguments)
         else:
-            name = tool_names[0] if len(tool_names) == 1 else None
-        end_of_reasoning = f"\n{END_THINK}\n\n" if self.reasoning_prefill(prompt) else ""
-        return end_of_reasoning + call_format.prefill(name)
+            start = markup.prefill(None)
+        if not start:
+            raise UserError(
+                "tool_choice: this model's chat template shows no text that begins only such a "
+                'call, so it cannot be forced. Use "auto"'
+            )
+        end_of_reasoning = self._end_of_reasoning() if self.reasoning_prefill(prompt) else ""
+        return self.escaper.unescape(end_of_reasoning + start)
 
     def reply_format(self, tools: Sequence[ToolSchema], prefill: str = "") -> ReplyFormat:
         """Returns how to parse a reply, or raises `UserError` if its calls could not be parsed."""
-        if tools and not self.info.call_format:
+        syntax = self.reply_syntax
+        if tools and not syntax.reads_calls:
             raise UserError(
-                "tools: this model's chat template does not use Hermes JSON or Qwen3-Coder XML. "
-                f"{_USE_ANOTHER_TEMPLATE}"
+                "tools: this model's chat template writes calls in no format that is known. "
+                f"{_USE_RESPONSE_TEMPLATE}"
             )
         schemas = {tool.function.name: tool.function.parameters for tool in tools}
-        call_format = self.info.call_format if tools else None
-        return ReplyFormat(self.info.uses_think_tags, call_format, schemas, prefill)
+        template = syntax.with_tools if tools else syntax.without_tools
+        return ReplyFormat(template, schemas, prefill, syntax.special_markers)
 
     def find_end_of_turn(self, rendered: RenderedText, start: int) -> int | None:
         """Returns the offset of the first stop token that the template wrote from `start` on."""
@@ -180,9 +191,16 @@ class ChatTemplate:
         for name, value in variables.items():
             # Turning thinking off is honoured by a template that never thinks.
             turns_thinking_off = name == "enable_thinking" and value is False
-            is_default = turns_thinking_off and not self.info.uses_think_tags
+            is_default = turns_thinking_off and not self.reply_syntax.reads_reasoning
             if name not in self.info.source_words and not is_default:
                 raise UserError(f"this model's chat template has no variable {name[:80]!r}")
+
+    def _end_of_reasoning(self) -> str:
+        """Returns the text that closes open reasoning, with the chat template's own whitespace."""
+        template = self.reply_syntax.without_tools
+        assert template
+        written = self.info.reasoning.after if self.info.reasoning else ""
+        return written if template.closes_reasoning(written) else template.reasoning_closer
 
     def _require_template(self) -> None:
         if not self._tokenizer.chat_template:

@@ -1,13 +1,11 @@
-"""Parsers for the formats in which models write a call between `<tool_call>` tags."""
+"""A tool call that a model wrote: checks its shape, and gives its arguments their types."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
-
-CALL_START = "<tool_call>"
-CALL_END = "</tool_call>"
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 # The JSON Schema of each tool's arguments, by the tool's name.
 ParameterSchemas: TypeAlias = Mapping[str, Mapping[str, Any]]
@@ -23,6 +21,7 @@ _JSON_TYPE_NAMES = {
 }
 # Jinja prints these constants as Python does, so a model sees them that way in earlier calls.
 _PYTHON_TO_JSON = {"True": "true", "False": "false", "None": "null"}
+_WRITTEN_ID = re.compile("[A-Za-z0-9]{9}")  # as Mistral's models write them
 
 
 @dataclass(frozen=True)
@@ -31,87 +30,41 @@ class ToolCall:
 
     name: str
     arguments: Mapping[str, Any]
+    id: str | None = field(default=None, compare=False)  # if the model wrote one
 
 
-class CallFormat(Protocol):
-    """A syntax for tool calls."""
+def to_tool_call(value: Any) -> ToolCall:
+    """Converts what a response template has parsed, or raises `ValueError` with what is wrong.
 
-    def parse(self, body: str, schemas: ParameterSchemas) -> ToolCall:
-        """Parses the text between the tags, or raises `ValueError` with what is wrong."""
-
-    def prefill(self, name: str | None) -> str:
-        """Returns the start of a call of the named tool, or of any tool if `name` is None.
-
-        The text ends where a token usually ends, so that the model can continue it naturally.
-        """
-
-
-class HermesJson:
-    """The format `{"name": "f", "arguments": {"x": 1}}`."""
-
-    def parse(self, body: str, schemas: ParameterSchemas) -> ToolCall:
-        """Parses a JSON object, whose `arguments` may themselves be JSON text."""
-        call = load_json(body)
-        if not isinstance(call, dict) or not isinstance(call.get("name"), str) or not call["name"]:
-            raise ValueError('it is not a JSON object with a "name"')
-        unknown_keys = call.keys() - {"name", "arguments", "id", "type"}
-        if unknown_keys:
-            key = json.dumps(min(unknown_keys))
-            raise ValueError(f'it has the key {key} beside "name" and "arguments"')
-        arguments = call.get("arguments", {})
-        if isinstance(arguments, str):
-            arguments = load_json(arguments)
-        if not isinstance(arguments, dict):
-            raise ValueError('its "arguments" are not a JSON object')
-        return ToolCall(call["name"], arguments)
-
-    def prefill(self, name: str | None) -> str:
-        start = f'{CALL_START}\n{{"name": '
-        if name is None:
-            return f'{start}"'
-        return f'{start}{json.dumps(name, ensure_ascii=False)}, "arguments":'
+    The value is OpenAI's call or only its `function`, whose `arguments` may be JSON text.
+    """
+    function = value.get("function", value) if isinstance(value, dict) else value
+    name = _get_path(function, "name")
+    if not isinstance(name, str) or not name.strip():
+        raise ValueError('it is not a JSON object with a "name"')
+    unknown_keys = function.keys() - {"name", "arguments", "id", "type"}
+    if unknown_keys:
+        key = json.dumps(min(unknown_keys))
+        raise ValueError(f'it has the key {key} beside "name" and "arguments"')
+    arguments = function.get("arguments", {})
+    if isinstance(arguments, str):
+        arguments = load_json(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError('its "arguments" are not a JSON object')
+    call_id = value.get("id")
+    is_usable_id = isinstance(call_id, str) and _WRITTEN_ID.fullmatch(call_id)
+    return ToolCall(name.strip(), arguments, call_id if is_usable_id else None)
 
 
-class QwenXml:
-    """Qwen3-Coder's format `<function=f><parameter=x>1</parameter></function>`."""
-
-    _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>(.*)</function>\s*", re.DOTALL)
-    # A value may hold any text, so it ends only at a closing tag that is followed by the next
-    # parameter or by the end of the function.
-    _PARAMETER = re.compile(
-        r"<parameter=([^<>\n]+)>(.*?)</parameter>\s*(?=<parameter=|\Z)", re.DOTALL
-    )
-
-    def parse(self, body: str, schemas: ParameterSchemas) -> ToolCall:
-        """Parses a call. Its values are bare text, so the tool's schema decides their types."""
-        function = self._FUNCTION.fullmatch(body)
-        if not function:
-            raise ValueError("it is not of the form <function=NAME>...</function>")
-        name = function[1].strip()
-        parameters = function[2].strip()
-        schema = schemas.get(name, {})
-        arguments = {}
-        position = 0
-        while position < len(parameters):
-            parameter = self._PARAMETER.match(parameters, position)
-            if not parameter:
-                raise ValueError("an argument is not of the form <parameter=NAME>...</parameter>")
-            key = parameter[1].strip()
-            text = parameter[2].removeprefix("\n").removesuffix("\n")
-            if "\n<parameter=" in text and "</parameter>" not in text:
-                raise ValueError(f"the argument {key} has no </parameter>")
-            allowed_types = _allowed_types(_get_path(schema, "properties", key), schema)
-            arguments[key] = _convert_value(text, allowed_types)
-            position = parameter.end()
-        return ToolCall(name, arguments)
-
-    def prefill(self, name: str | None) -> str:
-        if name is None:
-            return f"{CALL_START}\n<function"
-        return f"{CALL_START}\n<function={name}>\n"
-
-
-CALL_FORMATS: tuple[CallFormat, ...] = (HermesJson(), QwenXml())
+def typed(call: ToolCall, schemas: ParameterSchemas) -> ToolCall:
+    """Returns a call whose arguments were bare text, with the types that its tool's schema gives."""
+    schema = schemas.get(call.name, {})
+    arguments = {}
+    for spaced_key, value in call.arguments.items():
+        key = spaced_key.strip()
+        allowed_types = _allowed_types(_get_path(schema, "properties", key), schema)
+        arguments[key] = _convert_value(value, allowed_types) if isinstance(value, str) else value
+    return replace(call, arguments=arguments)
 
 
 def load_json(text: str) -> Any:
@@ -136,7 +89,7 @@ def _convert_value(text: str, allowed_types: set[str]) -> Any:
     try:
         value = load_json(_PYTHON_TO_JSON.get(text.strip(), text))
     except ValueError:
-        return text
+        return _convert_python_literal(text, allowed_types)
     needs_integer = "integer" in allowed_types and "number" not in allowed_types
     if needs_integer and isinstance(value, float) and value.is_integer():
         return int(value)
@@ -147,6 +100,17 @@ def _convert_value(text: str, allowed_types: set[str]) -> Any:
     if not allowed_types or type_name in allowed_types or is_allowed_as_number:
         return value
     return text
+
+
+def _convert_python_literal(text: str, allowed_types: set[str]) -> Any:
+    """Converts a list or a dict as Jinja prints it, if the schema asks for one and not for text."""
+    if "string" in allowed_types or not text.lstrip().startswith(("[", "{")):
+        return text
+    try:
+        value = load_json(json.dumps(ast.literal_eval(text.strip())))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return text
+    return value if _JSON_TYPE_NAMES[type(value)] in allowed_types else text
 
 
 def _allowed_types(schema: Any, root: Any) -> set[str]:

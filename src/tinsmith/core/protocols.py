@@ -201,6 +201,14 @@ class Tokenizer(Protocol):
         """The template's Jinja source, or "" if there is none."""
 
     @property
+    def response_template(self) -> Mapping[str, Any] | None:
+        """The description of the replies' format that a user gave, if any."""
+
+    @property
+    def own_response_template(self) -> Mapping[str, Any] | None:
+        """The `response_template` in the tokenizer's files, which may not fit `chat_template`."""
+
+    @property
     def eos_token(self) -> int | None:
         """The id that the tokenizer's files name as EOS. The model's configs may not list it."""
 
@@ -216,6 +224,9 @@ class Tokenizer(Protocol):
 
     def with_template(self, chat_template: str) -> "Tokenizer":
         """Returns a tokenizer that shares this one's vocabulary, and has another chat template."""
+
+    def with_response_template(self, description: Mapping[str, Any] | None) -> "Tokenizer":
+        """Returns a tokenizer that differs from this one only in its `response_template`."""
 
     def with_date(self, date: datetime.date) -> "Tokenizer":
         """Returns a tokenizer that shares this one's vocabulary, and takes `date` for today."""

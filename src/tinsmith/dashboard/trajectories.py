@@ -10,8 +10,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tinsmith.chat.reply_parser import BrokenCall, Part, ReplyFormat, ReplyParser
-from tinsmith.chat.tool_calls import CALL_FORMATS, CALL_START, ToolCall
+from tinsmith.chat.reply_parser import BrokenCall, ReplyFormat, ReplyParser
+from tinsmith.chat.response_template import ResponseTemplate, builtin_templates
+from tinsmith.chat.tool_calls import ToolCall
 from tinsmith.core.errors import NotFoundError, translate_os_errors
 from tinsmith.dashboard.metrics_log import describe_damaged_lines
 
@@ -213,13 +214,20 @@ def _tool_calls(message: Mapping[str, Any]) -> list[Any]:
     if message.get("role") != "assistant":
         return []
     text = _message_text(message)
-    if CALL_START not in text:
-        return []
-    # The call format was not recorded, so the one that finds the most valid calls is taken.
-    parsers = [ReplyParser(ReplyFormat(reasoning=True, calls=each)) for each in CALL_FORMATS]
-    parts = max((parser.push(text, "stop") for parser in parsers), key=_count_valid_calls)
-    return [vars(part) for part in parts if isinstance(part, ToolCall | BrokenCall)]
+    # The format was not recorded, so the one that finds the most valid calls is taken.
+    readings = [_read_calls(text, template) for template in builtin_templates().values()]
+    return [_call_entry(call) for call in max(readings, key=_count_calls)]
 
 
-def _count_valid_calls(parts: Sequence[Part]) -> int:
-    return sum(isinstance(part, ToolCall) for part in parts)
+def _read_calls(text: str, template: ResponseTemplate) -> list[ToolCall | BrokenCall]:
+    parts = ReplyParser(ReplyFormat(template)).push(text, "stop")
+    return [part for part in parts if isinstance(part, ToolCall | BrokenCall)]
+
+
+def _count_calls(calls: Sequence[ToolCall | BrokenCall]) -> tuple[int, int]:
+    """Returns the number of valid calls, and that of all."""
+    return sum(isinstance(call, ToolCall) for call in calls), len(calls)
+
+
+def _call_entry(call: ToolCall | BrokenCall) -> dict[str, Any]:
+    return {name: value for name, value in vars(call).items() if name != "id"}

@@ -115,9 +115,9 @@ class PromptBuilder:
             conversation, schemas, variables=self.variables, max_tokens=max_tokens
         )
         call_prefill = template.tool_call_prefill(rendered.text, schemas, must_call)
-        prefill = template.reasoning_prefill(rendered.text) + call_prefill
+        prefill = template.reasoning_prefill(rendered.text) + call_prefill.text
         reply_format = template.reply_format(schemas, prefill)
-        rendered += template.escaper.as_text(call_prefill)
+        rendered += call_prefill
 
         prefixes: list[TokenizedText] = [each for each in known if each.is_prefix_of(rendered)]
         for index, turn in reversed(parsed_turns.items()):

@@ -177,10 +177,11 @@ class Recorder:
         sampled_text = prompt_and_reply.text[len(prompt.text) :]
         text_to_stop = _cut_after_stop_string(sampled_text, params.stop_strings)
         prefill = prompt.reply_format.prefill
+        parser = ReplyParser(prompt.reply_format)
         return Reply(
             text=prefill + text_to_stop,
             message={"role": "assistant", "content": prompt_and_reply.content},
-            parts=ReplyParser(prompt.reply_format).push(text_to_stop, sample.stop_reason),
+            parts=parser.push(text_to_stop, sample.stop_reason, tokens.tolist()),
             turn=Turn(prompt.tokens, sample.tokens, sample.logprobs, sample.stop_reason),
             sample=sample,
             params=params,

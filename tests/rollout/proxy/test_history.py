@@ -105,7 +105,7 @@ def test_a_stop_string_is_kept_from_the_harness_but_not_from_the_model(put_back)
 
 
 def test_the_start_of_a_required_call_is_context_and_is_not_trained():
-    start = '<tool_call>\n{"name": "f", "arguments":'
+    start = '<tool_call>{"name": "f", "arguments":'
     rest = " {}}</tool_call>"
     harness = twice(tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
     assert trained_texts(harness, scripted_sampler(rest)) == [

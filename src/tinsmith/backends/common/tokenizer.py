@@ -29,6 +29,9 @@ class HuggingFaceTokenizer:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self.response_template: Mapping[str, Any] | None = None
+        own = tokenizer.response_template
+        self.own_response_template = own if isinstance(own, dict) else None
         self._id_limit = max(tokenizer.get_vocab().values()) + 1
         bos_and_eos = (tokenizer.bos_token_id, tokenizer.eos_token_id)
         self.added_tokens = {
@@ -61,6 +64,11 @@ class HuggingFaceTokenizer:
         other = copy.copy(self)
         other._tokenizer = copy.copy(self._tokenizer)
         other._tokenizer.chat_template = chat_template
+        return other
+
+    def with_response_template(self, description: Mapping[str, Any] | None) -> Tokenizer:
+        other = copy.copy(self)
+        other.response_template = description
         return other
 
     def with_date(self, date: datetime.date) -> Tokenizer:

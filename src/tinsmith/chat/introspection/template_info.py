@@ -22,8 +22,6 @@ from tinsmith.chat.introspection.dummy_chats import (
 from tinsmith.chat.introspection.input_form import InputForm
 from tinsmith.chat.introspection.reasoning_format import ReasoningFormat, find_reasoning_format
 from tinsmith.chat.introspection.turn_ends import TurnEnds, find_turn_ends
-from tinsmith.chat.reply_parser import END_THINK, THINK
-from tinsmith.chat.tool_calls import CALL_END, CALL_FORMATS, CALL_START, CallFormat
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,6 @@ class TemplateInfo:
 
     # Every word in the template's source, which includes the variables and roles that it knows.
     source_words: frozenset[str]
-    uses_think_tags: bool
     # Where the template takes an assistant's reasoning, or None if it has no place for it.
     reasoning: ReasoningFormat | None
     form: InputForm
@@ -45,8 +42,6 @@ class TemplateInfo:
     takes_text_as_reasoning: bool
     needs_short_ids: bool
     needs_descriptions: bool
-    # None if the template writes tool calls in no format that we can parse.
-    call_format: CallFormat | None
     # The text of each token that separates turns and roles, by token id.
     delimiters: Mapping[int, str]
     # Text with a delimiter that the model writes before its answer, such as a channel's name.
@@ -76,7 +71,6 @@ def inspect_template(renderer: DummyRenderer) -> TemplateInfo:
     developer_chat = renderer.render({**MARKED_QUESTION, "role": "developer"}, QUESTION)
     return TemplateInfo(
         source_words=source_words,
-        uses_think_tags=THINK in source or END_THINK in source,
         reasoning=reasoning,
         form=renderer.form,
         has_developer_role="developer" in source_words and MARK in developer_chat,
@@ -87,7 +81,6 @@ def inspect_template(renderer: DummyRenderer) -> TemplateInfo:
         takes_text_as_reasoning=_takes_text_as_reasoning(renderer, reasoning),
         needs_short_ids=_needs_short_ids(renderer),
         needs_descriptions=_needs_descriptions(renderer),
-        call_format=_find_call_format(tool_chat),
         delimiters=delimiters,
         answer_header=_find_answer_header(renderer, before_mark(answered), delimiters.keys()),
         ends=find_turn_ends(renderer, reasoning, delimiters.keys()),
@@ -137,19 +130,6 @@ def _takes_text_as_reasoning(renderer: DummyRenderer, reasoning: ReasoningFormat
     with_reasoning = CALL_MESSAGE | reasoning.message_fields(RESULT_MARK, "")
     is_same = with_text == renderer.render(QUESTION, with_reasoning, tools=[TOOL])
     return is_same and RESULT_MARK in with_text
-
-
-def _find_call_format(tool_chat: str) -> CallFormat | None:
-    """Returns the format that parses the dummy call back out of a rendered chat, if one does."""
-    body = tool_chat.rpartition(CALL_START)[2].partition(CALL_END)[0]
-    for call_format in CALL_FORMATS:
-        try:
-            call = call_format.parse(body, {CALL.name: PARAMETERS})
-        except ValueError:
-            continue
-        if call == CALL:
-            return call_format
-    return None
 
 
 def _find_image_token(renderer: DummyRenderer) -> int | None:

@@ -31,14 +31,19 @@ class ChatChoiceBuilder:
         self._parser = ReplyParser(prompt.reply_format)
         self._new_tokens: list[SampledToken] = []
         self._new_parts: list[Part] = []
-        self._num_calls_sent = 0
+        self._has_call = False
+        self._call_ids: list[str] = []  # those of the calls that have been sent
         self._is_first = True
         self.last_message: Json = {}  # the message or delta that `take` last returned
 
     def add(self, sampled: SampledToken) -> None:
         self._new_tokens.append(sampled)
         text = self._detokenizer.push(sampled.token, sampled.stop_reason)
-        self._new_parts += self._parser.push(text, sampled.stop_reason)
+        for part in self._parser.push(text, sampled.stop_reason, [sampled.token]):
+            # In a format with nothing to stop at after a call, the model may have gone on.
+            if not (self._has_call and self._request.wants_one_call):
+                self._new_parts.append(part)
+            self._has_call |= isinstance(part, ToolCall | BrokenCall)
 
     def take(self, *, streaming: bool) -> Json | None:
         """Returns the choice for the tokens added since the last one, or None if it is empty."""
@@ -46,7 +51,7 @@ class ChatChoiceBuilder:
         if not (self._new_parts or finish_reason or self._is_first):
             return None
         self.last_message = self._build_message(streaming=streaming)
-        if finish_reason == "stop" and self._num_calls_sent:
+        if finish_reason == "stop" and self._call_ids:
             finish_reason = "tool_calls"
         choice: Json = {
             "delta" if streaming else "message": self.last_message,
@@ -81,12 +86,15 @@ class ChatChoiceBuilder:
         return message
 
     def _build_call(self, call: ToolCall, streaming: bool) -> Json:
-        index = {"index": self._num_calls_sent} if streaming else {}
-        self._num_calls_sent += 1
+        index = {"index": len(self._call_ids)} if streaming else {}
+        call_id = call.id
+        if call_id is None or call_id in self._call_ids:
+            call_id = f"call_{uuid.uuid4().hex[:24]}"
+        self._call_ids.append(call_id)
         arguments = json.dumps(call.arguments, ensure_ascii=False)
         return {
             **index,
-            "id": f"call_{uuid.uuid4().hex[:24]}",
+            "id": call_id,
             "type": "function",
             "function": {"name": call.name, "arguments": arguments},
         }

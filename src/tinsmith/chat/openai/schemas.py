@@ -4,9 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from tinsmith.chat.introspection.reply_syntax import ReplySyntax
 from tinsmith.chat.introspection.template_info import TemplateInfo
 from tinsmith.chat.messages import Message, OpenAIBaseModel, ToolSchema
-from tinsmith.chat.tool_calls import CALL_END
 from tinsmith.core import limits
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
@@ -185,10 +185,15 @@ class ChatCompletionRequest(OpenAIRequest):
         return self.tool_choice.type == "required"
 
     @property
-    def call_stops(self) -> tuple[str, ...]:
-        """The stop strings that end the reply after its first call, if only one call is wanted."""
-        wants_one_call = self.tool_choice.function or not self.parallel_tool_calls
-        return (CALL_END,) if self.offered_tools and wants_one_call else ()
+    def wants_one_call(self) -> bool:
+        """Whether the reply ends with its first call."""
+        is_limited = bool(self.tool_choice.function) or not self.parallel_tool_calls
+        return bool(self.offered_tools) and is_limited
+
+    def call_stops(self, syntax: ReplySyntax) -> tuple[str, ...]:
+        """Returns the stop string that ends the reply after its first call, if that is wanted."""
+        end = syntax.call_markup.end
+        return (end,) if end and self.wants_one_call else ()
 
     def template_variables(self, info: TemplateInfo) -> dict[str, Any]:
         """Returns `chat_template_kwargs`, with `reasoning_effort` in the template's own terms."""

@@ -167,7 +167,7 @@ class EpisodeEndpoint:
         body.check(policy, self._warn_ignored)
         seeds = [policy.next_seed() for _ in range(body.n)]
         prompt = await self._build_prompt(body)
-        stop = [*body.stop, *body.call_stops]
+        stop = [*body.stop, *body.call_stops(policy.prompt_builder.template.reply_syntax)]
         max_tokens = body.max_completion_tokens or body.max_tokens
         try:
             replies = await gather_or_cancel(

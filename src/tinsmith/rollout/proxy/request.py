@@ -60,7 +60,7 @@ class HarnessRequest(ChatCompletionRequest):
         all_stops = {
             *policy.params.stop_strings,
             *self.stop,
-            *self.call_stops,
+            *self.call_stops(policy.prompt_builder.template.reply_syntax),
             *policy.prompt_builder.template.stop_tokens,
         }
         has_long_stop = any(len(stop.encode()) > limits.MAX_STOP_BYTES for stop in self.stop)

@@ -9,7 +9,7 @@ from tinsmith.chat.length_check import TooLongError
 from tinsmith.chat.openai.chat_choice import ChatChoiceBuilder
 from tinsmith.chat.openai.errors import context_exceeded
 from tinsmith.chat.openai.schemas import ChatCompletionRequest
-from tinsmith.chat.template import ChatPrompt
+from tinsmith.chat.template import ChatPrompt, ChatTemplate
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SampleResult, SamplingParams
 from tinsmith.server.openai.response import SamplingPlan
 from tinsmith.server.openai.served_model import ServedModel
@@ -17,8 +17,9 @@ from tinsmith.server.openai.served_model import ServedModel
 
 async def plan_chat(body: ChatCompletionRequest, model: ServedModel) -> SamplingPlan:
     """Returns the plan for a chat. Raises an `HttpError` if it exceeds the model's context."""
-    prompt = await asyncio.to_thread(_render_prompt, body, model)
-    params = _sampling_params(body, prompt)
+    template = await asyncio.to_thread(model.chat_template)
+    prompt = await asyncio.to_thread(_render_prompt, body, model, template)
+    params = _sampling_params(body, prompt, template)
     tokens = np.array(prompt.tokens, np.int64)
     request = SampleRequest(tokens, params, body.n, body.top_logprobs, images=prompt.images)
 
@@ -36,8 +37,9 @@ async def plan_chat(body: ChatCompletionRequest, model: ServedModel) -> Sampling
     return SamplingPlan([request], choices, prompt_length, prompt_results)
 
 
-def _render_prompt(body: ChatCompletionRequest, model: ServedModel) -> ChatPrompt:
-    template = model.chat_template()
+def _render_prompt(
+    body: ChatCompletionRequest, model: ServedModel, template: ChatTemplate
+) -> ChatPrompt:
     try:
         return template.prompt(
             body.messages,
@@ -51,12 +53,15 @@ def _render_prompt(body: ChatCompletionRequest, model: ServedModel) -> ChatPromp
         raise context_exceeded(model.context_length, None, reply_tokens) from None
 
 
-def _sampling_params(body: ChatCompletionRequest, prompt: ChatPrompt) -> SamplingParams:
+def _sampling_params(
+    body: ChatCompletionRequest, prompt: ChatPrompt, template: ChatTemplate
+) -> SamplingParams:
     """Returns the request's parameters, with the stops that end a turn or a tool call."""
     params = body.sampling_params(body.max_completion_tokens or body.max_tokens)
     if not body.ignore_eos:
         params = dataclasses.replace(params, stop_tokens=params.stop_tokens + prompt.stop_tokens)
-    return dataclasses.replace(params, stop_strings=(*params.stop_strings, *body.call_stops))
+    call_stops = body.call_stops(template.reply_syntax)
+    return dataclasses.replace(params, stop_strings=(*params.stop_strings, *call_stops))
 
 
 async def _score_last_token(request: SampleRequest, model: ServedModel) -> SampleResult:
