@@ -34,6 +34,7 @@ from tinsmith.sandbox.factory import SandboxSettings
 from tinsmith.trainer.algorithms.corrections import CorrectionSettings
 from tinsmith.trainer.algorithms.settings import AlgorithmSettings
 from tinsmith.trainer.config import schema
+from tinsmith.trainer.config.lora import LoraSettings
 from tinsmith.trainer.config.optimizer import OptimizerSettings
 from tinsmith.trainer.tracking.trackers import TrackingSettings
 
@@ -94,9 +95,7 @@ OF_A_RUN = [
     Section(
         "## The config", schema.Config, "The top of a run's TOML file. See [Training](training.md)."
     ),
-    Section(
-        "### `[lora]`", schema.LoraSettings, "See [what LoRA reaches](models.md#what-lora-reaches)."
-    ),
+    Section("### `[lora]`", LoraSettings, "See [what LoRA reaches](models.md#what-lora-reaches)."),
     Section("### `[data]`", schema.DataSettings),
     Section(
         "### A source",

@@ -35,8 +35,8 @@ from tinsmith.trainer.resume.changes import Digests, reject_changes, take_digest
 from tinsmith.trainer.resume.starting_points import (
     StartingPoint,
     find_starting_points,
+    log_imported_adapter,
     trained_roles,
-    warn_of_dropout,
 )
 
 logger = logging.getLogger(__name__)
@@ -262,7 +262,7 @@ class _Preflight:
                     spec = await base_model.check_checkpoint(point.checkpoint, point.spec)
                     if spec:
                         self.specs[point.role] = spec
-                        warn_of_dropout(point)
+                        log_imported_adapter(point.checkpoint, spec)
 
     def _row_measurer(self, model: UnloadedModel, agent: Agent | None) -> _MeasureRow:
         """Returns the function that renders and measures one row.

@@ -7,18 +7,23 @@ from pathlib import Path
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import (
+    LAYER_GROUPS,
     BaseLayers,
     ModelSpec,
     ModelState,
     Weights,
-    plain_spec,
     stated_fields,
 )
 from tinsmith.formats import checksums, peft_layout
 from tinsmith.formats.checksums import DamagedError
 from tinsmith.store.checkpoints import files
 from tinsmith.store.checkpoints.base_model_check import check_base_model
-from tinsmith.store.checkpoints.peft_import import open_adapter, read_base_model, read_ranks
+from tinsmith.store.checkpoints.peft_import import (
+    open_adapter,
+    read_base_model,
+    read_config_spec,
+    read_ranks,
+)
 from tinsmith.store.checkpoints.pointer import read_pointer
 
 
@@ -86,7 +91,8 @@ def presumed_spec(folder: Path, wanted: ModelSpec) -> ModelSpec:
         return files.read_manifest(folder).spec
     ranks = read_ranks(folder)
     rank = wanted.rank if stated_fields(wanted).get("rank") in ranks else max(ranks)
-    return dataclasses.replace(plain_spec(wanted), rank=rank, value_head=False)
+    groups = {group: getattr(wanted, group) for group in LAYER_GROUPS}
+    return dataclasses.replace(read_config_spec(folder), rank=rank, **groups)
 
 
 def is_peft_adapter(folder: Path) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import error_prefix
+from tinsmith.core.lora_options import describe_spec
 from tinsmith.core.weights import ModelSpec
 from tinsmith.store.checkpoints.peft_import import read_dropout
 from tinsmith.store.checkpoints.user_folder import is_peft_adapter
@@ -68,13 +69,15 @@ def find_starting_points(
     return points
 
 
-def warn_of_dropout(point: StartingPoint) -> None:
-    """Warns if a model that is to be trained starts from an adapter that had dropout."""
-    if point.checkpoint and is_peft_adapter(Path(point.checkpoint)):
-        dropout = read_dropout(Path(point.checkpoint))
-        if dropout:
-            logger.warning(
-                "The adapter was trained with lora_dropout = %g. It computes the same here, "
-                "but no dropout is applied as it trains on.",
-                dropout,
-            )
+def log_imported_adapter(checkpoint: str | None, spec: ModelSpec) -> None:
+    """Says how a model will be trained, if it starts from an adapter that PEFT made."""
+    if checkpoint is None or not is_peft_adapter(Path(checkpoint)):
+        return
+    logger.info("The adapter trains on as %s.", describe_spec(spec))
+    dropout = read_dropout(Path(checkpoint))
+    if dropout:
+        logger.warning(
+            "The adapter was trained with lora_dropout = %g. It computes the same here, "
+            "but no dropout is applied as it trains on.",
+            dropout,
+        )
