@@ -43,8 +43,12 @@ def exported(output, log):
 
 @contextlib.contextmanager
 def serve(model, data, *flags, command=TINSMITH, forked=True):
-    """Yields a running server. Without `forked` it starts as a user's does, which is slower."""
-    places = ["--base-model", model, "--data-dir", data, "--port", "0"]
+    """Yields a running server. Without `forked` it starts as a user's does, which is slower.
+
+    If `model` is None, the flags say what to serve.
+    """
+    base_model = ["--base-model", model] if model else []
+    places = [*base_model, "--data-dir", data, "--port", "0"]
     arguments = [*command, "serve", *places, "--device", "cpu", *flags]
     start = forking.Process if forked else functools.partial(subprocess.Popen, text=True)
     with (

@@ -6,7 +6,7 @@ import functools
 import importlib
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
@@ -27,6 +27,8 @@ from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import session_of
 from tinsmith.engine.local_service import LocalService, check_checkpoint
 from tinsmith.engine.model_queue import OffloadPool
+from tinsmith.engine.named_checkpoint import read_named_checkpoint
+from tinsmith.engine.registry import EngineRegistry
 from tinsmith.engine.sampler_weights import SamplerWeightsCache
 from tinsmith.store.checkpoints.copying import duplicate
 from tinsmith.store.checkpoints.pointer import SCHEME
@@ -69,6 +71,24 @@ class ServerOptions:
     snapshot_interval: float = 45
     limits: Limits = field(default_factory=Limits)
     public_url: str | None = None
+
+
+@dataclass(frozen=True)
+class CheckpointToServe:
+    """Trained weights that a server is to offer under a name."""
+
+    name: str
+    source: str  # The folder of the weights, or of a run, which stands for its newest checkpoint.
+    base_model: str  # The canonical name of one of the server's base models.
+
+
+@dataclass(frozen=True)
+class ServedModels:
+    """The models of one server."""
+
+    bases: Sequence[ModelOptions]
+    names: Mapping[str, str]  # The served name of each base that has one, by its canonical name.
+    checkpoints: Sequence[CheckpointToServe]
 
 
 @contextlib.contextmanager
@@ -122,11 +142,11 @@ def _load_tokenizer(name: str, template: str | None) -> Tokenizer | None:
 
 
 def serve(
-    models: Sequence[ModelOptions],
+    served: ServedModels,
     options: ServerOptions,
     ready: Callable[[str, list[str], bool], None],
 ) -> None:
-    """Runs a server for the base models until SIGINT or SIGTERM.
+    """Runs a server for the models until SIGINT or SIGTERM.
 
     Once it accepts requests, it calls `ready` with its base URL, the models' names and whether
     clients need a key. Everything that can fail quickly is checked before a model loads.
@@ -136,7 +156,7 @@ def serve(
     from tinsmith.server.auth.signing import Signer
     from tinsmith.server.state import ServerState, build_state
 
-    _check_can_serve_together(models)
+    _check_can_serve_together(served.bases)
     keys = KeyStore(options.data_dir)
     address = serve.address_of(options.host, keyed=keys.required)
     public_url = None
@@ -152,7 +172,7 @@ def serve(
                 options.cleanup_interval or _SWEEP_SECONDS, timeout, options.session_retention
             )
             tasks.append(asyncio.create_task(housekeeping))
-            ready(public_url or url, [engine.info.name for engine in state.engines], keys.required)
+            ready(public_url or url, state.engines.all_names(), keys.required)
 
         await serve.serve(state, socket, on_listening)
 
@@ -167,7 +187,7 @@ def serve(
         access = Access(keys, Signer(signing_secret(options.data_dir)), options.limits, public_url)
         journal = JournalFolder(options.data_dir / "journal")
         stack.callback(journal.in_flight_log.close)
-        engines = _open_engines(stack, models, store)
+        engines = _open_engines(stack, served, store)
         weights = _sampler_weights_cache(store, options.data_dir)
         state = build_state(engines, store, weights, journal, access, options.snapshot_interval)
         asyncio.run(listen(state))
@@ -187,19 +207,29 @@ def _check_can_serve_together(models: Sequence[ModelOptions]) -> None:
 
 
 def _open_engines(
-    stack: contextlib.ExitStack, models: Sequence[ModelOptions], store: Store
-) -> list[Engine]:
-    """Opens a server's engine for each base model. They share one pool for offloaded models."""
+    stack: contextlib.ExitStack, served: ServedModels, store: Store
+) -> EngineRegistry:
+    """Opens a server's engine for each base model, and reads the checkpoints that it serves.
+
+    The engines share one pool for offloaded models.
+    """
     offload_pool = OffloadPool(store.scratch, _OFFLOAD_AFTER_SECONDS)
 
     def user_of(model_id: str) -> str:
         return store.records.unfinished.get(session_of(model_id), "")
 
     engines = []
-    for model in models:
+    named_checkpoints = {}
+    for model in served.bases:
         engine, _ = stack.enter_context(open_engine(model, offload_pool, user_of=user_of))
         engines.append(engine)
-    return engines
+        for checkpoint in served.checkpoints:
+            if checkpoint.base_model == engine.info.name:
+                named_checkpoints[checkpoint] = read_named_checkpoint(
+                    checkpoint.name, checkpoint.source, engine, keep_chat=not model.chat_template
+                )
+    in_order = [named_checkpoints[checkpoint] for checkpoint in served.checkpoints]
+    return EngineRegistry(engines, served.names, in_order)
 
 
 def _sampler_weights_cache(store: Store, data_dir: Path) -> SamplerWeightsCache:

@@ -75,6 +75,8 @@ def test_public_commands_and_flags():
         "serve": {
             *MODEL_FLAGS,
             *SKYRL_FLAGS,
+            "models",
+            "--served-model-name",
             "--port",
             "--host",
             "--data-dir",

@@ -88,8 +88,8 @@ class _Checked(Exception):
 
 
 def _tinsmith(arguments):
-    def serve(models, *_):
-        _model(models[0])
+    def serve(served, *_):
+        _model(served.bases[0])
 
     def resolve(given, overrides, **options):
         config(given, overrides, **options)

@@ -12,9 +12,26 @@ from tinsmith.core.errors import UserError
 
 
 def serve(
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Runs, checkpoints, adapters or whole models. Each is served under the last part "
+            "of its path, with its base model and its chat template.",
+            show_default=False,
+        ),
+    ] = None,
     base_model: Annotated[
-        list[str], typer.Option(help="A Hugging Face model name, or a folder. May be repeated.")
-    ],
+        list[str] | None,
+        typer.Option(help="A Hugging Face model name, or a folder. May be repeated."),
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="The name that clients use, such as a folder's Hub name. Give one for each of "
+            "MODELS or, if there are none, for each --base-model.",
+            metavar="NAME",
+        ),
+    ] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
     host: Annotated[
         str, typer.Option(help="An IP address. Any but loopback needs keys.")
@@ -123,9 +140,10 @@ def serve(
         int | None, typer.Option(help="The most samples in flight on each vLLM server.")
     ] = None,
 ) -> None:
-    """Serve the Tinker API."""
+    """Serve the Tinker API and the OpenAI API, for base models and for trained ones."""
     from tinsmith import launch
     from tinsmith.chat.template_file import read_template
+    from tinsmith.cli.served_models import choose_models
     from tinsmith.core.limits import Limits
     from tinsmith.core.options import ModelOptions
 
@@ -142,22 +160,19 @@ def serve(
         max_connections=forwarding_inference_max_connections,
     )
     template = read_template(chat_template, "--chat-template") if chat_template else None
-    models = [
-        ModelOptions(
-            base_model=name,
-            device=device,
-            dtype=dtype,
-            quantization=quantization,
-            backend_config=backend_settings,
-            language_model_only=language_model_only,
-            chat_template=template,
-            backend=backend,
-            inference_config=inference_settings,
-            inference_api_key=external_inference_api_key,
-            ray_address=ray_address,
-        )
-        for name in base_model
-    ]
+    model_options = ModelOptions(
+        base_model="",
+        device=device,
+        dtype=dtype,
+        quantization=quantization,
+        backend_config=backend_settings,
+        language_model_only=language_model_only,
+        chat_template=template,
+        backend=backend,
+        inference_config=inference_settings,
+        inference_api_key=external_inference_api_key,
+        ray_address=ray_address,
+    )
     options = launch.ServerOptions(
         host=host,
         port=port,
@@ -171,7 +186,8 @@ def serve(
         limits=Limits.parse(limit or ()),
         public_url=public_url,
     )
-    launch.serve(models, options, functools.partial(_print_ready, folder))
+    served = choose_models(models or (), base_model or (), served_model_name or (), model_options)
+    launch.serve(served, options, functools.partial(_print_ready, folder))
 
 
 def _print_ready(data_folder: Path, url: str, models: list[str], requires_key: bool) -> None:

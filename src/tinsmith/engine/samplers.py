@@ -1,8 +1,9 @@
 """Finds the weights that a client's sampler stands for, and samples from them.
 
 Here a *sampler* is the server's side of a `SamplingClient`. It stands for a base model, for a
-checkpoint, or for weights that a model has *published*. Published weights are either frozen, or
-*in flight*: they then follow the model's later in-flight publications, even within a sample.
+checkpoint in the store or a `NamedCheckpoint`, or for weights that a model has *published*.
+Published weights are either frozen, or *in flight*: they then follow the model's later in-flight
+publications, even within a sample.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from tinsmith.core.sampling import SampleRequest, SampleResult, TokenCallback
 from tinsmith.core.weights import InFlightWeights, Policy, Weights
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import session_of
+from tinsmith.engine.named_checkpoint import NAMED_KEY_PREFIX
 from tinsmith.engine.registry import EngineRegistry
 from tinsmith.engine.sampler_weights import MAX_SAMPLERS_PER_MODEL, SamplerWeightsCache
 from tinsmith.store.db.checkpoints import CheckpointRecord
@@ -34,7 +36,8 @@ class SamplerInfo:
     engine: Engine
     path: CheckpointPath | None = None
     # The key in the `SamplerWeightsCache`: a checkpoint's id, a frozen sampler's id, or for
-    # in-flight weights their model's id. It is None for the base model.
+    # in-flight weights their model's id. It is None for the base model. A `NamedCheckpoint` has a
+    # key of its own, and is not in the cache.
     weights_key: str | None = None
     in_flight: bool = False
     chat: ChatFormat = field(default_factory=ChatFormat, compare=False)  # The checkpoint's.
@@ -66,13 +69,16 @@ class SamplerRegistry:
     async def open(
         self, base_model: str | None, path: CheckpointPath | None, user: str = ""
     ) -> SamplerInfo:
-        """Returns a sampler of a checkpoint, or without a path, of a base model.
+        """Returns a sampler of a checkpoint, or without a path, of the model of that name.
 
         All samplers of one checkpoint share its weights, and so its cached prefixes.
         """
         if path is None:
             if base_model is None:
                 raise UserError("give base_model or model_path")
+            named = self._engines.named_checkpoints.get(base_model)
+            if named:
+                return SamplerInfo(named.engine, weights_key=named.key, chat=named.weights.chat)
             return SamplerInfo(self._engines.by_name(base_model))
         async with self._store.hold(path) as checkpoint:
             fingerprint = await self._store.base_fingerprint(checkpoint)
@@ -200,6 +206,8 @@ class SamplerRegistry:
         key = sampler.weights_key
         if key is None:
             return None
+        if key.startswith(NAMED_KEY_PREFIX):
+            return self._named_weights(key)
         if sampler.path:
             # `hold` raises if the checkpoint has been deleted or has expired.
             async with self._store.hold(sampler.path) as checkpoint:
@@ -214,6 +222,15 @@ class SamplerRegistry:
         if sampler.in_flight:
             return self._in_flight_weights.setdefault(key, InFlightWeights(weights))
         return weights
+
+    def _named_weights(self, key: str) -> Weights:
+        for checkpoint in self._engines.named_checkpoints.values():
+            if checkpoint.key == key:
+                return checkpoint.weights
+        raise NotFoundError(
+            "the server has restarted, and no longer serves the weights that this sampling client "
+            "was made for. Create a new sampling client."
+        )
 
     async def _checkpoint_weights(
         self, checkpoint: CheckpointRecord, engine: Engine, user: str

@@ -1,11 +1,9 @@
 """Wires together the parts that a server's routes call."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tinsmith.core.sampling import SampleRequest, SampleResult, TokenCallback
 from tinsmith.engine.checkpoints import CheckpointManager
-from tinsmith.engine.engine import Engine
 from tinsmith.engine.journal.autosave import Autosaver
 from tinsmith.engine.journal.context import JournalContext
 from tinsmith.engine.journal.journal import Journal
@@ -50,7 +48,7 @@ class ServerState:
 
 
 def build_state(
-    base_engines: Iterable[Engine],
+    engines: EngineRegistry,
     store: Store,
     sampler_weights: SamplerWeightsCache,
     journal_folder: JournalFolder,
@@ -58,7 +56,6 @@ def build_state(
     min_snapshot_interval: float,
 ) -> ServerState:
     """Builds a server's parts. Its sessions are restored later, by `serve`."""
-    engines = EngineRegistry(base_engines)
     checkpoints = CheckpointManager(engines, store)
     uploads = UploadManager(engines, checkpoints, store)
     samplers = SamplerRegistry(engines, store, sampler_weights)

@@ -40,9 +40,10 @@ export class Ask {
     this.element = card("Ask the base model and a checkpoint", h("div.stack", {}, form, this.replies));
   }
 
-  /** The form begins with the newest checkpoint, and never replaces what the user has typed. */
-  offer(models, checkpoints) {
+  /** The form begins with the newest checkpoint, or else a model that is served by name, and never replaces what the user has typed. */
+  offer(models, named, checkpoints) {
     const usable = checkpoints.filter((each) => each.checkpoint_type !== "external" && models.includes(each.base_model));
+    for (const [name, base] of Object.entries(named)) usable.push({ tinker_path: name, base_model: base });
     for (const each of usable) this.bases.set(each.tinker_path, each.base_model);
     refill(this.base, models.map((name) => [name, name]), options);
     refill(this.paths, usable.map((each) => [each.tinker_path, ""]), options);

@@ -40,7 +40,7 @@ export function showServer(main, { signal }) {
     const range = [Math.min(begun, -SHORTEST_SECONDS), 0];
     chart.set(Object.entries(rates).map(([label, y], index) => ({ x, y, label, colour: `--run-${index}`, kind: "line" })), { range });
     refill(models, runs.map((run) => ({ ...run, age: ago(run.age) })), drawModels);
-    ask.offer(server.models, saved);
+    ask.offer(server.models, server.named, saved);
   });
 }
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from tinsmith.core.checkpoints import CheckpointKind
 from tinsmith.core.weights import ModelSpec
+from tinsmith.engine.registry import EngineRegistry
 from tinsmith.store.db.checkpoints import CheckpointRecord
 from tinsmith.store.db.records import RunRecord, SessionRecord
 
@@ -38,14 +39,14 @@ def describe_rank(spec: ModelSpec) -> dict[str, Any]:
     return {"is_lora": spec.is_lora, "lora_rank": spec.rank if spec.is_lora else None}
 
 
-def describe_checkpoint(checkpoint: CheckpointRecord) -> dict[str, Any]:
+def describe_checkpoint(checkpoint: CheckpointRecord, engines: EngineRegistry) -> dict[str, Any]:
     path = checkpoint.path
     expires_at = checkpoint.expires_at
     return {
         "checkpoint_id": f"{path.kind}/{path.name}",
         "checkpoint_type": CHECKPOINT_TYPES[path.kind],
         "tinker_path": str(path),
-        "base_model": checkpoint.base_model,
+        "base_model": engines.tinker_name(checkpoint.base_model),
         "size_bytes": checkpoint.size_bytes,
         "public": checkpoint.public,
         "user_metadata": checkpoint.metadata or None,
@@ -55,17 +56,21 @@ def describe_checkpoint(checkpoint: CheckpointRecord) -> dict[str, Any]:
 
 
 def describe_run(
-    run: RunRecord, last_state: CheckpointRecord | None, last_for_sampler: CheckpointRecord | None
+    run: RunRecord,
+    last_state: CheckpointRecord | None,
+    last_for_sampler: CheckpointRecord | None,
+    engines: EngineRegistry,
 ) -> dict[str, Any]:
     """Describes a run, with its newest training checkpoint and its newest one for sampling."""
     return {
         "training_run_id": run.id,
-        "base_model": run.base_model,
+        "base_model": engines.tinker_name(run.base_model),
         "model_owner": user_urn(run.owner),
         **describe_rank(run.spec),
         "last_request_time": to_datetime(run.last_request_at),
-        "last_checkpoint": last_state and describe_checkpoint(last_state),
-        "last_sampler_checkpoint": last_for_sampler and describe_checkpoint(last_for_sampler),
+        "last_checkpoint": last_state and describe_checkpoint(last_state, engines),
+        "last_sampler_checkpoint": last_for_sampler
+        and describe_checkpoint(last_for_sampler, engines),
         "user_metadata": metadata_as_text(run.metadata) or None,
     }
 

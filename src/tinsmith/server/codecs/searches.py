@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import AwareDatetime, Field
 
 from tinsmith.core.weights import canonical_name
+from tinsmith.engine.registry import EngineRegistry
 from tinsmith.server.codecs.records import CHECKPOINT_TYPES, metadata_as_text, to_datetime, user_urn
 from tinsmith.server.codecs.schemas import StrictBody
 from tinsmith.store.db.checkpoints import CheckpointRecord
@@ -105,11 +106,13 @@ class CheckpointSearch(_Search):
     base_models: list[str] | None = None
     cursor: _CheckpointCursor | None = None
 
-    def matches(self, checkpoint: CheckpointRecord, caller: str) -> bool:
+    def matches(self, checkpoint: CheckpointRecord, caller: str, engines: EngineRegistry) -> bool:
         if not self._matches_shared_filters(checkpoint, caller, self.cursor):
             return False
         if self.checkpoint_type not in (None, CHECKPOINT_TYPES[checkpoint.path.kind]):
             return False
         if self.base_models is None:
+            return True
+        if engines.served_name(checkpoint.base_model) in self.base_models:
             return True
         return checkpoint.base_model in map(canonical_name, self.base_models)

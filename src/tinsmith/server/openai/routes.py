@@ -30,10 +30,15 @@ def create_openai_app(state: ServerState) -> FastAPI:
 
     @app.get("/models")
     async def list_models() -> Any:
-        cards = [
-            model_card(engine.info.name, started_at, engine.info.context_length)
-            for engine in state.engines
-        ]
+        """Lists the trained models first, since many clients take the first of the list."""
+        cards = []
+        for checkpoint in state.engines.named_checkpoints.values():
+            base = checkpoint.engine.info
+            card = model_card(checkpoint.name, started_at, base.context_length)
+            cards.append({**card, "parent": state.engines.served_name(base.name)})
+        for engine in state.engines:
+            name = state.engines.served_name(engine.info.name)
+            cards.append(model_card(name, started_at, engine.info.context_length))
         return {"object": "list", "data": cards}
 
     @app.get("/models/{name:path}")

@@ -1,4 +1,4 @@
-"""The model that an OpenAI request names: a base model, or a checkpoint by its `tinker://` path."""
+"""The model that an OpenAI request names: one that is served, or a checkpoint's `tinker://` path."""
 
 import dataclasses
 import functools

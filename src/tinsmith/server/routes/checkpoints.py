@@ -41,7 +41,8 @@ def checkpoint_routes(state: ServerState) -> APIRouter:
         base_model = checkpoint.base_model
         # A client makes its model under this name, and the base model's folder may have moved.
         with contextlib.suppress(UserError):
-            base_model = state.engines.for_weights(base_model, fingerprint).info.name
+            engine = state.engines.for_weights(base_model, fingerprint)
+            base_model = state.engines.tinker_name(engine.info.name)
         trained_groups = {group: getattr(checkpoint.spec, group) for group in LAYER_GROUPS}
         return {"base_model": base_model, **describe_rank(checkpoint.spec), **trained_groups}
 

@@ -52,7 +52,7 @@ def dashboard_routes(state: ServerState) -> APIRouter:
         new_cursor = str(curve.last_step_at) if curve else ""
         has_changed = cursor != new_cursor
         settings = {
-            "model": record.base_model,
+            "model": state.engines.tinker_name(record.base_model),
             **vars(record.spec),
             "user_metadata": record.metadata,
         }
@@ -96,7 +96,7 @@ def _describe_run(state: ServerState, run: RunRecord, curve: Curve | None) -> di
     return {
         "id": run.id,
         "name": str(name),
-        "model": run.base_model,
+        "model": state.engines.tinker_name(run.base_model),
         "rank": run.spec.rank,
         "state": status,
         "step": curve.steps if curve else 0,
@@ -112,7 +112,11 @@ def _describe_server(state: ServerState, user: str) -> dict[str, Any]:
         if user in backlog.users:
             own_queued += backlog.users[user].queued_count
     return {
-        "models": [engine.info.name for engine in state.engines],
+        "models": [state.engines.tinker_name(engine.info.name) for engine in state.engines],
+        "named": {
+            name: state.engines.tinker_name(checkpoint.engine.info.name)
+            for name, checkpoint in state.engines.named_checkpoints.items()
+        },
         "sessions": count_sessions(state),
         "queued": state.backlogs.totals(lambda totals: totals.queued_count),
         "own_queued": own_queued,

@@ -94,7 +94,7 @@ def _add_session_routes(router: APIRouter, state: ServerState) -> None:
         sampler = await store.records.sampler(sampler_id)
         return {
             "sampler_id": sampler_id,
-            "base_model": sampler.base_model,
+            "base_model": state.engines.tinker_name(sampler.base_model),
             "model_path": sampler.path,
         }
 
@@ -105,7 +105,7 @@ def _add_run_routes(router: APIRouter, state: ServerState) -> None:
     async def describe(run: RunRecord) -> dict[str, Any]:
         last_state = await store.registry.newest(run.id, "weights")
         last_for_sampler = await store.registry.newest(run.id, "sampler_weights")
-        return describe_run(run, last_state, last_for_sampler)
+        return describe_run(run, last_state, last_for_sampler, state.engines)
 
     @router.get("/training_runs")
     async def list_runs(
@@ -127,12 +127,15 @@ def _add_run_routes(router: APIRouter, state: ServerState) -> None:
 def _add_checkpoint_routes(router: APIRouter, state: ServerState) -> None:
     store = state.store
 
+    def describe_all(checkpoints: Sequence[CheckpointRecord]) -> list[dict[str, Any]]:
+        return [describe_checkpoint(checkpoint, state.engines) for checkpoint in checkpoints]
+
     @router.get("/training_runs/{run}/checkpoints")
     async def list_checkpoints_of_run(run: str, kinds: _KnownKinds) -> Any:
         await store.records.run(run)  # This raises if there is no such run.
         checkpoints = await store.registry.of_run(run)
         listed = [checkpoint for checkpoint in checkpoints if checkpoint.path.kind in kinds]
-        return {"checkpoints": list(map(describe_checkpoint, listed))}
+        return {"checkpoints": describe_all(listed)}
 
     @router.get("/checkpoints")
     async def list_checkpoints(
@@ -140,16 +143,16 @@ def _add_checkpoint_routes(router: APIRouter, state: ServerState) -> None:
     ) -> Any:
         checkpoints, total = await store.registry.page(caller.user, kinds, limit, offset)
         cursor = {"offset": offset, "limit": limit, "total_count": total}
-        return {"checkpoints": list(map(describe_checkpoint, checkpoints)), "cursor": cursor}
+        return {"checkpoints": describe_all(checkpoints), "cursor": cursor}
 
     @router.post("/checkpoints/search")
     async def search_checkpoints(search: CheckpointSearch, caller: CurrentCaller) -> Any:
         def is_match(checkpoint: CheckpointRecord) -> bool:
-            return search.matches(checkpoint, caller.user)
+            return search.matches(checkpoint, caller.user, state.engines)
 
         matches = await store.registry.search(caller.user, is_match, search.limit + 1)
         return {
-            "checkpoints": list(map(describe_checkpoint, matches[: search.limit])),
+            "checkpoints": describe_all(matches[: search.limit]),
             "next_cursor": _next_cursor(matches, search.limit, "last_checkpoint_uuid"),
         }
 

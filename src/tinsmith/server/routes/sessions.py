@@ -65,13 +65,22 @@ def _add_handshake_routes(router: APIRouter, state: ServerState) -> None:
     async def capabilities() -> Any:
         models = [
             {
-                "model_name": engine.info.name,
+                "model_name": state.engines.tinker_name(engine.info.name),
                 "max_context_length": engine.capacity,
                 "trainable": True,
                 "sampleable": True,
             }
             for engine in state.engines
         ]
+        for checkpoint in state.engines.named_checkpoints.values():
+            models.append(
+                {
+                    "model_name": checkpoint.name,
+                    "max_context_length": checkpoint.engine.capacity,
+                    "trainable": False,
+                    "sampleable": True,
+                }
+            )
         return {"supported_models": models}
 
 

@@ -47,7 +47,7 @@ def training_routes(state: ServerState) -> APIRouter:
         await state.journal.wait_until_replayed(session_of(body.model_id))
         engine = state.sessions.use_model(body.model_id)
         spec = engine.spec(body.model_id)
-        name = engine.info.name
+        name = state.engines.tinker_name(engine.info.name)
         model_data = {"arch": engine.info.architecture, "model_name": name, "tokenizer_id": name}
         return {
             "model_id": body.model_id,

@@ -24,6 +24,10 @@ _COMMIT = re.compile("[0-9a-f]{40}")
 _SMALL_FILES = [CONFIG, *chat_files.NAMES, *model_files.TEMPLATE_PATTERNS]
 
 
+class NotAnAdapterError(UserError):
+    """A repository on the Hub holds no adapter, though it may hold a whole model."""
+
+
 def is_hub_name(checkpoint: str, folder: Path = Path()) -> bool:
     """Returns whether a checkpoint is named as a repository, and not as a path in `folder`.
 
@@ -73,7 +77,7 @@ def _download_small_files(name: str) -> Path:
         )
     folder = Path(snapshot)
     if not (folder / CONFIG).exists():
-        raise UserError(
+        raise NotAnAdapterError(
             f"{name} is not a PEFT adapter, since it has no {CONFIG}. "
             "A whole model is named as the base model"
         )
