@@ -138,6 +138,13 @@ class ChatTemplate:
         template = self.reply_syntax.without_tools
         return template.opened_reasoning(prompt) if template else ""
 
+    def end_of_reasoning(self) -> str:
+        """Returns the text that closes open reasoning, with the chat template's own whitespace."""
+        template = self.reply_syntax.without_tools
+        assert template
+        written = self.info.reasoning.after if self.info.reasoning else ""
+        return written if template.closes_reasoning(written) else template.reasoning_closer
+
     def tool_call_prefill(
         self, prompt: str, tools: Sequence[ToolSchema], must_call: bool | str
     ) -> RenderedText:
@@ -164,7 +171,7 @@ class ChatTemplate:
                 "tool_choice: this model's chat template shows no text that begins only such a "
                 'call, so it cannot be forced. Use "auto"'
             )
-        end_of_reasoning = self._end_of_reasoning() if self.reasoning_prefill(prompt) else ""
+        end_of_reasoning = self.end_of_reasoning() if self.reasoning_prefill(prompt) else ""
         return self.escaper.unescape(end_of_reasoning + start)
 
     def reply_format(self, tools: Sequence[ToolSchema], prefill: str = "") -> ReplyFormat:
@@ -194,13 +201,6 @@ class ChatTemplate:
             is_default = turns_thinking_off and not self.reply_syntax.reads_reasoning
             if name not in self.info.source_words and not is_default:
                 raise UserError(f"this model's chat template has no variable {name[:80]!r}")
-
-    def _end_of_reasoning(self) -> str:
-        """Returns the text that closes open reasoning, with the chat template's own whitespace."""
-        template = self.reply_syntax.without_tools
-        assert template
-        written = self.info.reasoning.after if self.info.reasoning else ""
-        return written if template.closes_reasoning(written) else template.reasoning_closer
 
     def _require_template(self) -> None:
         if not self._tokenizer.chat_template:

@@ -23,12 +23,15 @@ class ChatFormat:
     end_of_turn: int | None = None
     # Whether any of the trained rows ended as documents do, and not with an end of turn.
     plain_text: bool = False
-    # Whether the template came from a server's client, and not from its operator.
+    # Whether either template came from a server's client, and not from its operator.
     from_client: bool = False
     # The template's other tokens that end a turn, such as the one after a tool call.
     other_ends: tuple[int, ...] = ()
+    # A user's description of the markup in replies, as `transformers` reads it.
+    response_template: Mapping[str, Any] | None = None
 
     def __bool__(self) -> bool:
-        return bool(
-            self.template or self.variables or self.end_of_turn is not None or self.plain_text
+        has_template = bool(self.template or self.response_template)
+        return (
+            has_template or bool(self.variables) or self.end_of_turn is not None or self.plain_text
         )

@@ -102,6 +102,11 @@ def set_chat_format(folder: Path, chat: ChatFormat) -> None:
                 is_tokenizer_config = name == _TOKENIZER_CONFIG and has_tokenizer(folder)
                 if "chat_template" in content or is_tokenizer_config:
                     content["chat_template"] = chat.template
+    if (chat.template or chat.response_template) and has_tokenizer(folder):
+        with _editing_json(folder / _TOKENIZER_CONFIG) as config:
+            config.pop("response_template", None)  # It describes the base model's own replies.
+            if chat.response_template:
+                config["response_template"] = chat.response_template
     if chat.variables:
         _set_template_defaults(folder, chat.variables)
 

@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tinsmith.chat.length_check import max_unchecked_bytes
+from tinsmith.chat.reply_parser import END_THINK, THINK, Reasoning
 from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.base import Episode, message_text
+from tinsmith.envs.parsing.reasoning import strip_reasoning
 from tinsmith.envs.registry import EnvironmentRegistry
-from tinsmith.rollout.recorder import OutOfContextError, Recorder
+from tinsmith.rollout.recorder import OutOfContextError, Recorder, Reply
 from tinsmith.rollout.trajectory import Trajectory
 from tinsmith.system.terminal import shortened
 
@@ -52,7 +54,7 @@ async def run_text_episode(
             num_seen = len(messages)
             if turn_number == num_turns:
                 await policy.attempt.enter_grading()
-            step = await episode.step(reply.text)
+            step = await episode.step(text_to_grade(reply, episode))
             policy.add_reward(step.reward)
             messages += step.observations
             if step.done:
@@ -64,6 +66,18 @@ async def run_text_episode(
     # answer, so it counts as ungraded.
     graded = not out_of_context or any(turn.reward for turn in policy.turns)
     return dataclasses.replace(policy.trajectory_so_far(), metrics=metrics, graded=graded)
+
+
+def text_to_grade(reply: Reply, episode: Episode) -> str:
+    """Returns a reply's text, as it is unless a built-in environment would grade its reasoning.
+
+    That is so if only a response template knows its markup. It is then put between think tags.
+    """
+    reasoning = "".join(part.text for part in reply.parts if isinstance(part, Reasoning))
+    is_built_in = episode.wrong_reward is not None
+    if reasoning and is_built_in and strip_reasoning(reply.text) == reply.text:
+        return f"{THINK}{reasoning}{END_THINK}{reply.content}"
+    return reply.text
 
 
 def _truncate(observation: Mapping[str, Any], max_length: int) -> Mapping[str, Any]:

@@ -194,6 +194,6 @@ def _split_metadata(
     if not metadata or METADATA_KEY not in metadata:
         return metadata, None
     chat = parse_chat_format(str(metadata[METADATA_KEY]), f"user_metadata's {METADATA_KEY}")
-    chat = dataclasses.replace(chat, from_client=bool(chat.template))
+    chat = dataclasses.replace(chat, from_client=bool(chat.template or chat.response_template))
     own_metadata = {key: value for key, value in metadata.items() if key != METADATA_KEY}
     return own_metadata or None, chat

@@ -26,6 +26,7 @@ from tinsmith.core.rows import Messages
 from tinsmith.core.settings import Settings
 from tinsmith.envs.base import Episode, add_instruction, message_text
 from tinsmith.envs.parsing.reasoning import strip_reasoning
+from tinsmith.rollout.episode import text_to_grade
 from tinsmith.rollout.recorder import OutOfContextError, Recorder, Reply
 
 _SUMMARY_REQUEST = {
@@ -104,7 +105,10 @@ class ToolLoop:
                 break
             self._append([reply.message])
             # A reply without calls is an answer. One with calls has one only if a tool sets it.
-            answer = await self._run_tools(reply) if calls_in(reply.parts) else reply.text
+            if calls_in(reply.parts):
+                answer = await self._run_tools(reply)
+            else:
+                answer = text_to_grade(reply, self._episode)
             fallback_answer = reply.content if answer is None else None
             if answer is not None and await self._submit(answer):
                 self._answered = True

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 
 from tinsmith.chat.openai.errors import context_exceeded
 from tinsmith.chat.template import ChatTemplate, get_chat_template
@@ -58,16 +59,22 @@ class ServedModel:
         The first call for each template is slow.
         """
         chat = self.sampler.chat
-        if chat.template in (None, self.tokenizer.chat_template):
-            return get_chat_template(self.tokenizer)
-        # A template is a program, with which one user could exhaust the server for all.
+        tokenizer = self.tokenizer
+        has_other_template = chat.template not in (None, tokenizer.chat_template)
+        has_other_format = chat.response_template not in (None, tokenizer.response_template)
+        if not (has_other_template or has_other_format):
+            return get_chat_template(tokenizer)
+        # A template is a program, and so is a regular expression. With either, one user could
+        # exhaust the server for all.
         if chat.from_client and self.user != LOCAL_USER:
+            kind = "chat" if has_other_template else "response"
             raise UserError(
-                "this checkpoint was trained with a client's chat template, "
-                "which a server with keys does not run. "
-                "Use /v1/completions, or start the server with that template as its --chat-template"
+                f"this checkpoint was trained with a client's {kind} template, "
+                "which a server with keys does not run. Use /v1/completions, "
+                f"or start the server with that template as its --{kind}-template"
             )
-        return _checkpoint_template(self.sampler.engine, chat.template)
+        source = chat.template or tokenizer.chat_template
+        return _checkpoint_template(self.sampler.engine, source, json.dumps(chat.response_template))
 
     async def sample(
         self, request: SampleRequest, on_token: TokenCallback | None = None
@@ -83,6 +90,7 @@ class ServedModel:
 
 
 @functools.lru_cache(16)
-def _checkpoint_template(engine: Engine, source: str) -> ChatTemplate:
+def _checkpoint_template(engine: Engine, source: str, response_template_json: str) -> ChatTemplate:
     assert engine.tokenizer
-    return ChatTemplate(engine.tokenizer.with_template(source))
+    tokenizer = engine.tokenizer.with_template(source)
+    return ChatTemplate(tokenizer.with_response_template(json.loads(response_template_json)))

@@ -8,7 +8,6 @@ import numpy as np
 
 from tinsmith.agents.base import Agent
 from tinsmith.chat.detokenize import decode_tokens, encode_continuation
-from tinsmith.chat.reply_parser import END_THINK, THINK
 from tinsmith.core.error_collector import ErrorCollector, check_each
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
@@ -29,7 +28,7 @@ from tinsmith.trainer.config.schema import Config
 from tinsmith.trainer.preflight import ProgressCallback
 from tinsmith.trainer.rewards import record_rewards, score_ungraded
 
-_PROMPT_END_TOKENS = 8  # Enough to hold an opening `<think>` and the white space after it.
+_PROMPT_END_TOKENS = 32  # Enough to hold an opening `<think>` and the white space after it.
 
 
 @dataclass(frozen=True)
@@ -69,11 +68,14 @@ class _FixedReplySampler:
         prompt_end = decode_tokens(
             self._prompt_builder.tokenizer, prompt[-_PROMPT_END_TOKENS:].tolist()
         )
-        if not self._prompt_builder.template.reasoning_prefill(prompt_end):
+        template = self._prompt_builder.template
+        opener = template.reasoning_prefill(prompt_end).strip()
+        if not opener:
             return self._reply
-        if self._reply.lstrip().startswith(THINK):
-            return self._reply.lstrip().removeprefix(THINK)
-        return self._reply if END_THINK in self._reply else f"{END_THINK}\n\n{self._reply}"
+        if self._reply.lstrip().startswith(opener):
+            return self._reply.lstrip().removeprefix(opener)
+        closer = template.end_of_reasoning().lstrip()
+        return self._reply if closer.strip() in self._reply else closer + self._reply
 
 
 async def grade_replies(
