@@ -42,6 +42,7 @@ def _parse() -> argparse.Namespace:
     )
     parser.add_argument("--device", default="auto")
     parser.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16"])
+    parser.add_argument("--quantization", choices=["nf4"], help="for both sides")
     parser.add_argument(
         "--direct", action="store_true", help="drive the engine in process, with no SDK or server"
     )
@@ -81,6 +82,10 @@ def _parse() -> argparse.Namespace:
             "--skyrl must be a virtual environment that has SkyRL and uv, "
             "and needs a model with a tokenizer"
         )
+    if args.quantization and (
+        args.skyrl or "grpo" in args.workloads or args.model in RANDOM_SHAPES
+    ):
+        parser.error("--quantization compares with transformers, on a model that has files")
     if "episode" in args.workloads and args.model in (None, DEFAULT_MODEL):
         parser.error(
             f"episode is longer than the context of {DEFAULT_MODEL}: add --model random-135m, "
@@ -183,7 +188,7 @@ def main() -> None:
     model = args.model or (
         call_in_subprocess(available_model, args.device) if args.direct else DEFAULT_MODEL
     )
-    setup = Setup(model, args.device, dtype=args.dtype)
+    setup = Setup(model, args.device, dtype=args.dtype, quantization=args.quantization)
     if not args.model and setup.model != DEFAULT_MODEL:
         print(f"{DEFAULT_MODEL} cannot be downloaded, so this run has random weights.")
     way = ", with no server" if args.direct else ""

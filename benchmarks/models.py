@@ -57,6 +57,7 @@ class Setup:
     skyrl: str | None = None  # a virtual environment that has it
     micro_batch: int | None = None  # a peer's, in sequences; None leaves it its usual one
     dtype: str = "auto"
+    quantization: str | None = None
 
     @property
     def settings(self) -> dict[str, Any]:

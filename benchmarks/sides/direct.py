@@ -9,7 +9,7 @@ from benchmarks.models import Setup
 from benchmarks.workloads import LEARNING_RATE, RANK, Example, Rollout, SampleCall
 from tinsmith.backends.torch.backend import TorchBackend
 from tinsmith.backends.torch.inference.sampler import TorchSampler
-from tinsmith.backends.torch.loading import wrap_model
+from tinsmith.backends.torch.loading import load_model, wrap_model
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Datum, LossSpec
@@ -28,7 +28,12 @@ def datum(example: Example) -> Datum:
 class Direct:
     def __init__(self, setup: Setup) -> None:
         settings = TorchSettings.from_mapping(setup.settings)
-        model = wrap_model(setup.load(), setup.model)
+        if setup.quantization:
+            model = load_model(
+                setup.model, setup.device, setup.dtype, quantization=setup.quantization
+            )
+        else:
+            model = wrap_model(setup.load(), setup.model)
         self._engine = Engine(TorchBackend(model, settings), TorchSampler(model, settings, None))
         self._tenants: set[int] = set()
 

@@ -2,11 +2,13 @@
 
 import peft
 import torch
+import transformers
 from torch.nn import functional
 
 from benchmarks.measure.memory import own_peak
 from benchmarks.models import Setup
 from benchmarks.workloads import LEARNING_RATE, RANK, Example, Rollout
+from tinsmith.backends.torch.quantization.library import bitsandbytes
 
 _MICRO_BATCH = 8
 
@@ -17,10 +19,27 @@ def lora_config() -> peft.LoraConfig:
     )
 
 
+def load_quantized(setup: Setup) -> transformers.PreTrainedModel:
+    """Loads the model as QLoRA's users do, with `BitsAndBytesConfig`."""
+    linear_class = bitsandbytes().nn.Linear4bit
+    device, dtype = setup.place()
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type=setup.quantization, bnb_4bit_compute_dtype=dtype
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        setup.model, dtype=dtype, device_map=device, quantization_config=config
+    )
+    for module in model.modules():
+        if isinstance(module, linear_class):
+            module.support_avx512bf16_for_cpu = False  # That layout has no backward pass.
+    return model
+
+
 class Plain:
     def __init__(self, setup: Setup) -> None:
         self._micro_batch = setup.micro_batch or _MICRO_BATCH
-        self._model = peft.get_peft_model(setup.load(), lora_config()).eval()
+        base = load_quantized(setup) if setup.quantization else setup.load()
+        self._model = peft.get_peft_model(base, lora_config()).eval()
         self._model.generation_config.eos_token_id = None
         self._device = self._model.device
         trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]

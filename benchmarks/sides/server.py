@@ -51,6 +51,8 @@ def running(setup: Setup, users: int, log: IO[bytes] | None = None) -> Iterator[
             "--backend-config",
             setup.backend_config,
         ]
+        if setup.quantization:
+            flags += ["--quantization", setup.quantization]
         command = [sys.executable, "-m", "tinsmith", "serve", *flags]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
             try:

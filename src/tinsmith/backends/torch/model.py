@@ -132,8 +132,14 @@ class TorchModel:
     def shapes(self) -> ModelShapes:
         """Returns the sizes at which the kernels are checked."""
         attention = self.attention_shapes.values()
+        has_four_bit_experts = self.info.is_four_bit and any(each.stack for each in self.targets)
         return ModelShapes(
-            self.device, self.dtype, self.hidden_size, self.info.vocab_size, attention
+            self.device,
+            self.dtype,
+            self.hidden_size,
+            self.info.vocab_size,
+            attention,
+            has_four_bit_experts,
         )
 
     def adapter_builder(self, layout: ParameterLayout) -> AdapterBuilder:

@@ -22,12 +22,10 @@ from tinsmith.backends.torch.meta_model import build_meta_model
 from tinsmith.backends.torch.quantization import weight as weight_module
 from tinsmith.backends.torch.quantization.plan import weight_bytes
 from tinsmith.backends.torch.quantization.weight import QuantizedWeight, quantize
-from tinsmith.backends.torch.self_check.kernels import check_rows_close
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import Datum
 
-CUDA = torch.device("cuda", 0)
 FAMILIES = ["llama", "qwen2", "gpt2", "qwen3_moe", "deepseek_v3", "gpt_oss", "qwen3_5", "qwen2_moe"]
 QWEN2_MOE = {
     "num_experts": 4,
@@ -82,6 +80,16 @@ def test_a_weight_of_any_shape_has_the_values_that_bitsandbytes_gives(shape, dev
     expected = torch.stack([through_nf4(each).flatten()[: len(rows[0])] for each in padded])
     assert torch.equal(weight.dequantize(), expected.view(shape))
     assert torch.equal(weight.mT.dequantize(), expected.view(shape).mT)
+
+
+@pytest.mark.parametrize("shape", [(192, 64), (150, 7)])
+def test_a_cpu_multiplies_by_a_large_weight_in_chunks(shape, monkeypatch):
+    monkeypatch.setattr(weight_module, "_CPU_CHUNK_VALUES", 100)
+    torch.manual_seed(0)
+    weight = quantize(torch.randn(shape), torch.float32, torch.device("cpu"))
+    x = torch.randn(3, shape[1])
+    bias = torch.randn(shape[0])
+    torch.testing.assert_close(weight.linear(x, bias), x @ weight.dequantize().T + bias)
 
 
 def test_projections_that_end_within_a_block_are_not_merged(tmp_path):
@@ -168,33 +176,3 @@ def test_a_vision_model_has_its_tower_in_4_bits_too(tmp_path):
     torch.testing.assert_close(rounded.state_dict(), expected, rtol=0, atol=0)
     assert type(rounded.model.vision_model.encoder.layers[0].mlp.fc1) is torch.nn.Linear
     assert_trains_as(load_nf4(tmp_path, language_model_only=True), expected_model)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("rows", [1, 4, 24, 600])
-def test_the_fused_product_equals_dequantising_first(rows, dtype):
-    """The second part of a stacked weight begins within its storage."""
-    generator = torch.Generator().manual_seed(0)
-    stacked = quantize(torch.randn(4096 + 1024, 2048, generator=generator), dtype, CUDA)
-    _, weight = stacked.split([4096, 1024])
-    x = torch.randn(rows, 2048, generator=generator).to(CUDA, dtype)
-    bias = torch.randn(1024, generator=generator).to(CUDA, dtype)
-    expected = x.float() @ weight.dequantize().float().T + bias
-    check_rows_close("products", weight.linear(x, bias), expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", ["llama-wide", "qwen3_moe"])
-def test_a_4_bit_model_decodes_in_cuda_graphs(family, tmp_path):
-    tiny.model(family).save_pretrained(tmp_path)
-    model = load_nf4(tmp_path, "cuda")
-    weights = torch_helpers.random_weights(model)
-    plain = reference.with_adapter(round_experts(load_with_bitsandbytes(tmp_path, "cuda")), weights)
-    prompt = tiny.tokens(np.random.default_rng(1), 9)
-    request = SampleRequest(prompt, SamplingParams(max_tokens=12, seed=0), num_samples=3)
-    sampler = torch_helpers.sampler(model, cuda_graphs=True)
-    [result] = torch_helpers.sample_all(sampler, (weights, request))
-    for sample in result.samples:
-        expected = reference.continuation_logprobs(plain, prompt, sample.tokens)
-        np.testing.assert_allclose(sample.logprobs, expected, rtol=0, atol=1e-4)

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tinsmith.backends.torch.kernels.common import MAX_REGISTERS, block_size, cast, dot
+from tinsmith.backends.torch.quantization.weight import BaseWeight, QuantizedWeight, dense
 
 # On few rows, a product with at most this many outputs has too few tiles to fill a GPU. Its inner
 # dimension is then split into parts of `_SPLIT_INPUTS`, whose results are summed (split-K).
@@ -42,7 +43,7 @@ class GroupedKernel:
     def matmul(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: BaseWeight,
         bias: Tensor | None,
         repeats: int,
         total: Tensor | None,
@@ -62,10 +63,25 @@ class GroupedKernel:
         tile_outputs = min(block_size(outputs), 128 if has_many_outputs else 64)
         bf16_tile_inputs = 128 if has_few_rows else 64
         max_tile_inputs = 16 if x.itemsize == 4 else bf16_tile_inputs
+        tile_inputs = min(block_size(inputs), max_tile_inputs)
+        # A decoding step uses few of the experts, and so dequantises only the tiles that it reads.
+        # With many rows, each tile would be dequantised many times over.
+        if has_few_rows and isinstance(weight, QuantizedWeight) and _has_whole_blocks(weight):
+            values = weight.codes
+            four_bit_tables: tuple[Tensor | None, ...] = (weight.scales, weight.levels)
+            weight_strides: tuple[int, ...] = (outputs * inputs, inputs, 1)
+            weight_block = weight.block_size
+            tile_inputs = min(tile_inputs, weight_block)
+        else:
+            values = dense(weight)
+            four_bit_tables = (None, None)
+            weight_strides = values.stride()
+            weight_block = 0
         grid = (len(self._tile_groups), triton.cdiv(outputs, tile_outputs), splits)
         _matmul[grid](
             x,
-            weight,
+            values,
+            *four_bit_tables,
             bias,
             scale if isinstance(scale, Tensor) else None,
             output,
@@ -74,7 +90,7 @@ class GroupedKernel:
             self._tile_stops,
             self._tile_groups,
             x.stride(0),
-            *weight.stride(),
+            *weight_strides,
             output.stride(0),
             len(self._order),
             groups,
@@ -86,7 +102,8 @@ class GroupedKernel:
             ADDS=total is not None,
             TILE_ROWS=self._tile_rows,
             TILE_OUTPUTS=tile_outputs,
-            TILE_INPUTS=min(block_size(inputs), max_tile_inputs),
+            TILE_INPUTS=tile_inputs,
+            WEIGHT_BLOCK=weight_block,
             num_warps=4 if has_few_rows else 8,
             num_stages=3,
             maxnreg=MAX_REGISTERS,
@@ -118,10 +135,29 @@ class GroupedKernel:
         )
 
 
+def _has_whole_blocks(weight: QuantizedWeight) -> bool:
+    """Returns whether each row of a 4-bit weight is a whole number of blocks."""
+    return not weight.is_transposed and weight.shape[-1] % weight.block_size == 0
+
+
+@triton.jit
+def _load_four_bit(
+    codes_ptr, scales_ptr, levels_ptr, firsts, valid, SIZE: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Dequantises the `SIZE` values from each of `firsts`, within one block, as [rows, SIZE]."""
+    offsets = firsts[:, None] // 2 + tl.arange(0, SIZE // 2)[None, :]
+    pairs = tl.load(codes_ptr + offsets, mask=valid[:, None], other=0).to(tl.int32)
+    levels = tl.load(levels_ptr + tl.interleave(pairs >> 4, pairs & 15))
+    scales = tl.load(scales_ptr + firsts // BLOCK, mask=valid, other=0.0)
+    return levels * scales[:, None]
+
+
 @triton.jit(do_not_specialize=["num_rows", "num_groups"])
 def _matmul(
     x_ptr,
     weight_ptr,
+    block_scales_ptr,
+    levels_ptr,
     bias_ptr,
     scales_ptr,
     output_ptr,
@@ -145,8 +181,12 @@ def _matmul(
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
+    WEIGHT_BLOCK: tl.constexpr,
 ):
-    """Computes one tile of rows and outputs, over one split of the inputs."""
+    """Computes one tile of rows and outputs, over one split of the inputs.
+
+    With a `WEIGHT_BLOCK`, the weight is 4-bit codes, and its strides count values and not bytes.
+    """
     tile = tl.program_id(0)
     split = tl.program_id(2)
     group = tl.load(tile_groups_ptr + tile)
@@ -158,19 +198,32 @@ def _matmul(
     )
     is_row = (sorted_ids < tl.load(bounds_ptr + group + 1))[:, None]
     rows = tl.load(order_ptr + sorted_ids[:, None], mask=is_row, other=0)
-    outputs = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[None, :]
+    output_ids = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    outputs = output_ids[None, :]
     is_output = outputs < OUTPUTS
 
     x_ptr += rows // REPEATS * x_stride
-    weight_ptr += group * weight_group_stride + outputs * weight_output_stride
+    weight_rows = group * weight_group_stride + output_ids * weight_output_stride
     total = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
     for start in range(0, SPLIT_INPUTS, TILE_INPUTS):
-        inputs = split * SPLIT_INPUTS + start + tl.arange(0, TILE_INPUTS)
+        first_input = split * SPLIT_INPUTS + start
+        inputs = first_input + tl.arange(0, TILE_INPUTS)
         x = tl.load(x_ptr + inputs[None, :], mask=is_row & (inputs[None, :] < INPUTS), other=0.0)
-        weight_mask = is_output & (inputs[:, None] < INPUTS)
-        weight = tl.load(
-            weight_ptr + inputs[:, None] * weight_input_stride, mask=weight_mask, other=0.0
-        )
+        if WEIGHT_BLOCK:
+            values = _load_four_bit(
+                weight_ptr,
+                block_scales_ptr,
+                levels_ptr,
+                weight_rows + first_input,
+                (output_ids < OUTPUTS) & (first_input < INPUTS),
+                TILE_INPUTS,
+                WEIGHT_BLOCK,
+            )
+            weight = tl.trans(cast(values, x.dtype))
+        else:
+            offsets = weight_rows[None, :] + inputs[:, None] * weight_input_stride
+            weight_mask = is_output & (inputs[:, None] < INPUTS)
+            weight = tl.load(weight_ptr + offsets, mask=weight_mask, other=0.0)
         total = dot(x, weight, total)
 
     total *= scale

@@ -46,7 +46,7 @@ class Groups:
         `total` is given, the result is added to it in place.
         """
         if self._kernel:
-            return self._kernel.matmul(x, dense(weight), bias, repeats, total, scale)
+            return self._kernel.matmul(x, weight, bias, repeats, total, scale)
         output = x.new_zeros(len(self._sorted_rows), weight.shape[1]) if total is None else total
         for group, rows in self._rows_by_group:
             group_scale = float(scale[group]) if isinstance(scale, Tensor) else scale

@@ -23,6 +23,9 @@ from tinsmith.backends.torch.quantization.library import bitsandbytes
 BLOCK_SIZE = 64  # bitsandbytes' default.
 # A CPU quantises through several fp32 temporaries, which at this size stay in its cache.
 _QUANTIZE_CHUNK_BLOCKS = {"cpu": 2**11, "cuda": 2**20}
+# A CPU dequantises this many values at a time to multiply by them. A larger buffer would leave its
+# cache, and be faulted in anew at each call.
+_CPU_CHUNK_VALUES = 2**21
 # For more rows than this, bitsandbytes has no fused product for a large matrix on any card.
 _MAX_FUSED_ROWS = 512
 _MAX_KERNEL_VALUES = 2**30  # Its CUDA kernels count values in 32 bits.
@@ -71,11 +74,10 @@ class QuantizedWeight:
         """The transpose of each matrix."""
         return dataclasses.replace(self, is_transposed=not self.is_transposed)
 
-    @functools.cached_property
+    @property
     def levels(self) -> Tensor:
         """The value of each of the 16 codes, in fp32."""
-        levels: Tensor = bitsandbytes().functional.get_4bit_type(self.quant_type, self.codes.device)
-        return levels
+        return _levels(self.quant_type, self.codes.device)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -88,9 +90,9 @@ class QuantizedWeight:
         return dataclasses.replace(self, codes=self.codes.to(device), scales=self.scales.to(device))
 
     def split(self, output_sizes: Sequence[int]) -> list["QuantizedWeight"]:
-        """Undoes `concatenate`, with a view for each part."""
+        """Returns views of a matrix's rows. Each part but the last must end with a block."""
         _, inputs = self.matrix_shape
-        num_blocks = [outputs * inputs // self.block_size for outputs in output_sizes]
+        num_blocks = [math.ceil(outputs * inputs / self.block_size) for outputs in output_sizes]
         parts = zip(
             output_sizes, self.codes.split(num_blocks), self.scales.split(num_blocks), strict=True
         )
@@ -122,7 +124,20 @@ class QuantizedWeight:
         if x.is_cuda and 0 < len(x) <= _MAX_FUSED_ROWS:
             y: Tensor = bitsandbytes().matmul_4bit(x, self.codes, self._state, bias=bias)
             return y
-        return linear(x, self.dequantize(), bias)
+        if x.is_cuda or self.shape.numel() <= _CPU_CHUNK_VALUES:
+            return linear(x, self.dequantize(), bias)
+        sizes = [len(chunk) for chunk in self._chunks]
+        biases = [None] * len(sizes) if bias is None else bias.split(sizes)
+        pairs = zip(self._chunks, biases, strict=True)
+        return torch.cat([linear(x, chunk.dequantize(), part) for chunk, part in pairs], 1)
+
+    @functools.cached_property
+    def _chunks(self) -> list["QuantizedWeight"]:
+        """Views of about `_CPU_CHUNK_VALUES` values each, whose rows begin and end with a block."""
+        outputs, inputs = self.matrix_shape
+        chunk_outputs = self.block_size * max(_CPU_CHUNK_VALUES // inputs // self.block_size, 1)
+        starts = range(0, outputs, chunk_outputs)
+        return self.split([min(chunk_outputs, outputs - start) for start in starts])
 
     @functools.cached_property
     def _state(self) -> Any:
@@ -141,6 +156,12 @@ class QuantizedWeight:
             quant_type=self.quant_type,
             dtype=self.dtype,
         )
+
+
+@functools.cache
+def _levels(quant_type: str, device: torch.device) -> Tensor:
+    levels: Tensor = bitsandbytes().functional.get_4bit_type(quant_type, device)
+    return levels
 
 
 # A base model's matrix or stack of matrices, in either form.

@@ -22,6 +22,7 @@ from tinsmith.backends.torch.device import device_guard, upload, upload_all
 from tinsmith.backends.torch.fused import ops
 from tinsmith.backends.torch.inference.sampling import sample, sample_with_kernel
 from tinsmith.backends.torch.lora.grouped import Groups
+from tinsmith.backends.torch.quantization.weight import quantize
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.training import Array
@@ -49,6 +50,7 @@ class ModelShapes(NamedTuple):
     hidden_size: int
     vocab_size: int
     attention: Collection[AttentionShape]  # Empty for a model that keeps its own attention.
+    has_four_bit_experts: bool = False
 
 
 class KernelChecks:
@@ -209,6 +211,19 @@ def _check_grouped_matmul(inputs: _RandomInputs) -> None:
         expected = _grouped_products(plain_groups, scales, **fp32_operands)
         for kernel_result, plain_result in zip(actual, expected, strict=True):
             check_rows_close("products", kernel_result, plain_result, inputs.shapes.dtype)
+    if inputs.shapes.has_four_bit_experts:
+        _check_four_bit_experts(inputs)
+
+
+def _check_four_bit_experts(inputs: _RandomInputs) -> None:
+    """Checks a decoding step's product, in which the kernel dequantises the weight itself."""
+    shapes = inputs.shapes
+    group_ids = upload(inputs.rng.choice([0, 2, 3], 21), shapes.device)
+    x = inputs.normal(21, shapes.hidden_size)
+    weight = quantize(inputs.normal(4, 80, shapes.hidden_size), shapes.dtype, shapes.device)
+    actual = Groups(group_ids, 4, use_kernel=True).matmul(x, weight)
+    expected = Groups(group_ids, 4, use_kernel=False).matmul(x.float(), weight.dequantize().float())
+    check_rows_close("4-bit products", actual, expected)
 
 
 def _grouped_products(
