@@ -91,7 +91,11 @@ def test_public_commands_and_flags():
         },
         "demo": {*MODEL_FLAGS, "--steps", "--seed", "--out"},
         "dashboard": {"folders", "--port", "--host", "--key"},
-        "export": {"path", "folder", "--merge", "--dtype", "--base-model", "--chat-template"},
+        "export": {
+            *("path", "folder", "--merge", "--dtype", "--base-model", "--chat-template"),
+            *("--merge-into", "--gguf", "--llama-cpp", "--push", "--public"),
+        },
+        "push": {"folder", "repository", "--public"},
         "train": {"config", "overrides"},
         "check": {"config", "overrides", "--reply", "--reply-column", "--rows", "--json"},
         "eval": {"config", "overrides", "--json", "--trajectories"},

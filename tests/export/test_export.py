@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import socket
-import subprocess
 import sys
 import threading
 import tracemalloc
@@ -153,22 +152,23 @@ def fake_server(reply):
 @pytest.mark.filterwarnings("error:.*missing adapter keys")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_adapter_and_its_merged_model_give_the_servers_logprobs(
-    family, trained, export, bases, out
+    family, trained, export, bases, out, capsys
 ):
     path, expected = trained(family)
     assert export(path) == 0
-    assert {file.name for file in out.iterdir()} == {
-        "adapter_config.json",
-        "adapter_model.safetensors",
-    }
+    beside_weights = set(os.listdir(bases[family])) - {"config.json", "model.safetensors"}
+    adapters_own = {"adapter_config.json", "adapter_model.safetensors", "README.md"}
+    assert set(os.listdir(out)) == beside_weights | adapters_own
     assert_logprobs(peft.PeftModel.from_pretrained(load(bases[family], family), out), expected)
 
     assert export(path, "--merge", folder=out.with_name("merged")) == 0
+    (largest,) = re.findall(r"(\S+) at most", capsys.readouterr().out)
+    assert float(largest) < 1e-4
     merged = load(out.with_name("merged"), family)
     base = load(bases[family], family)
     assert_logprobs(merged, expected)
     assert torch.equal(merged.get_input_embeddings().weight, base.get_input_embeddings().weight)
-    assert set(os.listdir(out.with_name("merged"))) == set(os.listdir(bases[family]))
+    assert set(os.listdir(out.with_name("merged"))) == {*os.listdir(bases[family]), "README.md"}
 
 
 def test_a_vision_models_adapter_is_never_half_applied_to_its_text_model(
@@ -216,7 +216,7 @@ def test_a_critic_keeps_its_value_head(trained, export, out, flags):
 
 
 def test_a_smaller_dtype_says_how_much_of_the_update_it_lost(
-    trained, export, out, bases, tmp_path, caplog
+    trained, export, out, bases, tmp_path, caplog, capsys
 ):
     base = load(bases["llama"]).bfloat16()
     base.save_pretrained(tmp_path / "base")
@@ -234,7 +234,7 @@ def test_a_smaller_dtype_says_how_much_of_the_update_it_lost(
     )
     assert (exact.dtype, rounded.dtype) == (torch.float32, torch.bfloat16)
     assert torch.equal(rounded, exact.bfloat16())
-    (reported,) = re.findall(r"an error of (\d+)%", caplog.text)
+    (reported,) = re.findall(r"an error of (\d+)%", capsys.readouterr().out)
     assert int(reported) == round(100 * float((exact - rounded).norm() / (exact - start).norm()))
     assert "has no tokenizer" in caplog.text
 
@@ -334,8 +334,8 @@ def test_a_model_from_the_hub_is_merged_with_its_tokenizer(export, out, tmp_path
     assert ours["input_ids"] == theirs["input_ids"]
 
 
-def test_the_command_leaves_the_server_as_it_was_and_needs_no_model_framework(
-    checkpoint, server, out
+def test_the_command_leaves_the_server_as_it_was_and_says_what_vllm_can_load(
+    checkpoint, server, export, out, capsys
 ):
     def records():
         rest = tinker.RestClient(base_url=server.url)
@@ -343,15 +343,14 @@ def test_the_command_leaves_the_server_as_it_was_and_needs_no_model_framework(
         return [each.cursor.total_count for each in lists], rest.list_sessions().result().sessions
 
     before = records()
-    command = [sys.executable, "-X", "importtime", "-m", "tinsmith", "export", checkpoint, out]
-    done = subprocess.run(
-        command, env=os.environ | server.environment, capture_output=True, text=True, check=True
-    )
-    assert done.stdout == f"The PEFT adapter is in {out}\n"
-    assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {
-        "torch",
-        "transformers",
-    }
+    assert export(checkpoint) == 0
+    where, remark = capsys.readouterr().out.splitlines()
+    assert where == f"The PEFT adapter is in {out}"
+    assert re.match("It adapts the output head, which vLLM .* export it with `--merge`", remark)
+    card = (out / "README.md").read_text()
+    assert remark in card
+    assert "| `steps` | `3` |" in card
+    assert not re.search("127.0.0.1|tinker://|tml-", card)
     assert records() == before
 
 
@@ -363,7 +362,10 @@ def test_bad_arguments_get_one_line_and_leave_nothing(
         (["best"], "is not tinker://"),
         ([checkpoint + "?"], "does not exist"),
         ([checkpoint, "--dtype", "bfloat16"], "--dtype needs --merge"),
-        ([checkpoint, "--base-model", "x"], "--base-model needs --merge"),
+        ([checkpoint, "--base-model", bases["gpt2"]], "a base model with other weights"),
+        ([checkpoint, "--merge-into", "original"], "--merge-into needs --merge"),
+        ([checkpoint, "--merge", "--merge-into", "original"], "whose base was quantised"),
+        ([checkpoint, "--public"], "--public needs --push"),
         ([checkpoint, "--merge", "--base-model", tmp_path / "gone"], "not a folder.*--base-model"),
         ([checkpoint, "--merge", "--base-model", bases["gpt2"]], "not made for.*no layer"),
         ([checkpoint, "--merge", "--base-model", tmp_path / "narrow"], "not made for.*has shape"),

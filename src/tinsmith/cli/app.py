@@ -9,7 +9,7 @@ from tinsmith.cli import data, keys, train
 from tinsmith.cli.copy_database import copy_database
 from tinsmith.cli.dashboard import dashboard
 from tinsmith.cli.demo import demo
-from tinsmith.cli.export import export
+from tinsmith.cli.export import export, push
 from tinsmith.cli.serve import serve
 from tinsmith.cli.worker import worker
 
@@ -24,6 +24,7 @@ app.command("eval")(train.evaluate)
 app.command()(demo)
 app.command()(dashboard)
 app.command()(export)
+app.command()(push)
 app.command()(worker)
 app.command()(copy_database)
 app.add_typer(data.app, name="data")

@@ -1,1 +1,1 @@
-"""`tinsmith export`: turns a checkpoint into a folder that PEFT or `transformers` loads."""
+"""`tinsmith export`: turns a checkpoint into a folder that other programs load and share."""

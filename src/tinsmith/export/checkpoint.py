@@ -1,4 +1,4 @@
-"""Exports a run's or a server's checkpoint as a PEFT adapter or as a Hugging Face model."""
+"""Exports a run's or a server's checkpoint as a PEFT adapter, a Hugging Face model or GGUF."""
 
 import dataclasses
 import logging
@@ -6,24 +6,28 @@ import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeAlias
 
 from tinsmith.chat.template_file import read_template
 from tinsmith.core.chat_format import ChatFormat
-from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import UserError, error_prefix, translate_os_errors
+from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.weights import canonical_name
-from tinsmith.export.tokenizer import add_tokenizer, apply_chat_format
-from tinsmith.formats import peft_layout
+from tinsmith.export import merging
+from tinsmith.export.base_model import copy_licence, hub_name, public_name
+from tinsmith.export.contents import ExportContents
+from tinsmith.export.gguf_files import check_convertible, write_gguf
+from tinsmith.export.hub import HubRepository, check_base_is_published
+from tinsmith.export.llama_cpp import LlamaCpp
+from tinsmith.export.model_card import write_card
+from tinsmith.export.run_summary import summarise_run
+from tinsmith.export.source import ExportSource
+from tinsmith.export.tokenizer import write_config_and_tokenizer
+from tinsmith.formats import model_files, peft_layout
 from tinsmith.formats.fingerprint import fingerprint_of
-from tinsmith.remote.download import RemoteCheckpoint
-from tinsmith.store.checkpoints import copying, files
+from tinsmith.store.checkpoints import files
 from tinsmith.store.checkpoints.base_model_check import check_fingerprint
-from tinsmith.store.checkpoints.files import CheckpointManifest
-from tinsmith.store.checkpoints.pointer import SCHEME, server_path
-from tinsmith.store.run_folder.layout import find_intact_policy, is_run_folder
-from tinsmith.store.run_folder.recorded_chat import recorded_chat
-from tinsmith.system.files import atomic_folder, check_destination, link_or_copy
+from tinsmith.store.checkpoints.chat_files import write_chat_format
+from tinsmith.system.files import atomic_folder, check_destination
 
 logger = logging.getLogger(__name__)
 
@@ -32,159 +36,199 @@ logger = logging.getLogger(__name__)
 class ExportOptions:
     """The flags of `tinsmith export`."""
 
-    merge: bool = False  # Whether to merge a LoRA adapter into its base model.
-    dtype: str | None = None  # The dtype of a full model's weights.
-    base_model: str | None = None  # Where a full model's base is, if not where it was trained.
+    merge: bool = False  # Whether to write a whole Hugging Face model.
+    dtype: str | None = None  # The dtype of a whole model's weights.
+    base_model: str | None = None  # Where the base is, if not where it was trained.
     chat_template: Path | None = None  # A template that replaces the checkpoint's.
+    merge_into: str | None = None  # "trained" or "original", for a base that was quantised.
+    gguf: str | None = None  # The type of a GGUF file's weights.
+    llama_cpp: Path | None = None  # Where llama.cpp is, if not on the PATH.
+    push: str | None = None  # A repository on the Hub.
+    public: bool = False
 
 
 @dataclass(frozen=True)
-class _LocalCheckpoint:
-    """A checkpoint's folder, with the same `fetch` as a `RemoteCheckpoint`."""
-
-    folder: Path
-
-    def fetch(self, name: str, target: Path) -> None:
-        """Links one file into `target`, since a run that is still going may delete its own."""
-        if not (self.folder / name).is_file():
-            raise UserError(
-                f"{self.folder} has no {name}. Give a run's folder, or one of its checkpoints"
-            )
-        link_or_copy(self.folder / name, target / name)
-
-
-_CheckpointSource: TypeAlias = _LocalCheckpoint | RemoteCheckpoint
+class ExportResult:
+    contents: ExportContents
+    repository: HubRepository | None  # It exists and is writable, and has not been uploaded to.
 
 
 def export_checkpoint(
     checkpoint: str, server: str, key: str, folder: Path, options: ExportOptions
-) -> Literal["PEFT adapter", "Hugging Face model"]:
+) -> ExportResult:
     """Exports a checkpoint to `folder`, which appears complete or not at all.
 
     `checkpoint` is a run's folder, one of its checkpoints, or a `tinker://` path on `server`, whose
-    API key is `key`. Returns a description of what the folder holds.
+    API key is `key`. Whatever can be checked is, before any weights are merged.
     """
+    if options.public and not options.push:
+        raise UserError("--public needs --push")
+    if options.llama_cpp and not options.gguf:
+        raise UserError("--llama-cpp needs --gguf")
     check_destination(folder)
     template = None
     if options.chat_template:
         template = read_template(options.chat_template, "--chat-template")
-    checkpoint = _resolve_checkpoint(checkpoint)
-    source = _open_source(checkpoint, server, key)
+    llama_cpp = LlamaCpp(options.gguf, options.llama_cpp) if options.gguf else None
+    repository = HubRepository(options.push, public=options.public) if options.push else None
+    source = ExportSource(checkpoint, server, key)
     with (
         translate_os_errors(f"cannot write to {folder}"),
         atomic_folder(folder) as output,
-        tempfile.TemporaryDirectory(dir=output) as scratch_name,
+        tempfile.TemporaryDirectory(dir=output) as scratch,
     ):
-        scratch = Path(scratch_name)
+        writer = _ExportWriter(source, template, options, repository, Path(scratch), output)
+        contents = writer.write(llama_cpp)
+    return ExportResult(contents, repository)
+
+
+class _ExportWriter:
+    """Fills an export's folder."""
+
+    def __init__(
+        self,
+        source: ExportSource,
+        template: str | None,
+        options: ExportOptions,
+        repository: HubRepository | None,
+        scratch: Path,
+        output: Path,
+    ) -> None:
+        self._source = source
+        self._options = options
+        self._repository = repository
+        self._scratch = scratch
+        self._output = output
+        self._config_folder = scratch / "config"  # For the base's config and tokenizer.
+        self._config_folder.mkdir()
         source.fetch(files.MANIFEST, scratch)
-        manifest = files.read_manifest(scratch)
-        chat = _read_chat_format(checkpoint, source, template)
-        if manifest.spec.value_head:
-            source.fetch(files.VALUE, output)
-            files.verify_file(output, manifest, files.VALUE)
-        if options.merge or not manifest.spec.is_lora:
-            _write_model(source, manifest, options, scratch, output)
-            apply_chat_format(output, chat)
-            return "Hugging Face model"
-        if options.dtype or options.base_model:
-            flag = "--dtype" if options.dtype else "--base-model"
+        self._manifest = files.read_manifest(scratch)
+        self._chat: ChatFormat = source.chat_format(template)
+        recorded = self._manifest.base_model
+        known_as = source.served_base_model() or recorded
+        self._trained_on = canonical_name(recorded if os.path.isdir(recorded) else known_as)
+        # Where the base's files are read from, and what the export calls it.
+        self._base = canonical_name(options.base_model or self._trained_on)
+        self._base_name = known_as
+        if options.base_model and (hub_name(self._base) or not hub_name(known_as)):
+            self._base_name = self._base
+
+    def write(self, llama_cpp: LlamaCpp | None) -> ExportContents:
+        spec = self._manifest.spec
+        if self._options.merge or llama_cpp or not spec.is_lora:
+            contents = self._write_model(llama_cpp)
+        else:
+            contents = self._write_adapter()
+        if spec.value_head:
+            self._source.fetch(files.VALUE, self._output)
+            files.verify_file(self._output, self._manifest, files.VALUE)
+        licence = copy_licence(self._base, self._output)
+        if "license" not in licence:
+            logger.info("The base's licence was not found, so the card names none.")
+        run = summarise_run(self._source.folder) if self._source.folder else None
+        write_card(self._output, contents, run, licence, self._options.push)
+        return contents
+
+    def _write_adapter(self) -> ExportContents:
+        """Writes the adapter under the trained model's own names.
+
+        A vision model's adapter may be stored under the text-only model's names; see `Weights`.
+        """
+        manifest = self._manifest
+        if self._options.dtype or self._options.merge_into:
+            flag = "--dtype" if self._options.dtype else "--merge-into"
             raise UserError(f"{flag} needs --merge for a LoRA checkpoint")
-        _write_adapter(source, manifest, scratch, output)
-        if chat:
-            add_tokenizer(manifest.base_model, chat, scratch / "tokenizer", output)
-        return "PEFT adapter"
+        base_name = hub_name(self._base_name) or self._base_name
+        if self._repository:
+            check_base_is_published(base_name)
+        tokenizer = self._write_adapters_tokenizer()
+        contents = self._describe(tokenizer)
+        if self._repository:
+            self._repository.create()
+        self._source.fetch(peft_layout.ADAPTER, self._scratch)
+        with files.open_weights(self._scratch, manifest) as tensors:
+            peft_layout.write_adapter(
+                self._output,
+                base_name,
+                manifest.spec,
+                tensors,
+                fingerprint=manifest.base_fingerprint,
+            )
+        write_chat_format(self._output, self._chat)
+        # With a config.json, the adapter's folder would be taken for a whole model.
+        (self._config_folder / model_files.CONFIG).unlink(missing_ok=True)
+        for entry in self._config_folder.iterdir():
+            entry.replace(self._output / entry.name)
+        if not contents.is_base_on_hub:
+            logger.warning(
+                "%s has the path of the base's folder. To publish the adapter, "
+                "export it with --base-model OWNER/NAME.",
+                peft_layout.CONFIG,
+            )
+        return contents
 
+    def _write_adapters_tokenizer(self) -> Tokenizer | None:
+        """Writes the base's tokenizer, which only a base that the user named has to provide."""
+        if self._options.base_model:
+            recorded = self._manifest.base_fingerprint
+            with error_prefix("the checkpoint"):
+                check_fingerprint(
+                    self._trained_on, recorded, self._base, fingerprint_of(self._base)
+                )
+            return write_config_and_tokenizer(self._base, self._chat, self._config_folder)
+        try:
+            return write_config_and_tokenizer(self._base, self._chat, self._config_folder)
+        except UserError as error:
+            logger.warning("%s. Say where the base is with --base-model.", error)
+            return None
 
-def _resolve_checkpoint(checkpoint: str) -> str:
-    """Returns the folder or the `tinker://` path of the weights that the user's argument means."""
-    if checkpoint.startswith(SCHEME):
-        return checkpoint
-    folder = os.path.expanduser(checkpoint)
-    if not os.path.isdir(folder):
-        raise UserError(
-            f"there is no folder {checkpoint!r}, and it is not tinker://RUN/KIND/NAME. "
-            "Give a run's folder, which by default is runs/ and its config's name"
+    def _write_model(self, llama_cpp: LlamaCpp | None) -> ExportContents:
+        """Writes the base model with the checkpoint's weights merged in, and any GGUF file."""
+        manifest = self._manifest
+        options = self._options
+        if llama_cpp and manifest.spec.value_head:
+            raise UserError("the checkpoint is a critic's, and GGUF has no place for a value head")
+        into_original = options.merge_into == "original"
+        bases = merging.choose_bases(
+            manifest, self._trained_on, self._base, into_original=into_original
         )
-    weights = find_intact_policy(folder)
-    if is_run_folder(Path(folder)):  # The run may have stopped early, or still be going.
-        logger.info("Exporting the run's newest checkpoint, %s", Path(weights).parent.name)
-    return weights
+        if bases[0].location != self._base:  # It is another model than the one that was served.
+            self._base_name = self._base
+        tokenizer = write_config_and_tokenizer(self._base, self._chat, self._config_folder)
+        contents = self._describe(tokenizer)
+        if llama_cpp:
+            check_convertible(llama_cpp, self._config_folder, self._chat, self._scratch)
+        if self._repository:
+            self._repository.create()
 
-
-def _open_source(checkpoint: str, server: str, key: str) -> _CheckpointSource:
-    """Returns the place from which to fetch the checkpoint's files.
-
-    A run that trained on a server has only a pointer to each checkpoint in its folder. The API key
-    goes only to the server that the user names, and never to one that a pointer names.
-    """
-    path = server_path(checkpoint)
-    if path is None:
-        return _LocalCheckpoint(Path(checkpoint))
-    if not server:
-        raise UserError(
-            f"{path} is on a server, and TINKER_BASE_URL is not set. "
-            "Set it to what `tinsmith serve` printed"
-        )
-    remote = RemoteCheckpoint(server, key, CheckpointPath.parse(path))
-    if copying.is_encrypted(remote):
-        raise UserError(f"{path} is encrypted. Export the checkpoint that it was made from")
-    return remote
-
-
-def _read_chat_format(
-    checkpoint: str, source: _CheckpointSource, template: str | None
-) -> ChatFormat:
-    """Returns the checkpoint's chat format, with `template` in place of its own if one is given."""
-    # A local folder has the chat format even if it only points to weights on a server.
-    if isinstance(source, RemoteCheckpoint) and checkpoint.startswith(SCHEME):
-        chat = source.chat_format()
-    else:
-        chat = recorded_chat(Path(checkpoint), "Name it with --chat-template", template)
-    return dataclasses.replace(chat, template=template or chat.template, from_client=False)
-
-
-def _write_adapter(
-    source: _CheckpointSource, manifest: CheckpointManifest, scratch: Path, output: Path
-) -> None:
-    """Writes the adapter under the trained model's own names.
-
-    A vision model's adapter may be stored under the text-only model's names; see `Weights`.
-    """
-    source.fetch(peft_layout.ADAPTER, scratch)
-    with files.open_weights(scratch, manifest) as tensors:
-        peft_layout.write_adapter(
-            output,
-            manifest.base_model,
-            manifest.spec,
-            tensors,
-            fingerprint=manifest.base_fingerprint,
+        has_safetensors = options.merge or not llama_cpp
+        model = self._output if has_safetensors else self._scratch / "model"
+        dtype = options.dtype or "float32"
+        tokens = merging.sample_tokens(tokenizer)
+        self._source.fetch(files.weights_file(manifest.spec), self._scratch)
+        with files.open_weights(self._scratch, manifest) as tensors:
+            loaders = {name: tensor.load for name, tensor in tensors.items()}
+            report = merging.write_model(
+                manifest, loaders, bases, dtype, tokens, self._config_folder, model
+            )
+        gguf = None
+        if llama_cpp:
+            logger.info("Converting to GGUF with llama.cpp")
+            name = options.push or contents.base_name
+            gguf = write_gguf(llama_cpp, model, self._chat, name, self._scratch, self._output)
+        return dataclasses.replace(
+            contents, merge=report, gguf=gguf, has_safetensors=has_safetensors
         )
 
-
-def _write_model(
-    source: _CheckpointSource,
-    manifest: CheckpointManifest,
-    options: ExportOptions,
-    scratch: Path,
-    output: Path,
-) -> None:
-    """Writes the base model with the checkpoint's weights merged in."""
-    # Importing PyTorch is slow, and exporting an adapter does not need it.
-    from tinsmith.backends.torch.merge import Merger
-
-    base_model = canonical_name(options.base_model or manifest.base_model)
-    source.fetch(files.weights_file(manifest.spec), scratch)
-    try:
-        merger = Merger(base_model, options.dtype or "float32")
-    except UserError as error:
-        reason = str(error).splitlines()[0].rstrip(".")
-        raise UserError(f"{reason}. Say where it is with --base-model") from error
-    with files.open_weights(scratch, manifest) as tensors:
-        merger.apply(manifest.spec, {name: tensor.load for name, tensor in tensors.items()})
-    with error_prefix("the checkpoint"):
-        trained_on_fingerprint = manifest.base_fingerprint or fingerprint_of(manifest.base_model)
-        check_fingerprint(
-            manifest.base_model, trained_on_fingerprint, base_model, fingerprint_of(base_model)
+    def _describe(self, tokenizer: Tokenizer | None) -> ExportContents:
+        if tokenizer is None:
+            logger.warning("The export has no tokenizer, as none was found in %s.", self._base)
+        is_plain = self._chat.plain_text and self._chat.end_of_turn is None
+        return ExportContents(
+            self._manifest,
+            public_name(self._base_name),
+            is_base_on_hub=hub_name(self._base_name) is not None,
+            has_tokenizer=tokenizer is not None,
+            is_chat_model=bool(tokenizer and tokenizer.chat_template and not is_plain),
+            is_vision_model=model_files.is_vision_model(self._config_folder),
         )
-    merger.warn_of_rounding()
-    merger.save(output)

@@ -29,7 +29,7 @@ TEMPLATE_PATTERNS = (TEMPLATE, _TOKENIZER_CONFIG, f"{_NAMED_TEMPLATES}/*")
 # The JSON files that may have a `chat_template` key.
 _JSON_WITH_TEMPLATE = (_TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
 _VOCABULARY_PATTERNS = ("tokenizer.*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
-_CONFIG_AND_TOKENIZER_PATTERNS = (
+CONFIG_AND_TOKENIZER_PATTERNS = (
     CONFIG,
     GENERATION,
     *_VOCABULARY_PATTERNS,
@@ -50,7 +50,9 @@ def find_model(name: str) -> Path:
     """Returns a folder with a model's config and tokenizer, downloading them for a Hub name."""
     if Path(name).is_dir():
         return Path(name)
-    patterns = [*_CONFIG_AND_TOKENIZER_PATTERNS, _CODE_PATTERN]
+    if Path(name).is_absolute():
+        raise UserError(f"the base model {name!r} is not a folder on this machine")
+    patterns = [*CONFIG_AND_TOKENIZER_PATTERNS, _CODE_PATTERN]
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except (OSError, ValueError) as error:
@@ -59,7 +61,7 @@ def find_model(name: str) -> Path:
 
 def copy_config_and_tokenizer(source: Path, target: Path) -> None:
     """Copies the files that a model's folder has beside its weights."""
-    patterns = list(_CONFIG_AND_TOKENIZER_PATTERNS)
+    patterns = list(CONFIG_AND_TOKENIZER_PATTERNS)
     if any("auto_map" in _read_json(source / name) for name in (CONFIG, _TOKENIZER_CONFIG)):
         patterns.append(_CODE_PATTERN)
     matches: set[Path] = set()
@@ -69,6 +71,36 @@ def copy_config_and_tokenizer(source: Path, target: Path) -> None:
         copy = target / file.relative_to(source)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)
+
+
+def drop_local_paths(folder: Path) -> None:
+    """Removes the paths that `transformers` noted in a model's configs as it saved them."""
+    for file in folder.glob("*config.json"):
+        with _editing_json(file) as config:
+            _drop_local_paths(config)
+
+
+def drop_remote_code(folder: Path) -> None:
+    """Removes a model's own code and what names it, so that no program can be made to run it."""
+    for file in folder.glob(_CODE_PATTERN):
+        file.unlink()
+    for file in folder.glob("*config.json"):
+        with _editing_json(file) as config:
+            config.pop("auto_map", None)
+
+
+def is_vision_model(folder: Path) -> bool:
+    return _read_json(folder / CONFIG).get("vision_config") is not None
+
+
+def generation_settings(folder: Path) -> dict[str, Any]:
+    return _read_json(folder / GENERATION)
+
+
+def set_adds_bos(folder: Path, adds_bos: bool) -> None:
+    """Says whether the tokenizer puts BOS before a text, where llama.cpp's converter reads it."""
+    with _editing_json(folder / _TOKENIZER_CONFIG) as tokenizer_config:
+        tokenizer_config["add_bos_token"] = adds_bos
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -132,14 +164,14 @@ def eos_tokens_in(folder: Path) -> set[int]:
 
 
 def stop_generation_at(folder: Path, tokens: Sequence[int | None]) -> None:
-    """Adds stop tokens to the generation config, which `generate`, vLLM and Ollama all read."""
+    """Adds stop tokens to the generation config, and writes that file if the model has none."""
     config: dict[str, Any] = {}  # The top level's values override those of `text_config`.
     for section in reversed(_language_sections(_read_json(folder / CONFIG))):
         config |= {key: value for key, value in section.items() if value is not None}
     with _editing_json(folder / GENERATION) as generation:
         old_stops = _eos_tokens_of(generation) or _eos_tokens_of(config)
         new_stops = [token for token in tokens if token is not None and token not in old_stops]
-        if not new_stops:
+        if not new_stops and (generation or not old_stops):
             return
         if not generation:  # A new generation config replaces what the model's config says.
             for key in ("bos_token_id", "pad_token_id"):
@@ -161,6 +193,14 @@ def replace_eos(folder: Path, token: int, text: str) -> None:
     with _editing_json(folder / _SPECIAL_TOKENS) as special_tokens:
         if "eos_token" in special_tokens:
             special_tokens["eos_token"] = text
+
+
+def _drop_local_paths(config: dict[str, Any]) -> None:
+    for key, value in list(config.items()):
+        if isinstance(value, dict):
+            _drop_local_paths(value)
+        elif key.endswith(("_path", "_file", "_dir")) and str(value).startswith(("/", "~", ".")):
+            del config[key]
 
 
 def _set_template_defaults(folder: Path, variables: Mapping[str, Any]) -> None:

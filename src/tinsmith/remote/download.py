@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -17,9 +18,15 @@ from tinsmith.store.run_folder.recorded_chat import stored_chat
 
 _TIMEOUT = httpx.Timeout(120, connect=10)
 
+_Answer = TypeVar("_Answer", bound=BaseModel)
+
 
 class _DownloadLinks(BaseModel):
     urls: dict[str, str]  # By file name.
+
+
+class _WeightsInfo(BaseModel):
+    base_model: str
 
 
 class _ErrorBody(BaseModel):
@@ -35,15 +42,9 @@ class RemoteCheckpoint:
     def __init__(self, server: str, key: str, path: CheckpointPath) -> None:
         self._server = server
         self._path = path
-        route = f"/api/v1/training_runs/{path.run}/checkpoints/{path.kind}/{path.name}"
-        url = server.rstrip("/") + quote(f"{route}/external_weights_urls")
-        with self._get(url, {b"X-API-Key": key.strip().encode()}) as response:
-            try:
-                self._urls = _DownloadLinks.model_validate_json(response.read()).urls
-            except ValidationError:
-                raise UserError(
-                    f"{server} does not answer as a Tinker server does. Check TINKER_BASE_URL"
-                ) from None
+        self._key = key.strip().encode()
+        route = f"training_runs/{path.run}/checkpoints/{path.kind}/{path.name}"
+        self._urls = self._ask("GET", f"{route}/external_weights_urls", _DownloadLinks).urls
 
     def __contains__(self, name: object) -> bool:
         return name in self._urls
@@ -52,8 +53,13 @@ class RemoteCheckpoint:
         """Downloads one of the checkpoint's files into the folder."""
         if name not in self:
             raise UserError(f"{self._path} has no {name} on the server")
-        with self._get(self._urls[name], {}) as response, (folder / name).open("wb") as file:
+        with self._request("GET", self._urls[name]) as response, (folder / name).open("wb") as file:
             file.writelines(response.iter_bytes())
+
+    def base_model(self) -> str:
+        """Returns the name under which the server has the checkpoint's base model."""
+        body = {"tinker_path": str(self._path)}
+        return self._ask("POST", "weights_info", _WeightsInfo, body).base_model
 
     def chat_format(self) -> ChatFormat:
         """Returns the chat format that the checkpoint records, which is empty if it has none."""
@@ -65,11 +71,21 @@ class RemoteCheckpoint:
                 self.fetch(name, Path(folder))
             return stored_chat(Path(folder))
 
+    def _ask(self, method: str, route: str, answer: type[_Answer], body: object = None) -> _Answer:
+        url = self._server.rstrip("/") + quote(f"/api/v1/{route}")
+        with self._request(method, url, headers={b"X-API-Key": self._key}, json=body) as response:
+            try:
+                return answer.model_validate_json(response.read())
+            except ValidationError:
+                raise UserError(
+                    f"{self._server} does not answer as a Tinker server does. Check TINKER_BASE_URL"
+                ) from None
+
     @contextlib.contextmanager
-    def _get(self, url: str, headers: dict[bytes, bytes]) -> Iterator[httpx.Response]:
+    def _request(self, method: str, url: str, **options: Any) -> Iterator[httpx.Response]:
         failure = f"cannot download {self._path} from {self._server}"
         try:
-            with httpx.stream("GET", url, headers=headers, timeout=_TIMEOUT) as response:
+            with httpx.stream(method, url, timeout=_TIMEOUT, **options) as response:
                 if response.status_code != httpx.codes.OK:
                     raise UserError(f"{failure}: {error_detail(response)}")
                 yield response

@@ -1,10 +1,9 @@
 """Merges a checkpoint into its base model, and saves the result as a Hugging Face model."""
 
 import json
-import logging
 import math
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,34 +14,35 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
-from tinsmith.backends.common.pretrained import weight_files
+from tinsmith.backends.common.pretrained import published_quantization, weight_files
+from tinsmith.backends.torch.exact_scoring import TensorLoaders, score
 from tinsmith.backends.torch.loading import load_pretrained
 from tinsmith.backends.torch.lora.parameters import ParameterSwapper
 from tinsmith.backends.torch.lora.targets import expert_matrices, find_targets, linear_matrix
+from tinsmith.backends.torch.meta_model import read_config
 from tinsmith.backends.torch.model import language_modules
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 from tinsmith.core.weights import ModelSpec, canonical_name
 from tinsmith.formats import model_files
 
-logger = logging.getLogger(__name__)
-
 
 class Merger:
     """Holds the whole base model in `dtype`, and reads a checkpoint into it a tensor at a time."""
 
-    def __init__(self, base_model: str, dtype: str) -> None:
+    def __init__(self, base_model: str, dtype: str, *, rounded_to_nf4: bool = False) -> None:
+        """With `rounded_to_nf4`, the base's weights have the values that 4-bit training saw."""
         self._name = canonical_name(base_model)
         self._dtype = dtype
-        self._model: Any = load_pretrained(self._name, getattr(torch, dtype)).requires_grad_(False)
-        self._source = model_files.find_model(self._name)
+        model = load_pretrained(self._name, getattr(torch, dtype), rounded_to_nf4=rounded_to_nf4)
+        self._model: Any = model.requires_grad_(False).eval()
         self._modules, self._head = language_modules(self._model)
         # The squared L2 norms of what training changed, and of what rounding to `dtype` lost.
         self._squared_update = 0.0
         self._squared_rounding_error = 0.0
         self._is_untied = False
 
-    def apply(self, spec: ModelSpec, tensors: Mapping[str, Callable[[], Array]]) -> None:
+    def apply(self, spec: ModelSpec, tensors: TensorLoaders) -> None:
         """Merges a checkpoint. `tensors` has a loader for each tensor, and no value head.
 
         Raises `UserError` if the checkpoint does not fit the model, or gives a NaN or an infinity.
@@ -57,15 +57,16 @@ class Merger:
         for name, parameter in parameters.items():
             self._write(name, parameter, torch.from_numpy(tensors[name]()))
 
-    def warn_of_rounding(self) -> None:
-        """Logs how much of the trained update was lost in rounding to the model's dtype."""
-        if self._squared_rounding_error and self._squared_update:
-            percent = 100 * math.sqrt(self._squared_rounding_error / self._squared_update)
-            logger.warning(
-                "Rounding to %s leaves an error of %.2g%% of what training changed.",
-                self._dtype,
-                percent,
-            )
+    def score(self, tokens: Sequence[int], spec: ModelSpec, unmerged: TensorLoaders) -> Array:
+        """Returns the tokens' log-probabilities under the weights so far, and any `unmerged`."""
+        return score(self._model, tokens, spec, unmerged)
+
+    @property
+    def rounding_error(self) -> float:
+        """The norm of what rounding to the dtype lost, as a share of the trained update's."""
+        if not self._squared_update:
+            return 0.0
+        return math.sqrt(self._squared_rounding_error / self._squared_update)
 
     def save_weights(self, folder: Path) -> None:
         """Writes the weights and the config, but none of the tokenizer's files."""
@@ -79,14 +80,14 @@ class Merger:
         for file in folder.glob("model*.safetensors"):
             shutil.copymode(folder / "config.json", file)  # safetensors ignores the umask.
 
-    def save(self, folder: Path) -> None:
-        """Writes the weights, with the base model's own config and tokenizer files."""
+    def save(self, folder: Path, config_folder: Path) -> None:
+        """Writes the weights, with the base model's config and tokenizer from `config_folder`."""
         self.save_weights(folder)
-        self._copy_unloaded_tensors(folder)
-        model_files.copy_config_and_tokenizer(self._source, folder)
+        # What a quantised model does not load is its scales, or is of no use without them.
+        if not published_quantization(read_config(self._name)):
+            self._copy_unloaded_tensors(folder)
+        model_files.copy_config_and_tokenizer(config_folder, folder)
         model_files.set_weights_format(folder, self._dtype, untied=self._is_untied)
-        if not model_files.has_tokenizer(folder):
-            logger.warning("%s has no tokenizer, so the exported model has none.", self._name)
 
     def _copy_unloaded_tensors(self, folder: Path) -> None:
         """Copies the base model's tensors that `transformers` does not load, such as MTP layers."""
@@ -109,7 +110,7 @@ class Merger:
                 tensors[name] = file.get_tensor(name)
         _append_shard(folder, tensors)
 
-    def _merge_lora(self, scale: float, tensors: Mapping[str, Callable[[], Array]]) -> None:
+    def _merge_lora(self, scale: float, tensors: TensorLoaders) -> None:
         targets = {target.name: target for target in find_targets(self._modules, self._head)}
         for name in sorted({name.rpartition(".lora_")[0] for name in tensors}):
             if name not in targets:

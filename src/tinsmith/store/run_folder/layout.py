@@ -16,8 +16,9 @@ import datetime
 import os
 import re
 import shutil
+import tomllib
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from pydantic import Field
 
@@ -70,6 +71,24 @@ def is_run_folder(folder: Path) -> bool:
 
 def read_manifest(run: Path) -> RunManifest:
     return read_versioned(run / MANIFEST, RunManifest, FORMAT_VERSION)
+
+
+def read_config(run: Path) -> dict[str, Any]:
+    """Returns the tables of the config that a run has stored."""
+    file = run / CONFIG
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {file}: {error}") from error
+
+
+def enclosing_run(folder: Path) -> Path | None:
+    """Returns the run that has this folder as RUN/checkpoints/STEP/ROLE, if there is one."""
+    checkpoints_folder = folder.resolve().parent.parent
+    run = checkpoints_folder.parent
+    if checkpoints_folder.name == CHECKPOINTS and (run / CONFIG).is_file() and is_run_folder(run):
+        return run
+    return None
 
 
 def log_file(log: LogName) -> str:

@@ -3,16 +3,14 @@
 import dataclasses
 import hashlib
 import os
-import tomllib
 from pathlib import Path
-from typing import Any
 
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.formats import model_files
 from tinsmith.store.checkpoints import chat_files, files
 from tinsmith.store.checkpoints.pointer import read_pointer
-from tinsmith.store.run_folder.layout import CHECKPOINTS, CONFIG, is_run_folder, read_manifest
+from tinsmith.store.run_folder.layout import enclosing_run, read_config, read_manifest
 
 
 def recorded_chat(folder: Path, remedy: str, template_override: str | None = None) -> ChatFormat:
@@ -24,10 +22,10 @@ def recorded_chat(folder: Path, remedy: str, template_override: str | None = Non
     """
     with error_prefix(f"checkpoint {folder}"):
         chat = stored_chat(folder)
-    run = _enclosing_run(folder)
+    run = enclosing_run(folder)
     if chat or run is None:
         return chat
-    config = _read_config(run)
+    config = read_config(run)
     variables = config.get("rollout", {}).get("chat_template_kwargs", {})
     template_path = config.get("chat_template")
     template = template_override or None
@@ -67,22 +65,3 @@ def _read_unchanged_template(run: Path, file: Path, remedy: str) -> str:
     raise UserError(
         f"the run in {run} was trained with the chat template {file}, which {reason}. {remedy}"
     )
-
-
-def _enclosing_run(folder: Path) -> Path | None:
-    """Returns the run that has this folder as RUN/checkpoints/STEP/ROLE, if there is one."""
-    checkpoints_folder = folder.resolve().parent.parent
-    run = checkpoints_folder.parent
-    if checkpoints_folder.name == CHECKPOINTS and (run / CONFIG).is_file() and is_run_folder(run):
-        return run
-    return None
-
-
-def _read_config(run: Path) -> dict[str, Any]:
-    file = run / CONFIG
-    try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"cannot read {file}, which names the run's chat template: {error}"
-        ) from error
