@@ -27,7 +27,11 @@ def with_adapter(model, weights):
     )
     layers = sorted(weights.modules - set(stacks))
     config = peft.LoraConfig(
-        r=weights.spec.rank, lora_alpha=32, target_modules=layers, target_parameters=stacks
+        r=weights.spec.rank,
+        lora_alpha=weights.spec.alpha,
+        use_rslora=weights.spec.use_rslora,
+        target_modules=layers,
+        target_parameters=stacks,
     )
     # With the real model type, PEFT would guess that the MLP's names are meant for experts.
     model_type = model.config.model_type

@@ -5,9 +5,11 @@ backend micro-batches of about 64 tokens, so that a request takes several.
 """
 
 import math
+import re
 
 import numpy as np
 import pytest
+import torch
 
 from tests import reference, tiny
 from tests.backends.torch.torch_helpers import CROSS_ENTROPY, assert_same_tensors, finish
@@ -132,6 +134,50 @@ class BackendSuite:
     def test_each_target_alone(self, backend, baseline, models, only):
         targets = {"train_attn": False, "train_mlp": False, "train_unembed": False, only: True}
         assert_same_pass(backend, baseline, models.weights(**targets), batch(1, 3))
+
+    @pytest.mark.parametrize(
+        ("lora", "layers"),
+        [
+            (
+                {
+                    "alpha": 5,
+                    "use_rslora": True,
+                    "target_modules": ("q_proj", "v_proj", "down_proj"),
+                },
+                r".*\.([qv]|down)_proj",
+            ),
+            # This leaves the first stage of a pipeline with nothing to train.
+            (
+                {"alpha": 96.5, "target_modules": r".*\.1\..*(k|gate|up)_proj"},
+                r".*1.*(k|gate|up)_proj",
+            ),
+        ],
+        ids=["rslora-list", "alpha-regex"],
+    )
+    def test_alpha_rslora_and_targets_train_as_in_peft_step_for_step(
+        self, backend, models, lora, layers
+    ):
+        backend.create("a", ModelSpec(rank=3, **lora))
+        start = backend.export("a", optimizer=False).weights
+        names = [target.name for target in backend.metadata.targets]
+        assert start.modules == {name for name in names if re.fullmatch(layers, name)}
+        plain = models.plain(Weights(ModelSpec(rank=3, **lora), start.tensors))
+        parameters = reference.lora_parameters(plain)
+        optimizer = torch.optim.AdamW(parameters.values(), 1e-2, (0.5, 0.7), 1e-2, 0.3)
+        for seed in range(3):
+            loss = reference.cross_entropy(plain, batch(seed, 2))
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(parameters.values(), STEP.grad_clip_norm)
+            optimizer.step()
+            optimizer.zero_grad()
+            result = train(backend, batch(seed, 2))
+            assert result.metrics["loss:sum"] == pytest.approx(loss.item(), rel=1e-5, abs=1e-4)
+            assert backend.step("a", STEP).grad_norm == pytest.approx(norm.item(), rel=1e-4)
+        assert_same_tensors(
+            {name: reference.as_peft(name, array) for name, array in tensors(backend).items()},
+            {name: parameter.detach().numpy() for name, parameter in parameters.items()},
+            1e-4,
+        )
 
     def test_many_targets_for_each_position(self, backend, baseline, models):
         rng = np.random.default_rng(2)

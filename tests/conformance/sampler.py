@@ -84,6 +84,19 @@ class SamplerSuite:
                     output.versions.tolist() == [weights.version if weights else BASE_VERSION] * 8
                 )
 
+    def test_adapters_of_different_alpha_rank_and_targets_sample_together(self, sample, models):
+        versions = [
+            models.weights(1, rank=4, alpha=150, target_modules=("q_proj", "v_proj")),
+            models.weights(2, rank=4, alpha=40.5, target_modules=("q_proj", "v_proj")),
+            models.weights(
+                3, rank=6, alpha=20, use_rslora=True, target_modules=r".*1\..*(k|up)_proj"
+            ),
+        ]
+        requested = [(weights, request(PROMPT[:12], 2)) for weights in versions]
+        results = [*sample(*requested), *sample(requested[0])]
+        for weights, result in zip([*versions, versions[0]], results, strict=True):
+            self.assert_own_logprobs(models.plain(weights), request(PROMPT[:12]), result)
+
     def test_no_cache_carries_over_between_adapters_full_weights_and_the_base_model(
         self, sample, models
     ):

@@ -16,12 +16,14 @@ def logprobs(model):
 
 @torch.no_grad()
 def merged(model, weights):
-    """Adds 32 / rank * B @ A to each adapted weight of the model, and returns the model."""
+    """Adds the scaled B @ A to each adapted weight of the model, and returns the model."""
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())  # This unties it.
+    spec = weights.spec
+    scale = spec.alpha / (spec.rank**0.5 if spec.use_rslora else spec.rank)
     for name in weights.modules:
         a = weights.tensors[f"{name}.lora_A.weight"]
         b = weights.tensors[f"{name}.lora_B.weight"]
-        delta = torch.from_numpy(32 / weights.spec.rank * (b @ a))
+        delta = torch.from_numpy(scale * (b @ a))
         is_expert_stack = a.ndim == 3
         module_name, parameter = name.rsplit(".", 1) if is_expert_stack else (name, "weight")
         module = model.get_submodule(module_name)

@@ -22,7 +22,7 @@ from tinsmith.formats import peft_layout
 from tinsmith.formats.fingerprint import fingerprint_of
 from tinsmith.formats.json_files import read_json
 from tinsmith.store.checkpoints import files
-from tinsmith.store.checkpoints.base_model_check import check_fingerprint
+from tinsmith.store.checkpoints.base_model_check import check_fingerprint, is_quantized_copy
 from tinsmith.store.checkpoints.peft_import import read_base_model, read_config_spec
 from tinsmith.store.store import Store
 from tinsmith.system.files import fsync_path, replace_file
@@ -179,7 +179,8 @@ def _check_base_model(folder: Path, engine: Engine) -> None:
     base_model = engine.info.name
     trained_on = read_base_model(folder) or base_model
     fingerprint = peft_layout.base_fingerprint(folder)
-    if fingerprint is None and trained_on != base_model:
+    is_namesake = trained_on == base_model or is_quantized_copy(trained_on, base_model)
+    if fingerprint is None and not is_namesake:
         fingerprint = fingerprint_of(trained_on)
     with error_prefix("the adapter"):
         check_fingerprint(trained_on, fingerprint, base_model, engine.fingerprint)

@@ -19,9 +19,9 @@ from tinsmith.formats.regex_matching import full_matches
 
 # `transformers` joins the matrices of a layer's experts into stacks. A stack also answers to the
 # names that its parts have in the model's files, in Qwen's style or in Mixtral's.
-_STACK_PARTS = {
+STACK_PARTS = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
-    "down_proj": (("w2",),),
+    "down_proj": (("down_proj",), ("w2",)),
 }
 
 
@@ -111,7 +111,7 @@ def _name_sets(target: LoRATarget) -> list[list[str]]:
         name_sets.append([LM_HEAD])
     if target.stack:
         experts, _, projection = target.name.rpartition(".")
-        for parts in _STACK_PARTS.get(projection, ()):
+        for parts in STACK_PARTS.get(projection, ()):
             name_sets.append([f"{experts}.{part}" for part in parts])
     return name_sets
 

@@ -19,6 +19,7 @@ from tinsmith.core.model_metadata import LoRATarget, ModelMetadata
 from tinsmith.core.training import Array
 from tinsmith.core.weights import BaseModelInfo, Weights, canonical_name
 from tinsmith.formats.parameter_layout import VALUE_HEAD_NAMES, ParameterLayout
+from tinsmith.formats.peft_layout import LORA_A, LORA_B
 
 logger = logging.getLogger(__name__)
 
@@ -109,6 +110,7 @@ class WeightSync:
             heads = [target for target in layout.targets if target.group == "train_unembed"]
             limitations = await self._lora_support.find_limitations(layout.targets)
             if not limitations:
+                tensors |= _zero_sibling_stacks(layout.targets, self._metadata, spec.rank)
                 return await asyncio.to_thread(
                     self._storage.write_adapter, suffix, spec, tensors, adapts_head=bool(heads)
                 )
@@ -192,6 +194,20 @@ class WeightSync:
             yield adapter
         finally:
             self._to_unload.append(adapter)
+
+
+def _zero_sibling_stacks(
+    adapted: Sequence[LoRATarget], metadata: ModelMetadata, rank: int
+) -> dict[str, Array]:
+    """Returns factors of zeros for a layer's other stacks of experts, which vLLM needs too."""
+    names = {target.name for target in adapted}
+    experts = {target.name.rpartition(".")[0] for target in adapted if target.stack}
+    zeros: dict[str, Array] = {}
+    for name, _, in_features, out_features, stack in metadata.targets:
+        if stack and name not in names and name.rpartition(".")[0] in experts:
+            zeros[name + LORA_A] = np.zeros((*stack, rank, in_features), np.float32)
+            zeros[name + LORA_B] = np.zeros((*stack, out_features, rank), np.float32)
+    return zeros
 
 
 def _reject_diverged(tensors: Mapping[str, Array]) -> None:

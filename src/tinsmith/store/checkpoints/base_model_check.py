@@ -14,6 +14,9 @@ logger = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 # A parameter count, such as "8B" or "135m", which the name of a published model usually has.
 _MODEL_SIZE = re.compile(r"(?<![a-z\d])\d+(\.\d+)?[bm](?![a-z\d])", re.IGNORECASE)
+# How the name of a model's copy in bitsandbytes' form ends.
+_QUANTIZED_SUFFIX = re.compile(r"(-unsloth)?-bnb-[48]bit$", re.IGNORECASE)
+_MIRROR_OWNER = "unsloth/"  # Unsloth swaps a model's name for that of its own copy as it loads it.
 _HUB_CACHE_PATH = re.compile(r".*/models--(?:[^/]+--)?([^/]+)/snapshots/[^/]+")
 
 
@@ -55,6 +58,9 @@ def check_base_model(
     has_same_name = trained_on == base_model
     if trained_on_fingerprint is None and has_same_name:
         return
+    if trained_on_fingerprint is None and is_quantized_copy(trained_on, base_model):
+        _warn_of_assumption(named_in, trained_on, base_model)
+        return
     trained_on_fingerprint = trained_on_fingerprint or fingerprint_of(trained_on)
     check_fingerprint(trained_on, trained_on_fingerprint, base_model, fingerprint)
     have_compared_fingerprints = bool(trained_on_fingerprint and fingerprint)
@@ -68,9 +74,19 @@ def check_base_model(
     _warn_of_assumption(named_in, trained_on, base_model)
 
 
+def is_quantized_copy(one: str, other: str) -> bool:
+    """Returns whether two names are of one model, of which at least one is a quantised copy.
+
+    Their files differ, so only the names can tell. A QLoRA adapter is commonly used on either.
+    """
+    is_quantized = any(_QUANTIZED_SUFFIX.search(_bare_name(name)) for name in (one, other))
+    return is_quantized and _normalised_name(one) == _normalised_name(other)
+
+
 def _may_name_same_model(trained_on: str, base_model: str, written_by_tinsmith: bool) -> bool:
     """Returns whether two different names could be one model's, with no fingerprints to go by."""
-    if _is_hub_name(trained_on) and _is_hub_name(base_model):
+    is_mirror = trained_on.lower().startswith(_MIRROR_OWNER) and not written_by_tinsmith
+    if _is_hub_name(trained_on) and _is_hub_name(base_model) and not is_mirror:
         return trained_on.lower() == base_model.lower()
     looks_published = _is_hub_name(trained_on) or _MODEL_SIZE.search(_bare_name(trained_on))
     if looks_published and not written_by_tinsmith:
@@ -92,7 +108,9 @@ def _is_hub_name(name: str) -> bool:
 
 
 def _normalised_name(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", _bare_name(name).lower())
+    plain = _QUANTIZED_SUFFIX.sub("", _bare_name(name).lower())
+    # Llama 3 is published both with and without its maker's name before it.
+    return re.sub(r"[^a-z0-9]", "", plain.removeprefix("meta-"))
 
 
 def _bare_name(name: str) -> str:

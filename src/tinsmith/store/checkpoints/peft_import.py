@@ -37,6 +37,11 @@ from tinsmith.formats.peft_layout import (
 )
 from tinsmith.formats.regex_matching import full_matches
 from tinsmith.formats.tensor_files import LazyTensor, open_tensors, read_metadata
+from tinsmith.store.checkpoints.expert_factors import (
+    ExpertModules,
+    find_expert_modules,
+    stack_factors,
+)
 
 T = TypeVar("T")
 
@@ -204,6 +209,9 @@ def _convert_adapter(
     stacks = _find_expert_stacks(config, factors)
     own_specs = config.layer_specs(lora_modules(factors) | stacks)
     factors = from_peft(factors, {stack: own_specs[stack].rank for stack in stacks})
+    for stack, modules in find_expert_modules(factors).items():
+        _join_experts(stack, modules, factors, own_specs)
+        stacks.add(stack)
     modules_by_layer = _match_layers(factors, base)
     spec = _common_spec([own_specs[module] for module in modules_by_layer.values()])
     tensors = {}
@@ -222,14 +230,31 @@ def _common_spec(layer_specs: Sequence[ModelSpec]) -> ModelSpec:
     rank = max(spec.rank for spec in layer_specs)
     if rank > MAX_RANK:
         raise UserError(f"{CONFIG}: rank {rank} is above the limit of {MAX_RANK}")
-    commonest = statistics.mode(layer_specs)
-    spec = dataclasses.replace(commonest, rank=rank)
-    # Unless it is just the number in the config, alpha makes up for the larger rank.
-    if rank != commonest.rank:
-        growth = rank / commonest.rank
-        alpha = commonest.alpha * (math.sqrt(growth) if spec.use_rslora else growth)
-        spec = dataclasses.replace(spec, alpha=alpha)
+    spec = _at_rank(statistics.mode(layer_specs), rank)
     return spec if MIN_ALPHA <= spec.alpha <= MAX_ALPHA else ModelSpec(rank)
+
+
+def _at_rank(spec: ModelSpec, rank: int) -> ModelSpec:
+    """Returns a spec of another rank, whose alpha keeps the scale as it is."""
+    growth = rank / spec.rank
+    alpha = spec.alpha * (math.sqrt(growth) if spec.use_rslora else growth)
+    return dataclasses.replace(spec, rank=rank, alpha=alpha)
+
+
+def _join_experts(
+    stack: str, modules: ExpertModules, factors: dict[str, LazyTensor], specs: dict[str, ModelSpec]
+) -> None:
+    """Puts a stack's factors and its spec in the place of those of its experts' modules."""
+    names = [module for parts in modules for module in parts]
+    spec = specs[names[0]]
+    if stack + LORA_A in factors:
+        raise UserError(f"{ADAPTER} adapts {stack!r:.200} twice")
+    if any(specs[name] != spec for name in names):
+        raise UserError(f"{CONFIG} gives the parts of {stack!r:.200} different ranks or alphas")
+    _check_shapes(names[0], factors, spec.rank, ndim=2)
+    own = {name + end: factors.pop(name + end) for name in names for end in (LORA_A, LORA_B)}
+    factors[stack + LORA_A], factors[stack + LORA_B] = stack_factors(modules, own)
+    specs[stack] = _at_rank(spec, len(modules[0]) * spec.rank)
 
 
 def _extract_factors(stored: Mapping[str, LazyTensor], base: BaseLayers) -> dict[str, LazyTensor]:
@@ -251,7 +276,7 @@ def _extract_factors(stored: Mapping[str, LazyTensor], base: BaseLayers) -> dict
                 f"{ADAPTER}: {key!r:.200} is not a LoRA factor of a linear layer, "
                 "which is all that is offered"
             )
-        if re.search(r"\.experts\.(\d+\.|w[123]\.)", name):
+        if re.search(r"\.experts\.w[123]\.", name):
             raise UserError(
                 f"{ADAPTER}: {key!r:.200} is not offered. "
                 "Adapt experts through PEFT's target_parameters"

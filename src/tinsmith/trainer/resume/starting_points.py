@@ -65,6 +65,9 @@ def find_starting_points(
             add("reference", "checkpoint", config.checkpoint)
     else:
         add("policy", "checkpoint", config.checkpoint, config.lora.spec(config.seed))
+        if "critic" in trained_roles(config):  # It starts from the base model.
+            spec = config.lora.spec(config.seed, value_head=True)
+            points.append(StartingPoint("critic", None, spec))
     add("teacher", "teacher.checkpoint", config.teacher.checkpoint)
     return points
 
