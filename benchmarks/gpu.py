@@ -5,8 +5,10 @@ It runs on random weights, from a checkout that lacks the server's libraries (se
 """
 
 import argparse
+import dataclasses
 import functools
 import sys
+import tempfile
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ import numpy as np
 from benchmarks.measure.limit import Shape, phases
 from benchmarks.measure.machine import Machine, measure_machine, timed
 from benchmarks.measure.runner import call_in_subprocess
-from benchmarks.models import Setup, vocabulary_of
+from benchmarks.models import RANDOM_SHAPES, Setup, vocabulary_of
 from benchmarks.workloads import (
     GRPO_8B,
     LEARNING_RATE,
@@ -45,14 +47,14 @@ class _Engine:
     """The backend and the sampler with default settings, driven directly."""
 
     def __init__(self, setup: Setup) -> None:
+        from benchmarks.sides.direct import load_base
         from tinsmith.backends.torch.backend import TorchBackend
         from tinsmith.backends.torch.inference.sampler import TorchSampler
-        from tinsmith.backends.torch.loading import wrap_model
         from tinsmith.backends.torch.settings import TorchSettings
         from tinsmith.core.weights import ModelSpec
 
         settings = TorchSettings.from_mapping(setup.settings)
-        self.model = wrap_model(setup.load(), setup.model)
+        self.model = load_base(setup)
         self.backend = TorchBackend(self.model, settings)
         self.sampler = TorchSampler(self.model, settings, None)
         self.backend.create("", ModelSpec(RANK, train_unembed=False))
@@ -108,7 +110,8 @@ def _measure_tinsmith(setup: Setup, work: LongGrpo) -> Measurements:
             f"the KV cache does not hold {len(prompts)} sequences of {length} tokens at once"
         )
     cached = len(prompts) * length + before + len(prompts) * _DECODED_STEPS // 2
-    weight_bytes = Shape.of(engine.model.config).weights * engine.model.dtype.itemsize
+    layers = [*engine.model.linears.values(), engine.model.head]
+    weight_bytes = sum(layer.weight.nbytes for layer in layers)
     profiles = {"Ten decoding steps": _profile(functools.partial(engine.steps, 10))}
     for request_id in range(len(prompts)):
         engine.sampler.cancel(request_id)
@@ -181,10 +184,27 @@ def _print_measurements(ours: Measurements, setup: Setup, work: LongGrpo, machin
     )
 
 
+def _save_model(setup: Setup, folder: str) -> None:
+    setup.load(on_host=True).save_pretrained(folder)
+
+
+def _compare(setup: Setup, work: LongGrpo, *, with_peer: bool) -> None:
+    machine = call_in_subprocess(measure_machine, setup)
+    ours = call_in_subprocess(_measure_tinsmith, setup, work)
+    _print_measurements(ours, setup, work, machine)
+    if with_peer:
+        way, sampling, whole = call_in_subprocess(_measure_peer, setup, work)
+        print(
+            f"| The step of transformers and PEFT | {whole:.1f} s | {sampling:.1f} s in `{way}` | |"
+        )
+        print(f"| Speed-up | | {whole / ours.step_seconds:.1f}x | 5x |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--model", default="random-qwen3-8b", help="a dense Llama or Qwen")
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--quantization", choices=["nf4"], help="for both sides")
     parser.add_argument("--backend-config", default="{}", metavar="JSON")
     parser.add_argument("--prompts", type=int, default=2, help="of the whole step; grpo-8b has 64")
     parser.add_argument(
@@ -194,7 +214,9 @@ def main() -> None:
         "--no-peer", action="store_true", help="leave out the peer, which takes most of the time"
     )
     args = parser.parse_args()
-    setup = Setup(args.model, args.device, backend_config=args.backend_config)
+    setup = Setup(
+        args.model, args.device, backend_config=args.backend_config, quantization=args.quantization
+    )
     sizes = {
         "prompts": args.prompts,
         "length": args.longest // 16,
@@ -202,16 +224,12 @@ def main() -> None:
         "high": args.longest,
     }
     work = with_random_tokens(functools.partial(GRPO_8B, **sizes), vocabulary_of(setup))
-
-    machine = call_in_subprocess(measure_machine, setup)
-    ours = call_in_subprocess(_measure_tinsmith, setup, work)
-    _print_measurements(ours, setup, work, machine)
-    if not args.no_peer:
-        way, sampling, whole = call_in_subprocess(_measure_peer, setup, work)
-        print(
-            f"| The step of transformers and PEFT | {whole:.1f} s | {sampling:.1f} s in `{way}` | |"
-        )
-        print(f"| Speed-up | | {whole / ours.step_seconds:.1f}x | 5x |")
+    with tempfile.TemporaryDirectory(prefix="tinsmith-gpu-") as folder:
+        if setup.quantization and setup.model in RANDOM_SHAPES:
+            # Both sides quantise while they read files, so the card need not hold 16 bits.
+            call_in_subprocess(_save_model, setup, folder)
+            setup = dataclasses.replace(setup, model=folder)
+        _compare(setup, work, with_peer=not args.no_peer)
 
 
 if __name__ == "__main__":

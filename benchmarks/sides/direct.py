@@ -10,6 +10,7 @@ from benchmarks.workloads import LEARNING_RATE, RANK, Example, Rollout, SampleCa
 from tinsmith.backends.torch.backend import TorchBackend
 from tinsmith.backends.torch.inference.sampler import TorchSampler
 from tinsmith.backends.torch.loading import load_model, wrap_model
+from tinsmith.backends.torch.model import TorchModel
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Datum, LossSpec
@@ -25,15 +26,17 @@ def datum(example: Example) -> Datum:
     return Datum(np.array(example.tokens[:-1]), inputs)
 
 
+def load_base(setup: Setup) -> TorchModel:
+    """Loads and checks the model. One that is to be quantised must have files."""
+    if setup.quantization:
+        return load_model(setup.model, setup.device, setup.dtype, quantization=setup.quantization)
+    return wrap_model(setup.load(), setup.model)
+
+
 class Direct:
     def __init__(self, setup: Setup) -> None:
         settings = TorchSettings.from_mapping(setup.settings)
-        if setup.quantization:
-            model = load_model(
-                setup.model, setup.device, setup.dtype, quantization=setup.quantization
-            )
-        else:
-            model = wrap_model(setup.load(), setup.model)
+        model = load_base(setup)
         self._engine = Engine(TorchBackend(model, settings), TorchSampler(model, settings, None))
         self._tenants: set[int] = set()
 

@@ -21,16 +21,19 @@ class LongReplies(Plain):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(dataclasses.replace(setup, micro_batch=1))
+        self._merges = not setup.quantization  # Merging would round the adapter to 4 bits.
 
     def sample_by(self, way: str, replies: list[tuple[list[int], int]]) -> list[Example]:
         """Takes each reply's prompt and length."""
-        self._model.merge_adapter()
+        if self._merges:
+            self._model.merge_adapter()
         try:
             sampled = (
                 self._generate(replies) if way == "generate" else self._batch_continuously(replies)
             )
         finally:
-            self._model.unmerge_adapter()
+            if self._merges:
+                self._model.unmerge_adapter()
         if list(map(len, sampled)) != [length for _, length in replies]:
             raise RuntimeError("its replies do not have the lengths that were asked for")
         return [

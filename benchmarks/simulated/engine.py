@@ -12,11 +12,11 @@ import transformers
 from benchmarks.models import Setup
 from benchmarks.sides.direct import datum
 from benchmarks.simulated.device import Counts, SimulatedDevice
+from benchmarks.simulated.loading import load_sizes
 from benchmarks.simulated.runtime import LaunchListener, simulating
 from benchmarks.workloads import RANK, Example
 from tinsmith.backends.torch.backend import TorchBackend
 from tinsmith.backends.torch.inference.sampler import TorchSampler
-from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.backends.torch.model import TorchModel
 from tinsmith.backends.torch.self_check import cuda_graphs, kernels
 from tinsmith.backends.torch.settings import TorchSettings
@@ -42,6 +42,7 @@ class SimulatedEngine(NamedTuple):
     model: TorchModel
     backend: TorchBackend
     sampler: TorchSampler
+    loading_peak: int  # The most bytes that loading and checking the model took.
 
     def weights(self, rank: int = RANK) -> Weights:
         """Returns a new version of an adapter, or with rank 0 of all the weights."""
@@ -90,14 +91,15 @@ def simulated_engine(
     *,
     on_launch: LaunchListener | None = None,
     dtype: torch.dtype = torch.bfloat16,
+    quantization: str | None = None,
     spec: ModelSpec = _LORA,
     settings: TorchSettings = _DEFAULT_SETTINGS,
     **config: Any,
 ) -> Iterator[SimulatedEngine]:
     """Yields an engine that trains one model. `config` overrides the base model's."""
     model_config = Setup(name, "cuda").config(**config)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(model_config, dtype=dtype)
+    # The model's module must be imported while `torch.cuda` is still the real one.
+    transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
     # There are no values to check, and initialising an adapter's would only take time.
     with (
         mock.patch.object(kernels.KernelChecks, "_check", return_value=None),
@@ -108,9 +110,14 @@ def simulated_engine(
         ),
         simulating(card_bytes, has_values=False, on_launch=on_launch) as device,
     ):
-        base = wrap_model(model.to("cuda"), name)
+        base = load_sizes(name, model_config, dtype, quantization)
+        loading_peak = device.peak_bytes
         engine = SimulatedEngine(
-            device, base, TorchBackend(base, settings), TorchSampler(base, settings, None)
+            device,
+            base,
+            TorchBackend(base, settings),
+            TorchSampler(base, settings, None),
+            loading_peak,
         )
         engine.backend.create("", spec)
         yield engine

@@ -6,12 +6,13 @@ so the device counts them as it does any operation. Only the product needs more.
 
 from collections.abc import Sequence
 
-# It must be imported before the simulation begins, or it would look for CUDA's libraries.
-import bitsandbytes  # noqa: F401
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tinsmith.backends.torch.quantization.library import bitsandbytes
+
+bitsandbytes()  # Imported during a simulation, it would look for CUDA's libraries.
 PRODUCT = torch.ops.bitsandbytes.gemm_4bit.default
 
 # Every card has a fused kernel for this many rows. For more, it depends on the card and the shape,

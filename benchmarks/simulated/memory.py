@@ -1,5 +1,6 @@
 """The memory of whole training steps, counted on the simulated device."""
 
+import bisect
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -11,18 +12,22 @@ from benchmarks.simulated import counts
 from benchmarks.simulated.engine import SimulatedEngine
 from benchmarks.workloads import Example, LongGrpo
 from tinsmith.backends.torch.lora.adapter import Adapter
+from tinsmith.backends.torch.training.memory import DeviceMemory
+from tinsmith.core.protocols import Pause
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplerStats, SamplingParams
 from tinsmith.inference.sampler import Chunks, SamplerOutput
 
 _STEPS_PER_REPLAY = 256
+_LENGTH_STEP = 256
+_LENGTH_PRECISION = 0.01
+_UNUSED_SHARE = 0.9  # A longer sequence is to take this much of the memory that the last one left.
 
 
 class TrainingPass(NamedTuple):
     """The counts of one `forward_backward` and its optimizer step. Sizes are in bytes."""
 
     peak: int  # Of the whole device.
-    # What the pass needs beside the weights, the KV cache and the train state's four buffers.
-    activations: int
+    activations: int  # The most that a micro-batch allocated, which `DeviceMemory` estimates.
     offloaded: int  # What the pass copied to the host.
     computed_tokens: int
     recomputed_layers: float  # As a fraction.
@@ -39,18 +44,59 @@ class GrpoStep(NamedTuple):
 def training_pass(engine: SimulatedEngine, examples: list[Example]) -> TrainingPass:
     """Trains on the examples. Raises `UserError` if one of them does not fit."""
     device = engine.device
-    result, device_counts = engine.train(examples)
-    # The step has freed the gradient. A pass that shrinks the cache does so before it allocates.
-    lasting = device.live_bytes + engine.backend._states[""].buffer_bytes
+    pool = engine.model.memory_pool
+    using_loan = pool.using_loan
+    activations = []
+
+    @contextlib.contextmanager
+    def measuring_loan(pause: Pause | None) -> Iterator[None]:
+        earlier_peak = device.peak_bytes
+        start_bytes = device.peak_bytes = device.live_bytes
+        try:
+            with using_loan(pause):
+                yield
+            activations.append(device.peak_bytes - start_bytes)
+        finally:
+            device.peak_bytes = max(device.peak_bytes, earlier_peak)
+
+    with mock.patch.object(pool, "using_loan", measuring_loan):
+        result, device_counts = engine.train(examples)
     launches = device_counts.launches
     recomputed = launches["tree_attention.forward"] / launches["tree_attention.backward_q"] - 1
     return TrainingPass(
         peak=device.peak_bytes,
-        activations=device.peak_bytes - lasting,
+        activations=max(activations),
         offloaded=device_counts.downloaded_bytes,
         computed_tokens=result.computed_tokens,
         recomputed_layers=recomputed,
     )
+
+
+def longest_sequence(engine: SimulatedEngine) -> int:
+    """Returns the length of a sequence that trained, and that left about 1% of the card or less.
+
+    It is at most the model's context. Raises `UserError` if not even a short one fits.
+    """
+    memory = engine.backend._memory
+    smallest = memory.choices(engine.backend._settings.gradient_checkpointing)[-1]
+    lengths = range(0, engine.model.info.context_length + 1, _LENGTH_STEP)
+
+    def longest_within(max_bytes: float) -> int:
+        count = bisect.bisect(lengths, max_bytes, key=lambda n: memory.needed(n, smallest))
+        return lengths[max(count - 1, 1)]
+
+    # The estimate only proposes lengths. Each pass shows how much more memory there is.
+    engine.train([Example([0, 0])])  # The first step allocates the optimizer's moments.
+    trained = 0
+    length = longest_within(memory.spare(engine.backend._reserved_bytes()))
+    while length > (1 + _LENGTH_PRECISION) * trained:
+        engine.sampler.limit_slots(0)
+        with mock.patch.object(DeviceMemory, "choices", return_value=[smallest]):
+            peak = training_pass(engine, [Example([0] * (length + 1))]).peak
+        trained = length
+        unused = engine.device.total_bytes - peak
+        length = longest_within(memory.needed(length, smallest) + _UNUSED_SHARE * unused)
+    return trained
 
 
 def grpo_step(engine: SimulatedEngine, work: LongGrpo) -> GrpoStep:

@@ -26,7 +26,8 @@ class BackendSettings(Settings):
     is longer, within 30% of the free memory."""
     max_batch_sequences: PositiveInt | None = None
     """The most samples that advance in one step. The others wait. Unset, it is 128 on a CPU and 512
-    elsewhere."""
+    elsewhere. PyTorch's fast path halves that, down to 64, until a GPU has 256 tokens of KV cache
+    for each."""
     prefill_tokens: PositiveInt | None = None
     """The most prompt tokens in one sampling step. Unset, it is 512 on a CPU and 4,096
     elsewhere."""

@@ -17,6 +17,8 @@ from tinsmith.core.errors import UserError
 _FRAGMENTATION_SLACK = 0.03  # A fraction of the GPU memory that the weights leave.
 _LOGIT_COPIES = 4  # A full batch's logits exist in the step itself, and in the graphs of all sizes.
 _DEQUANTIZED_COPIES = 2  # Of a 4-bit weight: one in the step itself, and one in the graphs' pool.
+_SHORT_SEQUENCE_TOKENS = 256
+_MIN_SEQUENCES = 64
 # If it can, training leaves this fraction of the cache's capacity for requests that arrive.
 MIN_CACHE_FRACTION = 0.05
 
@@ -40,11 +42,28 @@ def fixed_state_tokens(model: TorchModel) -> int:
     return math.ceil(model.cache_bytes_per_sequence / token_bytes(model))
 
 
+def paged_step_limits(
+    model: TorchModel, settings: BackendSettings, available: int
+) -> tuple[int, int]:
+    """Returns the most sequences and the most prompt tokens in one step on the fast path.
+
+    Each possible sequence takes working memory from the cache. So by default a small GPU has no
+    more of them than its cache could serve.
+    """
+    on_cpu = model.device.type == "cpu"
+    max_sequences, prefill_tokens = step_limits(settings, on_cpu=on_cpu)
+    if not on_cpu and not settings.max_batch_sequences:
+        servable = available / token_bytes(model) / _SHORT_SEQUENCE_TOKENS
+        while max_sequences > max(servable, _MIN_SEQUENCES):
+            max_sequences //= 2
+    return max_sequences, prefill_tokens
+
+
 def working_bytes(model: TorchModel, settings: BackendSettings, available: int) -> int:
     """Returns the bytes that a paged cache must leave free on a GPU, for the largest step."""
     if model.device.type == "cpu" or not model.is_packed:
         return 0
-    max_sequences, prefill_tokens = step_limits(settings, on_cpu=False)
+    max_sequences, prefill_tokens = paged_step_limits(model, settings, available)
     sizes = model.activation_sizes
     activations = (max_sequences + prefill_tokens) * sizes.layer_bytes
     weights = _DEQUANTIZED_COPIES * sizes.dequantized_bytes

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tinsmith.backends.common.memory_budget import step_limits
 from tinsmith.backends.torch.attention.paged import PLAIN_TILES, DeviceBatch, PagedAttention
 from tinsmith.backends.torch.device import upload_all
 from tinsmith.backends.torch.inference import cache_sizing
@@ -55,9 +54,8 @@ class PagedRunner:
         # The previous step's tokens, for a step that was planned before the host could read them.
         self.last_tokens = torch.empty(0)
 
-        on_cpu = model.device.type == "cpu"
-        max_sequences, prefill_tokens = step_limits(settings, on_cpu=on_cpu)
         available = model.memory_pool.total()
+        max_sequences, prefill_tokens = cache_sizing.paged_step_limits(model, settings, available)
         self.token_bytes = cache_sizing.token_bytes(model)
         self.working_bytes = cache_sizing.working_bytes(model, settings, available)
         self.capacity = cache_sizing.capacity(model, settings, available, elastic=elastic)
