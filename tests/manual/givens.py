@@ -12,6 +12,7 @@ import PIL.Image
 import tinker as sdk
 import transformers
 
+import tinsmith
 from tests import needs, tiny
 
 
@@ -45,6 +46,12 @@ def miniswe(request, model):
     needs.modules("minisweagent")
     request.getfixturevalue("bwrap")
     rows(model, "examples/miniswe/tasks.csv")
+
+
+def server(request, model):
+    data = {"train": [{"input_ids": [1, 2, 3], "loss_mask": [0, 1, 1]}]}
+    config = {"model": model, "method": "sft", "steps": 1, "batch_size": 1, "data": data}
+    tinsmith.train(config, run_dir="runs/grpo", progress=False)
 
 
 def models(request, model):
