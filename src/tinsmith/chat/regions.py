@@ -106,4 +106,5 @@ class RegionScanner(ResponseParser):
 @functools.lru_cache(1024)
 def _reaching_end(pattern: Any) -> Any:
     """Returns a pattern that never matches in full, and in part if `pattern` reads to the end."""
-    return regex.compile(f"(?>{pattern.pattern})(?!)", pattern.flags)
+    end_of_comment = "\n" if pattern.flags & regex.VERBOSE else ""
+    return regex.compile(f"(?>{pattern.pattern}{end_of_comment})(?!)", pattern.flags)

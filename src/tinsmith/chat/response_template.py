@@ -145,7 +145,7 @@ class ResponseTemplate:
         try:
             value = process_field(body, field, dict(captures))
             value = load_json(json.dumps(value, ensure_ascii=False).replace(ESCAPE, ""))
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             problem = str(error).replace(ESCAPE, "").partition("\n")[0]
             raise ValueError(f"it cannot be read: {problem[:200]}") from None
         if value == []:
