@@ -61,14 +61,23 @@ def check(
             "--json", help="Print a line of JSON for each training row, and nothing else."
         ),
     ] = False,
+    memory: Annotated[
+        str | None,
+        typer.Option(
+            help="Estimate for a GPU of this size, such as 24GB, and fail if the run does not fit.",
+            metavar="SIZE",
+            show_default="this machine's device",
+        ),
+    ] = None,
 ) -> None:
-    """Find a run's problems, and show its rows as the model will see them.
+    """Find a run's problems, show its rows as the model will see them, and estimate its memory.
 
     No weights are loaded.
     """
     from tinsmith import api
     from tinsmith.core.error_collector import ErrorCollector
-    from tinsmith.trainer.check.output import json_lines, print_report
+    from tinsmith.core.memory import parse_memory
+    from tinsmith.trainer.check.output import describe_memory, json_lines, print_report
     from tinsmith.trainer.check.report import CheckRequest
     from tinsmith.trainer.tracking.display import Display
 
@@ -78,15 +87,23 @@ def check(
         raise UserError("--reply is graded for the rows that are shown, and --rows 0 shows none")
     if rows is None and not as_json:
         rows = _SHOWN_ROWS
+    memory_bytes = None if memory is None else parse_memory(memory)
     errors = ErrorCollector()
     with contextlib.redirect_stdout(sys.stderr):  # The user's own code may print.
         resolved = api.resolve_config(*_parse_arguments(config, overrides), errors=errors)
-        request = CheckRequest(rows, reply, reply_column)
+        if memory_bytes and resolved.server:
+            raise UserError("--memory has no effect with server, whose settings are not known")
+        request = CheckRequest(rows, reply, reply_column, memory_bytes)
         report = api.run_blocking(api.run_check(resolved, request, errors))
     if as_json:
         print_lines(json_lines(report, resolved))
+        if memory_bytes or report.lacks_memory:
+            print(describe_memory(report, resolved), file=sys.stderr)
     else:
         print_report(report, resolved, Display().console)
+    # Without --memory, the run may be meant for another machine than this one.
+    if memory_bytes and report.lacks_memory:
+        raise typer.Exit(1)
 
 
 def evaluate(

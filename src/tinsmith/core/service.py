@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Protocol, TypeAlias
 
 from tinsmith.core.chat_format import ChatFormat
+from tinsmith.core.memory import MemoryEstimate, Workload
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import Sample, SamplingParams
 from tinsmith.core.training import (
@@ -135,6 +136,9 @@ class UnloadedModel:
     # or with no spec a sampling client, on the checkpoint or with None on the base model. Given a
     # spec, it returns that of the model that would be trained, as far as that is known.
     check_checkpoint: Callable[[str | None, ModelSpec | None], Awaitable[ModelSpec | None]]
+    # Returns the memory that the work needs on the model's device, beside any teacher's, or else
+    # the reason why that cannot be estimated. A model on a server has none.
+    estimate_memory: Callable[[Workload], MemoryEstimate | str] | None = None
 
 
 # Opens a base model by its name.

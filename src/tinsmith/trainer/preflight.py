@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -13,6 +13,7 @@ from tinsmith.agents.base import Agent
 from tinsmith.agents.registry import open_agent
 from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
+from tinsmith.core.memory import MemoryEstimate
 from tinsmith.core.service import ModelOpener, UnloadedModel
 from tinsmith.core.weights import ModelSpec
 from tinsmith.data.held_out import check_held_out
@@ -38,6 +39,7 @@ from tinsmith.trainer.resume.starting_points import (
     log_imported_adapter,
     trained_roles,
 )
+from tinsmith.trainer.workload import evaluation_workload, training_workload
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +80,7 @@ class PreflightResult:
     teacher: UnloadedModel | None  # Only if the teacher has another base model.
     agent: Agent | None  # SFT has none.
     run: OpenedRun | None  # An evaluation has none, and nor has a check without a `run_dir`.
+    specs: Mapping[str, ModelSpec]  # What the trained models will be, by role, where that is known.
 
     def context_length(self, key: DataKey) -> int:
         """Returns the context that these rows must fit. A teacher also reads the training rows."""
@@ -103,6 +106,27 @@ async def preflight(
     async with contextlib.AsyncExitStack() as stack:
         errors = ErrorCollector() if errors is None else errors
         yield await _Preflight(config, command, errors, stack).run(open_model, progress)
+
+
+async def estimate_memory(
+    config: Config, checked: PreflightResult, command: Command
+) -> MemoryEstimate | str:
+    """Returns the memory that the rows which are kept need, or why that cannot be estimated."""
+    if checked.model.estimate_memory is None:
+        return "the server's memory is not known"
+    key: DataKey = "eval.data" if command == "eval" else "data.train"
+    context_length = checked.context_length(key)
+    lengths = []
+    for rows in checked.data.eval if command == "eval" else checked.data.train:
+        lengths += [row.length for row in filter_by_length(config, key, rows, context_length).kept]
+    if command == "eval":
+        workload = evaluation_workload(config, lengths, context_length)
+    else:
+        is_resumed = bool(checked.run and checked.run.folder.resume_point.step)
+        workload = training_workload(
+            config, checked.specs, lengths, context_length, is_resumed=is_resumed
+        )
+    return await asyncio.to_thread(checked.model.estimate_memory, workload)
 
 
 def reject_fewer_steps(folder: RunFolder, steps: int) -> None:
@@ -142,10 +166,16 @@ class _Preflight:
         if model:
             with self.errors.collect():
                 data = await self._measure_rows(rows, self._row_measurer(model, agent), progress)
-                result = PreflightResult(data, unread_columns, model, teacher, agent, run)
+                result = PreflightResult(
+                    data, unread_columns, model, teacher, agent, run, self.specs
+                )
                 self._check_lengths(result)
         self.errors.raise_if_any()
         assert result
+        if self.command != "check":  # A check shows the estimate, and may be on another machine.
+            estimate = await estimate_memory(self.config, result, self.command)
+            if isinstance(estimate, MemoryEstimate):
+                estimate.enforce("the evaluation" if self.command == "eval" else "the run")
         return result
 
     def _read_data(self) -> tuple[Splits[Any], Splits[str]]:

@@ -2,7 +2,7 @@
 
 import functools
 import heapq
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tinsmith.core.memory import LengthLimit, Workload, rounded_down
 from tinsmith.core.weights import ModelSpec
@@ -16,12 +16,22 @@ _MIN_KEPT_REPLY = 1 / 8
 
 
 def training_workload(
-    config: Config, lengths: Sequence[int], context_length: int, *, is_resumed: bool
+    config: Config,
+    specs: Mapping[str, ModelSpec],
+    lengths: Sequence[int],
+    context_length: int,
+    *,
+    is_resumed: bool,
 ) -> Workload:
-    """Returns a run's workload. `lengths` are those of the training rows that it keeps."""
-    trained = tuple(
-        config.lora.spec(config.seed, value_head=role == "critic") for role in trained_roles(config)
-    )
+    """Returns a run's workload. `lengths` are those of the training rows that it keeps.
+
+    `specs` has the trained models by role, as their checkpoints have made them.
+    """
+    has_checkpoint = is_resumed or bool(config.checkpoint)
+    trained: list[ModelSpec] = []
+    for role in trained_roles(config):
+        saved = specs.get(role) if has_checkpoint else None
+        trained.append(saved or config.lora.spec(config.seed, value_head=role == "critic"))
     is_rl = config.method == "rl"
     samples = is_rl or bool(config.eval.data)
     sampled = [trained[0]] if samples else []
@@ -33,13 +43,13 @@ def training_workload(
     rollout = config.rollout if is_rl else None
     longest, batch_tokens = _sizes(config, rollout, lengths, config.batch_size, context_length)
     return Workload(
-        trained=trained,
+        trained=tuple(trained),
         sampled=tuple(sampled),
         samples=samples,
         shortest=min(lengths),
         longest=longest,
         batch_tokens=batch_tokens,
-        has_fixed_specs=is_resumed or bool(config.checkpoint),
+        has_fixed_specs=has_checkpoint,
         limit_length=functools.partial(_limit_length, config, rollout, "rollout", lengths),
     )
 

@@ -242,3 +242,13 @@ def test_a_step_is_tried_again_when_a_library_outside_the_allocator_runs_out_of_
         small.sampler, *((None, sample_request) for sample_request in prompts(2, 40))
     )
     assert [not isinstance(outcome, Exception) for outcome in outcomes] == [expected] * 2
+
+
+def test_a_cache_gives_up_its_memory_while_another_base_model_loads(monkeypatch):
+    small = SmallDevice(monkeypatch, 3000)
+    [sample_request] = prompts(1, 300)
+    [before] = sample_all(small.sampler, (None, sample_request))
+    with small.model.memory_pool.vacated():
+        assert small.sampler.cache_bytes == 0
+    [after] = sample_all(small.sampler, (None, sample_request))
+    assert tokens_of(after) == tokens_of(before)

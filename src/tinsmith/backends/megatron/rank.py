@@ -11,6 +11,7 @@ from torch import Tensor
 from tinsmith.backends.common.host_memory import keep_freed_memory
 from tinsmith.backends.common.pretrained import translate_load_errors
 from tinsmith.backends.megatron.internals import patch_for_cpu
+from tinsmith.backends.megatron.memory import request_bytes
 from tinsmith.backends.megatron.process_groups import ProcessGroups
 from tinsmith.backends.megatron.schedule import DUMMY_PACK, PipelineRunner
 from tinsmith.backends.megatron.settings import MegatronSettings
@@ -178,8 +179,5 @@ class MegatronRank(TorchTrainStates):
         return self._stage.base_weights
 
     def _peak_bytes(self, layout: ParameterLayout) -> int:
-        """Adds what a `forward_backward` holds to the size of the train state.
-
-        That is the weights in the model's dtype, and at most as much again in fused layers.
-        """
-        return super()._peak_bytes(layout) + 2 * self._stage.dtype.itemsize * layout.size
+        """Adds what a `forward_backward` holds to the size of the train state."""
+        return super()._peak_bytes(layout) + request_bytes(self._stage.dtype.itemsize, layout.size)
