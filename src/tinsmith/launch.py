@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import datetime
 import functools
 import importlib
 import shutil
@@ -38,6 +39,7 @@ from tinsmith.store.run_folder.layout import (
     copy_logs,
     find_policy,
     is_run_folder,
+    read_manifest,
     sibling_checkpoints,
 )
 from tinsmith.store.run_folder.recorded_chat import recorded_chat, stored_chat
@@ -123,11 +125,12 @@ def open_engine(
 
 
 def _with_end_of_turn(chat: ChatFormat, tokenizer: Tokenizer | None) -> ChatFormat:
-    """Fills in the end-of-turn token of the format's template, which the tokenizer must have."""
+    """Fills in the ends of a turn in the format's template, which the tokenizer must have."""
     if not (chat.template and tokenizer) or chat.plain_text:
         return chat
-    end_of_turn = get_chat_template(tokenizer).info.end_of_turn
-    return replace(chat, end_of_turn=None if end_of_turn == tokenizer.eos_token else end_of_turn)
+    ends = get_chat_template(tokenizer).info.ends
+    end_of_turn = None if ends.end_of_turn == tokenizer.eos_token else ends.end_of_turn
+    return replace(chat, end_of_turn=end_of_turn, other_ends=ends.other_ends)
 
 
 def _factory(backend: str) -> ModuleType:
@@ -139,6 +142,19 @@ def _load_tokenizer(name: str, template: str | None) -> Tokenizer | None:
     from tinsmith.backends.common.tokenizer import load_tokenizer
 
     return load_tokenizer(name, template)
+
+
+def _load_run_tokenizer(name: str, chat: ChatFormat, date: datetime.date) -> Tokenizer | None:
+    tokenizer = _load_tokenizer(name, chat.template)
+    return tokenizer.with_date(date) if tokenizer else None
+
+
+def _run_date(config: "Config") -> datetime.date:
+    """Returns the day on which the run began, so that its prompts are the same on every day."""
+    if config.run_dir and is_run_folder(Path(config.run_dir)):
+        with contextlib.suppress(UserError):  # Opening the folder reports a damaged manifest.
+            return read_manifest(Path(config.run_dir)).date
+    return datetime.date.today()
 
 
 def serve(
@@ -249,10 +265,11 @@ def models(config: "Config", *, evaluating: bool = False) -> ModelOpener:
     @contextlib.asynccontextmanager
     async def open_model(name: str) -> AsyncIterator[UnloadedModel]:
         chat = await asyncio.to_thread(run_chat_format, config, evaluating=evaluating)
+        date = await asyncio.to_thread(_run_date, config)
         if config.server:
-            context = _open_remote_model(config.server, name, chat)
+            context = _open_remote_model(config.server, name, chat, date)
         else:
-            context = _open_local_model(config, name, chat)
+            context = _open_local_model(config, name, chat, date)
         async with context as model:
             yield model
 
@@ -320,10 +337,12 @@ def _download_chat_format(server: str, path: str) -> ChatFormat:
 
 
 @contextlib.asynccontextmanager
-async def _open_remote_model(url: str, name: str, chat: ChatFormat) -> AsyncIterator[UnloadedModel]:
+async def _open_remote_model(
+    url: str, name: str, chat: ChatFormat, date: datetime.date
+) -> AsyncIterator[UnloadedModel]:
     from tinsmith.remote.service import connect
 
-    load_tokenizer = functools.partial(_load_tokenizer, template=chat.template)
+    load_tokenizer = functools.partial(_load_run_tokenizer, chat=chat, date=date)
     async with connect(url, name, load_tokenizer) as service:
         service.chat = _with_end_of_turn(chat, service.tokenizer)
 
@@ -335,11 +354,11 @@ async def _open_remote_model(url: str, name: str, chat: ChatFormat) -> AsyncIter
 
 @contextlib.asynccontextmanager
 async def _open_local_model(
-    config: "Config", name: str, chat: ChatFormat
+    config: "Config", name: str, chat: ChatFormat, date: datetime.date
 ) -> AsyncIterator[UnloadedModel]:
     options = _model_options(config, name, chat)
     info = await asyncio.to_thread(_describe_model, options)
-    tokenizer = await asyncio.to_thread(_load_tokenizer, info.name, chat.template)
+    tokenizer = await asyncio.to_thread(_load_run_tokenizer, info.name, chat, date)
     if tokenizer is None:
         raise UserError(f"training needs a tokenizer, and {info.name} has none")
     # The metadata is read through PyTorch, which the JAX backend does without.

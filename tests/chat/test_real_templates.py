@@ -7,6 +7,7 @@ import pytest
 
 from tests.chat.real_templates import (
     SOURCES,
+    added_ids,
     assistant,
     call,
     result,
@@ -66,10 +67,6 @@ def trained_text(name, messages, **variables):
     return segment_texts(
         tokenizer, segments_of(tokenizer, messages, tools_for(messages), **variables)
     )
-
-
-def added_ids(tokenizer, tokens):
-    return [token for token in tokens if tokenizer.is_added_token(token)]
 
 
 @every_template
@@ -185,7 +182,6 @@ def test_a_prompt_that_the_template_has_made_is_refused(name):
             "messages.1: .* does not show its content beside its tool_calls",
         ),
         ("smollm2", "thinking", "messages.1: .* drops its reasoning"),
-        ("gemma4", "thinking", "messages.1: .* drops its reasoning"),
         ("gemma4_v7", "thinking before a call", "messages.1: .* could not write this reply"),
         ("qwen3_5_nothink", "thinking", "messages.1: .* could not write this reply"),
     ],
@@ -202,6 +198,7 @@ def test_an_error_names_what_would_be_lost(name, kind, complaint):
         ("qwen3", "assistant\n«<think>\nR\n</think>\n\nA<|im_end|>»"),
         ("qwen3_8", "assistant\n<think>\n«R\n</think>\n\nA<|im_end|>»"),
         ("deepseek_r1_distill", "<think>\n«R\n</think>\n\nA<\uff5cend▁of▁sentence\uff5c>»"),
+        ("gemma4", "model\n«<|channel>thought\nR\n<channel|>A<turn|>»"),
         ("mistral_medium_3_5", "«[THINK]R[/THINK]A</s>»"),
         (
             "gptoss",

@@ -126,7 +126,8 @@ class ChatTemplate:
         rendered = self._render_escaped(inputs, schemas, variables, add_generation_prompt)
         check_length(self._tokenizer, rendered.text, max_tokens)
 
-        dropped = self._dropped_content.find(inputs, len(tools), variables, add_generation_prompt)
+        num_tools = len(tools) if self.info.shows_tools else 0
+        dropped = self._dropped_content.find(inputs, num_tools, variables, add_generation_prompt)
         for message_index, description in dropped:
             if message_index not in already_shown:
                 place = "tools" if message_index is None else f"messages.{message_index}"
@@ -213,7 +214,9 @@ class ChatTemplate:
         self._require_template()
         info = self.info
         if tools and not info.shows_tools:
-            raise _not_shown_error("tools", "tools to the model")
+            if not info.shows_tool_calls:
+                raise _not_shown_error("tools", "tools to the model")
+            _check_described(tools, messages)
         for index, message in enumerate(messages):
             if info.reasoning is None and (message.reasoning_content or "").strip():
                 raise UserError(
@@ -341,6 +344,25 @@ class ChatTemplate:
 def get_chat_template(tokenizer: Tokenizer) -> ChatTemplate:
     """Returns the tokenizer's `ChatTemplate`. The first call for a tokenizer is slow."""
     return ChatTemplate(tokenizer)
+
+
+def _check_described(tools: Sequence[ToolSchema], messages: Sequence[Message]) -> None:
+    """Raises `UserError` unless a system message names each tool.
+
+    DeepSeek-V3's templates write calls and results, and leave the tools to the system message.
+    """
+    texts = [message.text for message in messages if message.role in ("system", "developer")]
+    instructions = "\n".join(texts)
+    words = set(re.findall(r"[\w-]+", instructions))
+    for tool in tools:
+        name = tool.function.name
+        is_named = name in words if re.fullmatch(r"[\w-]+", name) else name in instructions
+        if not is_named:
+            raise UserError(
+                "tools: this model's chat template does not show tools to the model. Describe "
+                f"{name[:80]!r} in the system message, or name a Jinja file that shows them "
+                f"({_TEMPLATE_OPTIONS})"
+            )
 
 
 def _not_shown_error(place: str, description: str) -> UserError:

@@ -30,6 +30,11 @@ class ChatFormat:
     # A user's description of the markup in replies, as `transformers` reads it.
     response_template: Mapping[str, Any] | None = None
 
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """The tokens that end a reply, besides the base model's own."""
+        return self.other_ends if self.end_of_turn is None else (self.end_of_turn, *self.other_ends)
+
     def __bool__(self) -> bool:
         has_template = bool(self.template or self.response_template)
         return (

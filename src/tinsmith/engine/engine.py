@@ -420,11 +420,11 @@ class Engine:
 
 
 def _with_end_of_turn_stop(request: SampleRequest, policy: Policy) -> SampleRequest:
-    """Makes the end-of-turn token that the weights were trained with count as EOS."""
+    """Makes the ends of a turn that the weights were trained with count as EOS."""
     weights = policy.latest if isinstance(policy, InFlightWeights) else policy
     params = request.params
-    if weights is None or weights.chat.end_of_turn is None or not params.stop_at_eos:
+    if weights is None or not weights.chat.stop_tokens or not params.stop_at_eos:
         return request
-    stop_tokens = (*params.stop_tokens, weights.chat.end_of_turn)
+    stop_tokens = (*params.stop_tokens, *weights.chat.stop_tokens)
     params = dataclasses.replace(params, stop_tokens=stop_tokens)
     return dataclasses.replace(request, params=params)

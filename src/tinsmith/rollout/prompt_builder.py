@@ -14,9 +14,11 @@ import numpy as np
 
 from tinsmith.chat.dataset_messages import parse_conversation
 from tinsmith.chat.escaping import RenderedText
-from tinsmith.chat.messages import Message
-from tinsmith.chat.reply_parser import Part, ReplyFormat
+from tinsmith.chat.introspection.reasoning_format import NOT_SHOWN
+from tinsmith.chat.messages import Message, TextPart
+from tinsmith.chat.reply_parser import BrokenCall, Part, Reasoning, ReplyFormat
 from tinsmith.chat.template import get_chat_template
+from tinsmith.chat.tool_calls import ToolCall
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.rows import Messages
 from tinsmith.core.training import Array
@@ -108,9 +110,10 @@ class PromptBuilder:
         conversation, schemas = parse_conversation(messages, tools)
         if is_row:
             template.pretemplated_detector.refuse_undeclared(conversation)
-        parsed_turns = self._turns_to_give_as_fields(conversation, known)
-        for index, turn in parsed_turns.items():
-            conversation[index] = as_message(turn.parts, count_results(conversation, index))
+        sampled_turns = _find_sampled(conversation, known)
+        for index, turn in sampled_turns.items():
+            num_results = count_results(conversation, index)
+            conversation[index] = self._sampled_message(turn, conversation[index], num_results)
         rendered = template.render(
             conversation, schemas, variables=self.variables, max_tokens=max_tokens
         )
@@ -120,7 +123,7 @@ class PromptBuilder:
         rendered += call_prefill
 
         prefixes: list[TokenizedText] = [each for each in known if each.is_prefix_of(rendered)]
-        for index, turn in reversed(parsed_turns.items()):
+        for index, turn in reversed(sampled_turns.items()):
             respelled = self._as_rendered(turn, index, conversation[index], rendered)
             if respelled:
                 prefixes.append(respelled)
@@ -162,23 +165,19 @@ class PromptBuilder:
     def _takes_calls_as_text(self) -> bool:
         return takes_calls_as_text(self.template, self.variables)
 
-    def _turns_to_give_as_fields(
-        self, conversation: Sequence[Message], known: Sequence[TokenizedTurn]
-    ) -> dict[int, TokenizedTurn]:
-        """Returns the turn behind each sampled message that the template cannot take as text."""
-        by_content = {turn.content: turn for turn in known if turn.parts}
-        by_place = {(turn.message_index, turn.content): turn for turn in known if turn.parts}
-        turns = {}
-        for index, message in enumerate(conversation):
-            if message.role != "assistant" or message.tool_calls or message.reasoning_content:
-                continue
-            turn = by_place.get((index, message.text)) or by_content.get(message.text)
-            if turn is None:
-                continue
-            has_results = count_results(conversation, index) > 0
-            if self.template.info.answer_header or (has_results and not self._takes_calls_as_text):
-                turns[index] = turn
-        return turns
+    def _sampled_message(self, turn: TokenizedTurn, message: Message, num_results: int) -> Message:
+        """Returns a turn's reply in the form that the template needs, given that reply as text."""
+        info = self.template.info
+        if any(isinstance(part, ToolCall | BrokenCall) for part in turn.parts):
+            needs_fields = num_results > 0 and not self._takes_calls_as_text
+        else:
+            # A template's own way of cutting reasoning out of a text may leave some behind.
+            never_shown = info.reasoning is not None and info.reasoning.place == NOT_SHOWN
+            needs_fields = never_shown and any(isinstance(part, Reasoning) for part in turn.parts)
+        if turn.parts and (needs_fields or info.answer_header):
+            message = as_message(turn.parts, num_results)
+        content = [TextPart(type="text", text=message.text.removeprefix(info.answer_space))]
+        return message.model_copy(update={"content": content})
 
     def _as_rendered(
         self, turn: TokenizedTurn, index: int, message: Message, rendered: RenderedText
@@ -205,3 +204,18 @@ class PromptBuilder:
             return None
         spelled = rendered.before(end)
         return TokenizedText(spelled.text, turn.tokens, spelled.escaped, sampled_delimiters)
+
+
+def _find_sampled(
+    conversation: Sequence[Message], known: Sequence[TokenizedTurn]
+) -> dict[int, TokenizedTurn]:
+    """Returns the turn behind each message that is a reply as it was sampled, by its index."""
+    by_content = {turn.content: turn for turn in known}
+    by_place = {(turn.message_index, turn.content): turn for turn in known}
+    turns = {}
+    for index, message in enumerate(conversation):
+        if message.role == "assistant" and not (message.tool_calls or message.reasoning_content):
+            turn = by_place.get((index, message.text)) or by_content.get(message.text)
+            if turn:
+                turns[index] = turn
+    return turns

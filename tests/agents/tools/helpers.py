@@ -17,10 +17,17 @@ def call(name, **arguments):
 
 
 def played(
-    agent, *replies, environment=BARE, template=CHATML, context=8192, task=QUESTION, **rollout
+    agent,
+    *replies,
+    environment=BARE,
+    template=CHATML,
+    tokenizer=None,
+    context=8192,
+    task=QUESTION,
+    **rollout,
 ):
     """Returns the episode's trajectory, or its failure. A text reply gets an end of turn."""
-    tokenizer = tokenizer_with(template)
+    tokenizer = tokenizer or tokenizer_with(template)
     sampler = ScriptedSampler(
         tokenizer, *(each + OVER if isinstance(each, str) else each for each in replies)
     )

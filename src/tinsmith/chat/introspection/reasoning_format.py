@@ -21,7 +21,7 @@ NOT_SHOWN = "nowhere"  # The model writes reasoning, but the template cuts it fr
 _IN_CONTENT_PART = "in a content part"
 
 # The markup around reasoning that some templates only pass on or cut out: the usual, and Gemma's.
-_MARKUP_IN_TEXT = ((f"{THINK}\n", f"\n{END_THINK}\n\n"), ("<|channel>thought\n", "\n<channel|>"))
+_MARKUP_IN_TEXT = [(f"{THINK}\n", f"\n{END_THINK}\n\n"), ("<|channel>thought\n", "\n<channel|>")]
 
 _REASONING_MARK = "zqthought"
 _THINKING_ON = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking"}
@@ -137,7 +137,11 @@ def _find_format_before_tool_call(renderer: DummyRenderer) -> ReasoningFormat | 
 def _find_format_in_text(renderer: DummyRenderer) -> ReasoningFormat | None:
     """Returns the format of a template that knows reasoning only as part of a message's text."""
     source = renderer.tokenizer.chat_template
-    for before, after in _MARKUP_IN_TEXT:
+    markups = _MARKUP_IN_TEXT
+    # DeepSeek-V3.1 closes the reasoning straight before each answer, with no white space.
+    if before_mark(renderer.render(QUESTION, MARKED_ANSWER)).endswith(END_THINK):
+        markups = [(THINK, END_THINK)]
+    for before, after in markups:
         if before.strip() in source or after.strip() in source:
             in_text = ReasoningFormat(IN_TEXT, before, after)
             text = renderer.render(QUESTION, _dummy_reply(in_text))

@@ -1,7 +1,7 @@
 """Finds out what a chat template supports, from what it makes of dummy conversations."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tinsmith.chat.introspection.delimiters import find_delimiters
@@ -46,6 +46,8 @@ class TemplateInfo:
     delimiters: Mapping[int, str]
     # Text with a delimiter that the model writes before its answer, such as a channel's name.
     answer_header: str
+    # White space that the template writes before an answer, and that the model writes itself.
+    answer_space: str
     ends: TurnEnds
     image_token: int | None
 
@@ -66,7 +68,8 @@ def inspect_template(renderer: DummyRenderer) -> TemplateInfo:
     delimiters = find_delimiters(renderer)
     reasoning = find_reasoning_format(renderer, delimiters.keys())
 
-    answered = renderer.render(QUESTION, MARKED_ANSWER)
+    before_answer = _text_before_answer(renderer)
+    has_header = any(token in delimiters for token in renderer.added_tokens_in(before_answer))
     tool_chat = renderer.render(QUESTION, CALL_MESSAGE, RESULT_MESSAGE, tools=[TOOL])
     developer_chat = renderer.render({**MARKED_QUESTION, "role": "developer"}, QUESTION)
     return TemplateInfo(
@@ -82,22 +85,18 @@ def inspect_template(renderer: DummyRenderer) -> TemplateInfo:
         needs_short_ids=_needs_short_ids(renderer),
         needs_descriptions=_needs_descriptions(renderer),
         delimiters=delimiters,
-        answer_header=_find_answer_header(renderer, before_mark(answered), delimiters.keys()),
+        answer_header=before_answer if has_header else "",
+        answer_space=before_answer if before_answer.isspace() else "",
         ends=find_turn_ends(renderer, reasoning, delimiters.keys()),
         image_token=_find_image_token(renderer),
     )
 
 
-def _find_answer_header(
-    renderer: DummyRenderer, before_answer: str, delimiters: Collection[int]
-) -> str:
-    """Returns the text between the generation prompt and an answer, if it has a delimiter."""
+def _text_before_answer(renderer: DummyRenderer) -> str:
+    """Returns what the template writes between the generation prompt and an answer."""
     prompt = renderer.render(QUESTION, add_generation_prompt=True)
-    if not before_answer.startswith(prompt):
-        return ""
-    header = before_answer.removeprefix(prompt)
-    has_delimiter = any(token in delimiters for token in renderer.added_tokens_in(header))
-    return header if has_delimiter else ""
+    before_answer = before_mark(renderer.render(QUESTION, MARKED_ANSWER))
+    return before_answer.removeprefix(prompt) if before_answer.startswith(prompt) else ""
 
 
 def _takes_one_call(renderer: DummyRenderer) -> bool:

@@ -39,6 +39,11 @@ class TurnEnds:
     # Whether a call still ends with one of those once its result follows it.
     past_call_has_stop: bool = False
 
+    @property
+    def other_ends(self) -> tuple[int, ...]:
+        """The stop tokens other than `end_of_turn`."""
+        return tuple(token for token in self.stop_tokens if token != self.end_of_turn)
+
 
 def find_turn_ends(
     renderer: DummyRenderer, reasoning: ReasoningFormat | None, delimiters: Collection[int]

@@ -155,7 +155,7 @@ class Config(Settings):
     for KL.
     """
     chat_template: str | None = Field(None, min_length=1)
-    """A Jinja file that replaces the model's chat template.
+    """A Jinja file that replaces the model's chat template, or `"chatml"` for ChatML with tools.
 
     Unset, the one that `checkpoint` was trained with.
     """

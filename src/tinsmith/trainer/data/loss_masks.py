@@ -267,8 +267,12 @@ class _TurnEncoder:
             return prompt, conversation.after(len(prompt.text))
         # Stand-in messages show how the start of an open turn differs from that of a finished one.
         tokenizer = self._tokenizer
-        open_turn = tokenizer.encode(self._render([_QUESTION], add_generation_prompt=True).text)
-        finished_turn = tokenizer.encode(self._text_before_reply([_QUESTION]))
+        open_text = self._template.render([_QUESTION], variables=self._variables).text
+        finished = self._template.render(
+            [_QUESTION, _MARKED_REPLY], variables=self._variables, add_generation_prompt=False
+        )
+        open_turn = tokenizer.encode(open_text)
+        finished_turn = tokenizer.encode(dummy_chats.before_mark(finished.text))
         shared = _common_prefix_length(open_turn, finished_turn)
         finished_ending = decode_tokens(tokenizer, finished_turn[shared:])
         before_reply = self._text_before_reply(history).removesuffix(finished_ending)

@@ -140,8 +140,8 @@ def _chat_format_to_learn(config: Config, checked: PreflightResult, service: Ser
     tokenizer = service.tokenizer
     if not tokenizer.chat_template:
         return service.chat
-    template = get_chat_template(tokenizer)
-    end_of_turn = template.info.end_of_turn
+    ends = get_chat_template(tokenizer).info.ends
+    end_of_turn = ends.end_of_turn
     if end_of_turn in (None, tokenizer.eos_token):
         return service.chat
     segments = _segments([row.item for rows in checked.data.train for row in rows])
@@ -154,7 +154,7 @@ def _chat_format_to_learn(config: Config, checked: PreflightResult, service: Ser
         return dataclasses.replace(
             service.chat,
             end_of_turn=end_of_turn,
-            other_ends=template.stop_tokens[1:],
+            other_ends=ends.other_ends,
             plain_text=plain_text,
         )
     if config.checkpoint:  # The checkpoint may have learned the end of turn.
