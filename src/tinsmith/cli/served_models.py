@@ -18,6 +18,7 @@ from tinsmith.store.checkpoints.user_folder import (
     check_folder_base,
     is_peft_adapter,
     named_base_model,
+    trained_quantization,
 )
 from tinsmith.store.run_folder.layout import (
     fetch_checkpoint,
@@ -147,7 +148,9 @@ def _find_trained_model(argument: str) -> _TrainedModel | None:
                 "To serve them here, fetch them with `tinsmith export`, and name that folder"
             )
         if is_peft_adapter(weights):
-            return _TrainedModel(source, weights, named_base_model(weights), None)
+            return _TrainedModel(
+                source, weights, named_base_model(weights), trained_quantization(weights)
+            )
         if not (weights / files.MANIFEST).exists():
             raise UserError("this folder is not a run, a checkpoint, a PEFT adapter or a model")
         manifest = files.read_manifest(weights)

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import uuid
 import weakref
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError, error_prefix, translate_os_errors
 from tinsmith.core.lora_options import changed_options
-from tinsmith.core.weights import LAYER_GROUPS, ModelSpec, ModelState, partial_spec
+from tinsmith.core.weights import LAYER_GROUPS, BaseModelInfo, ModelSpec, ModelState, partial_spec
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import model_id_of, session_of
 from tinsmith.engine.registry import EngineRegistry
@@ -98,17 +98,19 @@ class CheckpointManager:
         optimizer: bool,
         critic: bool,
         lora_options: Mapping[str, Any],
+        check_base: Callable[[BaseModelInfo], None],
     ) -> Engine:
         """Creates a model from a checkpoint, and returns its engine.
 
         With `critic`, the model gets a value head if the checkpoint has none. `lora_options` are
         the fields of its spec that the client has set. Weights without an optimizer stay on disk
         until they are used, because the SDK downloads a checkpoint by loading it into a model and
-        exporting that.
+        exporting that. `check_base` may refuse the checkpoint's base model, as it is served now.
         """
         async with self._store.hold(path) as checkpoint:
             fingerprint = await self._store.base_fingerprint(checkpoint)
             engine = self._engines.for_checkpoint(checkpoint, base_model, fingerprint)
+            check_base(engine.info)
             async with self._store.open(checkpoint, optimizer=optimizer) as opened:
                 placeholders = (
                     await opened.placeholder_weights()

@@ -193,9 +193,12 @@ class ModelQueue:
         return self._with_provenance(state)
 
     def _with_provenance(self, state: ModelState) -> ModelState:
-        """Adds what a backend does not know: the base model's fingerprint and the chat format."""
+        """Adds what a backend does not know: which base model it is, and the chat format."""
         weights = dataclasses.replace(
-            state.weights, base_fingerprint=self._base_fingerprint, chat=self._chat
+            state.weights,
+            base_fingerprint=self._base_fingerprint,
+            base_quantization=self._backend.info.quantization,
+            chat=self._chat,
         )
         return dataclasses.replace(state, weights=weights)
 

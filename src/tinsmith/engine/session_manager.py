@@ -48,11 +48,16 @@ class SessionManager:
         self._offload_tasks: set[asyncio.Task[None]] = set()
 
     async def open(self, session_id: str, details: Mapping[str, Any], owner: str) -> None:
-        """Opens a session, and records its base models' fingerprints for a replay to check."""
+        """Opens a session, and records what its base models are, for a replay to check."""
         await self._store.records.open_session(session_id, details, owner)
         await self._journal.open_session(session_id)
         fingerprints = {engine.info.name: engine.fingerprint for engine in self._engines}
-        event = {"type": "base_models", "fingerprints": fingerprints}
+        quantizations = {engine.info.name: engine.info.quantization for engine in self._engines}
+        event = {
+            "type": "base_models",
+            "fingerprints": fingerprints,
+            "quantizations": quantizations,
+        }
         await self._journal.add_event(session_id, event)
         self._sessions.add(Session(session_id))
 
@@ -151,6 +156,8 @@ class SessionManager:
         backoff_seconds = min(silent_seconds, _SDK_MAX_BACKOFF_SECONDS) + 1
         session = Session(
             saved.id,
+            # A journal that records no quantizations is from a release that had none.
+            base_quantizations=dict.fromkeys(engine.info.name for engine in self._engines),
             silent_seconds_at_start=silent_seconds,
             retries_expected_until=time.monotonic() + backoff_seconds,
         )
@@ -159,6 +166,7 @@ class SessionManager:
                 session.num_sampler_copies += 1
             elif event["type"] == "base_models":
                 session.base_fingerprints = event["fingerprints"]
+                session.base_quantizations = event.get("quantizations", session.base_quantizations)
             elif event["type"] == "sampler":
                 with contextlib.suppress(UserError):  # Its base model is not served now.
                     self._restore_sampler(session, event)

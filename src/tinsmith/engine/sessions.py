@@ -14,7 +14,7 @@ from typing import Any
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.core.weights import ModelSpec, Weights
+from tinsmith.core.weights import BaseModelInfo, ModelSpec, Weights
 from tinsmith.engine.checkpoints import CheckpointManager
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import model_id_of, sampler_id_of, session_of
@@ -41,10 +41,21 @@ class Session:
 
     # These are set only for a session that began before a restart.
     base_fingerprints: Mapping[str, str | None] = field(default_factory=dict)  # By base model.
+    base_quantizations: Mapping[str, str | None] = field(default_factory=dict)  # The same way.
     # How long the client had been silent when this process started, or 0 once it is seen again.
     silent_seconds_at_start: float = 0.0
     # By this time, the client will have retried any call that found the server down.
     retries_expected_until: float = 0.0
+
+    def check_quantization(self, info: BaseModelInfo) -> None:
+        """Raises `UserError` if a base model is not quantised as it was when the session began."""
+        original = self.base_quantizations.get(info.name, info.quantization)
+        if original != info.quantization:
+            raise UserError(
+                f"this session began with --quantization {original or 'none'}, and {info.name} is "
+                f"now served with {info.quantization or 'none'}. Restart the server as it was, or "
+                "begin again with a new ServiceClient"
+            )
 
 
 class SessionRegistry:
@@ -128,6 +139,7 @@ class SessionRegistry:
             raise UserError(
                 f"{engine.info.name} has had its weights replaced since this session began"
             )
+        session.check_quantization(engine.info)
         return engine
 
     def create_model(
@@ -165,6 +177,7 @@ class SessionRegistry:
     ) -> None:
         """Creates the session's model with this number from a checkpoint."""
         model_id = self._add_model_id(session_id, number)
+        check_base = self._sessions[session_id].check_quantization
         engine = await self._checkpoints.load_new(
             model_id,
             base_model,
@@ -172,6 +185,7 @@ class SessionRegistry:
             optimizer=optimizer,
             critic=critic,
             lora_options=lora_options,
+            check_base=check_base,
         )
         await self._record_run(engine, model_id, metadata)
 

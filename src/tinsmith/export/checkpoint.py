@@ -153,6 +153,7 @@ class _ExportWriter:
                 manifest.spec,
                 tensors,
                 fingerprint=manifest.base_fingerprint,
+                quantization=manifest.base_quantization,
             )
         write_chat_format(self._output, self._chat)
         # With a config.json, the adapter's folder would be taken for a whole model.

@@ -19,6 +19,7 @@ LORA_B = ".lora_B.weight"
 
 # This key is in the tensors' metadata, because PEFT warns of an unknown key in its config.
 _BASE_FINGERPRINT = "tinsmith_base_fingerprint"
+_BASE_QUANTIZATION = "tinsmith_base_quantization"
 _VISION_PREFIX = f"{LANGUAGE_MODEL}."
 _TEXT_PREFIX = "model."
 
@@ -47,6 +48,7 @@ def write_adapter(
     *,
     text_names: bool = False,
     fingerprint: str | None = None,
+    quantization: str | None = None,
 ) -> None:
     """Writes an adapter that PEFT loads, from factors with the names and shapes of `Weights`.
 
@@ -62,15 +64,23 @@ def write_adapter(
         tensors = {text_name(name): tensor for name, tensor in tensors.items()}
     config = _adapter_config(base_model, spec, tensors, guard_modules)
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-    metadata = {_BASE_FINGERPRINT: fingerprint} if fingerprint else {}
+    provenance = {_BASE_FINGERPRINT: fingerprint, _BASE_QUANTIZATION: quantization}
+    metadata = {key: value for key, value in provenance.items() if value}
     write_tensors(folder / ADAPTER, _to_peft(tensors), metadata)
 
 
 def base_fingerprint(folder: Path) -> str | None:
     """Returns the fingerprint of an adapter's base model, if Tinsmith wrote the adapter."""
-    if not (folder / ADAPTER).exists():
-        return None
-    return read_metadata(folder / ADAPTER).get(_BASE_FINGERPRINT)
+    return _metadata(folder).get(_BASE_FINGERPRINT)
+
+
+def base_quantization(folder: Path) -> str | None:
+    """Returns the quantization that an adapter was trained with, if Tinsmith wrote the adapter."""
+    return _metadata(folder).get(_BASE_QUANTIZATION)
+
+
+def _metadata(folder: Path) -> Mapping[str, str]:
+    return read_metadata(folder / ADAPTER) if (folder / ADAPTER).exists() else {}
 
 
 def expert_stacks(tensors: Mapping[str, LazyTensor]) -> list[str]:

@@ -66,6 +66,7 @@ def build_state(
         start_command=CommandDispatcher(sessions, checkpoints).start,
         is_reply_wanted=futures.has_request,
         engines=engines,
+        sessions=sessions,
         samplers=samplers,
         scratch=store.scratch,
         poison_guard=poison_guard,

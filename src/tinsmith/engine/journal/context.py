@@ -9,6 +9,7 @@ from tinsmith.engine.journal.autosave import Autosaver
 from tinsmith.engine.journal.poison_requests import PoisonRequestGuard
 from tinsmith.engine.registry import EngineRegistry
 from tinsmith.engine.samplers import SamplerRegistry
+from tinsmith.engine.sessions import SessionRegistry
 from tinsmith.store.scratch import ScratchSpace
 
 
@@ -21,6 +22,7 @@ class JournalContext:
     # Says whether a client may still ask for the reply to the request with this id.
     is_reply_wanted: Callable[[str], bool]
     engines: EngineRegistry
+    sessions: SessionRegistry
     samplers: SamplerRegistry
     scratch: ScratchSpace
     poison_guard: PoisonRequestGuard

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import tenacity
 
+from tinsmith.engine.ids import session_of
 from tinsmith.engine.journal.context import JournalContext
 from tinsmith.engine.journal.poison_requests import work_id
 from tinsmith.engine.model_queue import ModelQueue
@@ -118,6 +119,7 @@ async def restore_snapshot(
     manifest = await context.scratch.run(lambda: files.read_manifest(folder))
     engine = context.engines.for_weights(manifest.base_model, manifest.base_fingerprint)
     engine.check_base(manifest.base_fingerprint)
+    context.sessions[session_of(model_id)].check_quantization(engine.info)
     await context.samplers.restore_from_journal(engine, model_id, base, log.folder)
     await engine.create_offloaded_model(
         model_id, manifest.spec, lambda: _link_into_scratch(context, model_id, folder)

@@ -92,11 +92,11 @@ def write_checkpoint(
             partial,
             base_model,
             weights.base_fingerprint,
+            weights.base_quantization,
             weights.spec,
             _as_lazy(weights.tensors),
             weights.text_names,
         )
-        manifest.base_quantization = weights.base_quantization
         write_chat_format(partial, weights.chat)
         if optimizer:
             tensors = _as_lazy(optimizer.exp_avg, _EXP_AVG)
@@ -120,8 +120,9 @@ def import_adapter(
     `UserError` if no checkpoint could compute exactly what the adapter does.
     """
     with open_adapter(source, layers) as (spec, tensors), atomic_folder(folder) as partial:
+        quantization = peft_layout.base_quantization(source)
         manifest = _write_weights(
-            partial, base_model, fingerprint, spec, tensors, layers.text_names
+            partial, base_model, fingerprint, quantization, spec, tensors, layers.text_names
         )
         _finish_manifest(partial, manifest, path, optimizer_steps=None)
     return spec
@@ -316,6 +317,7 @@ def _write_weights(
     folder: Path,
     base_model: str,
     fingerprint: str | None,
+    quantization: str | None,
     spec: ModelSpec,
     tensors: dict[str, LazyTensor],
     text_names: bool,
@@ -327,7 +329,13 @@ def _write_weights(
     text_names = text_names and spec.is_lora and peft_layout.has_vision_names(tensors)
     if spec.is_lora:
         peft_layout.write_adapter(
-            folder, base_model, spec, tensors, text_names=text_names, fingerprint=fingerprint
+            folder,
+            base_model,
+            spec,
+            tensors,
+            text_names=text_names,
+            fingerprint=fingerprint,
+            quantization=quantization,
         )
     else:
         write_tensors(folder / MODEL, tensors)
@@ -342,6 +350,7 @@ def _write_weights(
         expert_stacks=peft_layout.expert_stacks(tensors),
         text_names=text_names,
         base_fingerprint=fingerprint,
+        base_quantization=quantization,
     )
 
 

@@ -45,7 +45,7 @@ def open_folder(
         raise UserError("it is a PEFT adapter, which holds no optimizer state")
     with open_adapter(folder, layers) as (spec, tensors):
         arrays = {name: tensor.load() for name, tensor in tensors.items()}
-        yield ModelState(Weights(spec, arrays))
+        yield ModelState(Weights(spec, arrays, base_quantization=trained_quantization(folder)))
 
 
 def check_folder_base(folder: Path, base_model: str, fingerprint: str | None) -> None:
@@ -80,6 +80,13 @@ def named_base_model(folder: Path) -> str | None:
     if pointer is None:
         raise UserError(f"it has neither {files.MANIFEST} nor {peft_layout.CONFIG}")
     return pointer.base_model
+
+
+def trained_quantization(folder: Path) -> str | None:
+    """Returns the quantization that a checkpoint or an adapter records for its base, if any."""
+    if _has_manifest(folder):
+        return files.read_manifest(folder).base_quantization
+    return peft_layout.base_quantization(folder)
 
 
 def presumed_spec(folder: Path, wanted: ModelSpec) -> ModelSpec:
