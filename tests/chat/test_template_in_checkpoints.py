@@ -155,6 +155,16 @@ def test_the_head_is_left_alone_if_the_user_says_so_or_the_end_of_turn_is_known(
         assert not files.read_manifest(finished.checkpoint).spec.train_unembed
 
 
+def test_the_head_joins_named_targets_and_starts_alike_at_any_scale(run, template):
+    lora = {"rank": 4, "alpha": 3, "use_rslora": True, "target_modules": ["q_proj"]}
+    keys = {"chat_template": str(template), "optimizer": {"learning_rate": 0}}
+    finished = run(lora=lora, **keys)
+    modules = files.read_manifest(finished.checkpoint).spec.modules
+    assert {name.rpartition(".")[2] for name in modules} == {"q_proj", "lm_head"}
+    assert loss_of(finished) == pytest.approx(loss_of(run(**keys)), abs=1e-5)
+    assert len(train(finished.run_dir, steps=2, progress=False).metrics) == 2
+
+
 def test_a_base_models_own_template_counts_only_if_its_end_of_turn_was_trained(run, base, tmp_path):
     own = shutil.copytree(base, tmp_path / "own")
     (own / "chat_template.jinja").write_text(CHATML)

@@ -145,6 +145,11 @@ def test_a_checkpoint_of_a_model_that_is_gone_is_refused_by_its_twin(saved, tmp_
         ("/models/before-it-was-renamed", "/models/tiny", True),
         ("/their/disk/Tiny-1B-Instruct", "org/Tiny-1B", False),
         ("org/Tiny-1B", "someone/Tiny-1B", False),
+        ("unsloth/tiny-1b-unsloth-bnb-4bit", "org/Tiny-1B", True),
+        ("unsloth/Meta-Tiny-1B-bnb-4bit", "/models/Tiny-1B", True),
+        ("org/Tiny-1B", "unsloth/Tiny-1B-bnb-4bit", True),
+        ("unsloth/Tiny-1B", "org/Tiny-1B", True),
+        ("unsloth/Tiny-1B-bnb-4bit", "org/Tiny-1B-Instruct", False),
     ],
 )
 def test_an_outside_adapter_whose_model_is_not_here_is_judged_by_its_name(

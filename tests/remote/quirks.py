@@ -5,6 +5,7 @@ The server reads its quirks from a file at each request, so one process can stan
 
 import dataclasses
 import struct
+from collections import UserDict
 
 # The hosted service has only what Tinker documents, and may silently ignore anything else.
 HOSTED = (
@@ -14,6 +15,7 @@ HOSTED = (
     "ignores_kind",
     "ignores_last_n",
     "sampler_weights_only",
+    "no_lora_options",
 )
 
 
@@ -30,12 +32,14 @@ def backward_losses(folder):
 def take_features_away(folder):
     """Patches the server, in its own process, to follow the quirks in this folder."""
     from tinsmith.core.errors import NotFoundError, UserError, reject_unknown
+    from tinsmith.core.lora_options import LORA_OPTIONS_FLAG
     from tinsmith.core.training import Datum, LossSpec
     from tinsmith.engine.engine import Engine
     from tinsmith.engine.session_manager import SessionManager
     from tinsmith.engine.sessions import SessionRegistry
     from tinsmith.server.codecs import training
     from tinsmith.server.futures import FutureRegistry
+    from tinsmith.server.routes import sessions as session_routes
 
     def has(quirk):
         return quirk in (folder / "quirks").read_text().split()
@@ -102,6 +106,13 @@ def take_features_away(folder):
         if path and path.kind != "sampler_weights" and has("sampler_weights_only"):
             raise UserError("model_path must name sampler weights")
         return original(sessions, session_id, number, base_model, path)
+
+    class ClientConfig(UserDict):
+        def __iter__(self):
+            hidden = [LORA_OPTIONS_FLAG] if has("no_lora_options") else []
+            return iter(without(self.data, *hidden))
+
+    session_routes._CLIENT_CONFIG = ClientConfig(session_routes._CLIENT_CONFIG)
 
     @replaces(FutureRegistry)
     def poll(original, futures, request_id, timeout):

@@ -240,8 +240,8 @@ def test_a_folder_points_to_a_lasting_checkpoint_until_it_is_deleted(server, loc
                 await service.create_sampling_client(str(folder))
 
         await (await local.create_training_client(SPEC)).save(tmp_path / "here")
-        with pytest.raises(UserError, match=r"it is on this machine.* Leave server out, or upload"):
-            await service.create_training_client(SPEC, str(tmp_path / "here"))
+        with pytest.raises(UserError, match=r"its optimizer is on this machine.* Leave server out"):
+            await service.create_training_client(SPEC, str(tmp_path / "here"), optimizer=True)
 
     run_on_server(server, work)
 

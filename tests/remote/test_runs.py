@@ -5,6 +5,8 @@ import shutil
 import pytest
 
 import tinsmith
+from tests import peft_adapters
+from tests.remote import quirks
 from tests.trainer import user_code
 from tests.trainer.resume.run_checks import check, zero_the_end
 from tinsmith import UserError
@@ -82,3 +84,51 @@ def test_a_server_refuses_a_damaged_checkpoint_and_names_an_older_one(config, se
         tinsmith.train(config, steps=3)
     shutil.rmtree(last.parent)
     assert [row["step"] for row in tinsmith.train(config, steps=3).metrics] == [1, 2, 3]
+
+
+@pytest.fixture
+def sft_config(config):
+    rows = [peft_adapters.ROW]
+    changes = {"method": "sft", "environment": None, "rollout": None, "lora": None}
+    return config | changes | {"data": {"train": rows}, "optimizer": {"learning_rate": 0.01}}
+
+
+def stored_paths(server):
+    with server.http() as client:
+        listing = client.get("/checkpoints", params={"limit": 1000}).json()
+    return {checkpoint["tinker_path"] for checkpoint in listing["checkpoints"]}
+
+
+@pytest.mark.parametrize("from_adapter", [False, True])
+def test_lora_options_and_an_uploaded_adapter_train_and_resume_as_in_process(
+    sft_config, server, tmp_path, from_adapter
+):
+    if from_adapter:
+        peft_adapters.save(tmp_path / "peft", r=3, lora_alpha=5, use_rslora=True)
+        sft_config["checkpoint"] = tmp_path / "peft"
+    else:
+        targets = r".*1\..*(v|up)_proj"
+        sft_config["lora"] = {"rank": 3, "alpha": 5, "use_rslora": True, "target_modules": targets}
+    local = tinsmith.train(sft_config, server=None, run_dir=tmp_path / "local", steps=3)
+    before = stored_paths(server)
+    tinsmith.train(sft_config)
+    remote = tinsmith.train(sft_config, steps=3)
+    for key in ("loss", "grad_norm"):
+        expected = [row[key] for row in local.metrics]
+        assert [row[key] for row in remote.metrics] == pytest.approx(expected, rel=1e-5)
+    assert stored_paths(server) - before == {newest(remote.run_dir)}
+
+
+def test_an_uploaded_reference_is_uploaded_again_when_the_run_resumes(config, tmp_path):
+    peft_adapters.save(tmp_path / "peft")
+    config |= {"checkpoint": tmp_path / "peft", "lora": None, "algorithm": {"use_kl_loss": True}}
+    run = tinsmith.train(config)
+    shutil.rmtree(tmp_path / "peft")
+    assert len(tinsmith.train(run.run_dir, steps=2).metrics) == 2
+
+
+def test_lora_options_are_refused_on_a_server_that_would_ignore_them(config, server):
+    quirks.set_quirks(server.folder, "no_lora_options")
+    assert check(config, lora={"alpha": 32}) == 0
+    with pytest.raises(UserError, match=r"would ignore lora\.alpha and lora\.target_modules"):
+        check(config, lora={"alpha": 8, "target_modules": ["q_proj"]})

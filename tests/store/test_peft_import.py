@@ -16,6 +16,7 @@ from tests.store import lora_reference
 from tinsmith.backends.torch.base_layers import TorchLayers
 from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.core.errors import UserError
+from tinsmith.formats import regex_matching
 from tinsmith.store.checkpoints.files import import_adapter, read_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -105,6 +106,60 @@ def test_an_imported_adapter_computes_what_it_did_in_peft(source, family, settin
         lora_reference.merged(tiny.model(family), imported(source, layers(family)))
     )
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "expected"),
+    [
+        ("llama", {"r": 6, "lora_alpha": 7}, (6, 7, False)),
+        ("llama", {"lora_alpha": 0.5, "use_rslora": True}, (4, 0.5, True)),
+        # PEFT doubles the rank and the alpha of the experts' gate and up projections.
+        ("qwen3_moe", {"target_modules": ["q_proj", "gate_proj", "up_proj"]}, (8, 12, False)),
+    ],
+)
+def test_an_adapter_of_one_scale_keeps_it_and_its_factors(source, family, settings, expected):
+    save_adapter(source, family, **settings)
+    weights = imported(source, layers(family))
+    assert (weights.spec.rank, weights.spec.alpha, weights.spec.use_rslora) == expected
+    saved = load_file(source / "adapter_model.safetensors")[f"{Q}.lora_B.weight"]
+    ours = weights.tensors["model.layers.0.self_attn.q_proj.lora_B.weight"]
+    np.testing.assert_array_equal(ours[:, : saved.shape[1]], saved)
+
+
+@pytest.mark.parametrize(
+    ("family", "block", "parts"),
+    [
+        ("qwen3_moe", "mlp", ("gate_proj", "up_proj", "down_proj")),
+        ("mixtral", "block_sparse_moe", ("w1", "w3", "w2")),
+    ],
+)
+def test_an_adapter_with_a_pair_of_factors_for_each_expert_is_stacked(source, family, block, parts):
+    """PEFT saved these under `transformers` 4, where each expert had three linear layers."""
+    model = tiny.model(family)
+    tensors = {}
+    experts = model.model.layers[1].mlp.experts
+    for index in range(len(experts.down_proj)):
+        matrices = (*experts.gate_up_proj.data[index].chunk(2), experts.down_proj.data[index])
+        for part, matrix in zip(parts, matrices, strict=True):
+            a = torch.randn(3, matrix.shape[1]) / 2
+            b = torch.randn(matrix.shape[0], 3) / 2
+            matrix += 5 / 3**0.5 * b @ a
+            name = f"base_model.model.model.layers.1.{block}.experts.{index}.{part}"
+            tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
+    config = peft.LoraConfig(r=3, lora_alpha=5, use_rslora=True, target_modules=list(parts))
+    config.save_pretrained(source)
+    save_file(tensors, source / "adapter_model.safetensors")
+    merged = lora_reference.merged(tiny.model(family), imported(source, layers(family)))
+    np.testing.assert_allclose(
+        lora_reference.logprobs(merged), lora_reference.logprobs(model), rtol=0, atol=1e-4
+    )
+
+
+def test_a_slow_pattern_of_ranks_is_given_up_on(source, monkeypatch):
+    monkeypatch.setattr(regex_matching, "_MAX_CPU_SECONDS", 0.1)
+    save_adapter(source)
+    edit_config(source, rank_pattern={"(.*.*)*!": 2})
+    assert_refused(source, "matching the regular expression took over")
 
 
 def test_hosted_tinkers_name_for_the_head_is_understood(source):
@@ -273,7 +328,8 @@ def test_a_wrong_config_is_refused(source, changes, message):
         ({f"{Q}2.lora_B.weight": torch.ones(64, 4)}, "lacks.*q_proj2.lora_A"),
         ({"lm_head.base_layer.weight": torch.ones(7, 64)}, "differs from this base"),
         ({"lm_head.base_layer.bias": torch.ones(300)}, "differs from this base"),
-        ({"mlp.experts.0.up_proj.lora_A.weight": torch.ones(4, 4)}, "target_parameters"),
+        ({"mlp.experts.0.up_proj.lora_A.weight": torch.ones(4, 4)}, "lacks.*experts.0.gate_proj"),
+        ({"mlp.experts.w1.lora_A.weight": torch.ones(4, 4)}, "target_parameters"),
         ({"mlp.experts.lora_A.weight": torch.ones(4, 4)}, "target_parameters"),
     ],
 )

@@ -32,6 +32,15 @@ MANIFEST_2 = """{
     "value_head": true, "modules": %s
   }
 }"""
+MANIFEST_4 = """{
+  "format_version": 4, "base_model": "org/base", "optimizer_steps": 7, "path": null,
+  "expert_stacks": [], "text_names": false, "base_quantization": "nf4", "base_fingerprint": "-a-b",
+  "spec": {
+    "rank": 4, "seed": 5, "train_attn": true, "train_mlp": false, "train_unembed": false,
+    "value_head": true, "modules": ["m.q"], "alpha": 6.0, "use_rslora": true,
+    "target_modules": %s
+  }
+}"""
 VALUE_HEAD = {"value_head.weight": np.float32([[8, 9]]), "value_head.bias": np.float32([10])}
 
 
@@ -72,14 +81,15 @@ def test_each_revision_opens_with_a_checkpoint_of_format_1(tmp_path, database_ur
     else:
         assert added_in_2 == (False, 2, None, [])
     assert checkpoint.spec == state.weights.spec == ModelSpec(rank=2, seed=5, train_mlp=False)
+    assert state.weights.spec.scale == 16  # Earlier releases had an alpha of 32.
     assert state.weights.tensors[name].tolist() == [[1], [2]]
     assert state.optimizer.exp_avg[name].tolist() == [[10], [20]]
     assert state.optimizer.exp_avg_sq[name].tolist() == [[100], [200]]
     assert state.optimizer.steps == 7
 
 
-def read_format_2(folder, manifest, file, stored, tensors):
-    """Writes `stored` in format 2, checks that it reads as `tensors`, and returns its spec."""
+def read_stored(folder, manifest, file, stored, tensors):
+    """Writes a critic's checkpoint, checks that it reads as `tensors`, and returns its spec."""
     (folder / "tinsmith.json").write_text(manifest)
     save_file(stored, folder / file)
     save_file(VALUE_HEAD, folder / "value_head.safetensors")
@@ -121,7 +131,7 @@ def test_format_2_opens_with_experts(tmp_path):
         "m.experts.down_proj.lora_A.weight": np.float32([[[5], [6]], [[7], [8]]]),
         "m.experts.down_proj.lora_B.weight": np.float32([[[5, 7]], [[6, 8]]]),
     }
-    spec = read_format_2(
+    spec = read_stored(
         tmp_path, MANIFEST_2 % (stacks, 2, stacks), "adapter_model.safetensors", stored, tensors
     )
     assert spec == ModelSpec(
@@ -131,7 +141,7 @@ def test_format_2_opens_with_experts(tmp_path):
 
 def test_format_2_opens_with_full_fine_tuning(tmp_path):
     tensors = {"model.norm.weight": np.float32([1, 2])}
-    spec = read_format_2(
+    spec = read_stored(
         tmp_path, MANIFEST_2 % ("[]", 0, "null"), "model.safetensors", tensors, tensors
     )
     assert spec == ModelSpec(0, 5, value_head=True)
@@ -156,6 +166,15 @@ def test_a_vision_models_adapter_opens_under_the_vision_models_names(tmp_path, v
         "model.language_model.layers.0.q",
         "lm_head",
     }
+
+
+@pytest.mark.parametrize(("stored", "targets"), [('["q"]', ("q",)), ('".*q"', ".*q")])
+def test_format_4_opens_with_its_scale_targets_and_quantization(tmp_path, stored, targets):
+    tensors = {"m.q.lora_A.weight": np.float32([[1], [2], [3], [4]])}
+    factors = {f"base_model.model.{name}": array for name, array in tensors.items()}
+    spec = read_stored(tmp_path, MANIFEST_4 % stored, "adapter_model.safetensors", factors, tensors)
+    assert (spec.scale, spec.modules, spec.target_modules) == (3, ("m.q",), targets)
+    assert read_checkpoint(tmp_path, optimizer=False).weights.base_quantization == "nf4"
 
 
 def test_keys_of_format_1_still_work(tmp_path):

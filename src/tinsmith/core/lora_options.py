@@ -43,6 +43,7 @@ _REASONS_NOT_OFFERED = {
 _METADATA_KEYS = (*_FIELDS_BY_KEY, "lora_dropout", "use_dora")
 _CONFIG_KEYS = tuple(f"lora.{name}" for name in (*OPTION_FIELDS, *_REASONS_NOT_OFFERED))
 
+_MAX_SHOWN_CHARACTERS = 120
 _PLAIN_NAME = re.compile(r"\w+(\.\w+)*")
 
 
@@ -139,7 +140,9 @@ def describe_spec(spec: ModelSpec) -> str:
     targets = shown_targets(spec)
     if targets is None:
         return phrase
-    return f"{phrase}, on {targets if isinstance(targets, str) else ', '.join(targets)}"
+    text = targets if isinstance(targets, str) else ", ".join(targets)
+    ellipsis = "..." if len(text) > _MAX_SHOWN_CHARACTERS else ""
+    return f"{phrase}, on {text[:_MAX_SHOWN_CHARACTERS]}{ellipsis}"
 
 
 def _from_text(value: Any) -> Any:

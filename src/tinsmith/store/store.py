@@ -155,12 +155,17 @@ class Store:
 
     async def base_fingerprint(self, checkpoint: CheckpointRecord) -> str | None:
         """Returns the fingerprint of the checkpoint's base model, or None if it cannot be read."""
+        manifest = await self.manifest(checkpoint)
+        return manifest.base_fingerprint if manifest else None
+
+    async def manifest(self, checkpoint: CheckpointRecord) -> files.CheckpointManifest | None:
+        """Returns the checkpoint's manifest, or None if it is encrypted or cannot be read."""
         try:
             sizes = await self.sizes(checkpoint)
             text = await self._run(
                 self._storage.read, checkpoint.id, files.MANIFEST, 0, sizes[files.MANIFEST]
             )
-            return files.CheckpointManifest.model_validate_json(text).base_fingerprint
+            return files.CheckpointManifest.model_validate_json(text)
         except (OSError, UserError, KeyError, ValueError):
             return None
 

@@ -1,19 +1,27 @@
 """How adapters and full models reach fake vLLM servers."""
 
 import asyncio
+import contextlib
 import dataclasses
 import gc
+import json
 
+import numpy as np
+import peft
 import pytest
 
-from tests import needs
+from tests import needs, tiny
 
 needs.modules("httpx", "ml_dtypes")
 
-from tests.backends.vllm.fake_server import eventually
+from tests.backends.vllm.fake_server import FakeVllm, eventually
 from tests.backends.vllm.helpers import assert_sampled_from, run_now, start_sampling
+from tests.conformance.models import Models
 from tests.conformance.sampler import request
+from tests.store.lora_reference import logprobs
 from tinsmith.backends.common.tokenizer import load_tokenizer
+from tinsmith.backends.vllm.sampler import VllmSampler
+from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import PromptScoring
 from tinsmith.core.weights import InFlightWeights
@@ -247,3 +255,21 @@ def test_a_prompt_is_scored_in_one_request_only_while_no_adapted_head_runs(serve
         await sampling
         assert set((await scoring).prompt.logprobs[1:]) == {0}
         assert server.scored == [set()]
+
+
+def test_vllm_gets_the_scale_as_a_plain_alpha_and_both_of_a_layers_stacks_of_experts(tmp_path):
+    tiny.model("qwen3_moe").save_pretrained(tmp_path / "moe")
+    models = Models(tmp_path / "moe")
+    weights = models.weights(rank=4, alpha=3, use_rslora=True, target_modules=("down_proj",))
+    with contextlib.closing(FakeVllm(tmp_path / "moe")) as server:
+        settings = InferenceSettings(urls=[server.url], lora_base=str(tmp_path))
+        sampler = VllmSampler(settings, models.single.info, models.single.metadata, None)
+        with contextlib.closing(sampler):
+            asyncio.run(assert_sampled_from(sampler, weights))
+            (folder,) = tmp_path.glob(f"tinsmith-*/*-v{weights.version}")
+            config = json.loads((folder / "adapter_config.json").read_text())
+            written = peft.PeftModel.from_pretrained(models.plain(), folder)
+    assert (config["r"], config["lora_alpha"], config["use_rslora"]) == (4, 6, False)
+    parameters = {name.rpartition(".")[2] for name in config["target_parameters"]}
+    assert parameters == {"gate_up_proj", "down_proj"}
+    np.testing.assert_allclose(logprobs(written), logprobs(models.plain(weights)), atol=1e-5)

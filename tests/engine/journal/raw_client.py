@@ -22,7 +22,7 @@ def forward_backward_body(model_id, seq_id, tokens=sdk.EXAMPLE_TOKENS, weights=N
 class RawClient:
     """A session with one model, whose ids are `session` and `model`."""
 
-    def __init__(self, server):
+    def __init__(self, server, **new_model):
         self.server = server
         self.number = 0  # Of the model's last request.
         self.session = self.post("create_session").json()["session_id"]
@@ -32,6 +32,7 @@ class RawClient:
             model_seq_id=0,
             base_model=server.model,
             lora_config={"rank": 4},  # It has no seed, so the server's choice of one must last.
+            **new_model,
         )
         self.model = self.result(accepted.json()["request_id"]).json()["model_id"]
 

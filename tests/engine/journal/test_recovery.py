@@ -419,3 +419,29 @@ def test_a_model_whose_snapshots_are_costly_takes_them_less_often(model_folder, 
         until(lambda: len(list(server.data.glob("journal/*/0/*/tinsmith.json"))) == 2)
         until(lambda: journalled_commands(server) < 2)
         assert journalled_commands(server) == 1
+
+
+def test_a_replay_and_a_snapshot_keep_the_scale_and_the_targets(server):
+    options = {"lora_alpha": 5, "use_rslora": True, "target_modules": ".*(q|up)_proj"}
+    client = RawClient(server, user_metadata=options)
+    for stop in (server.kill, server.stop):
+        client.call("forward_backward")
+        client.step()
+        before = client.scores(client.publish())
+        stop()
+        server.start()
+        assert client.scores(client.publish()) == before
+        assert client.post("get_info", model_id=client.model).json().items() >= options.items()
+
+
+def _journal_as_an_earlier_release(_folder):
+    from tinsmith.server.routes import training
+
+    training.journal_body = lambda body: body.model_dump_json(exclude_unset=True).encode()
+
+
+def test_in_an_earlier_releases_journal_loras_keys_stay_labels(model_folder, tmp_path):
+    with RestartableServer(model_folder, tmp_path, setup=_journal_as_an_earlier_release) as server:
+        client = RawClient(server, user_metadata={"lora_alpha": "5", "lora_dropout": "0.1"})
+        server.restart()
+        assert client.post("get_info", model_id=client.model).json()["lora_alpha"] == 32

@@ -269,7 +269,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_without_the_weights(config, r
         (run / "absent", {}, "is not a folder"),
         ("tinker://a/weights/b", {}, "it is on a Tinker server"),
         (tmp_path / "peft", {"rank": 8}, "it has rank = 4, but rank = 8"),
-        (tmp_path / "peft", {"rank": 4}, "it has train_mlp = false"),
+        (tmp_path / "peft", {"train_mlp": True}, "it has train_mlp = false"),
         (tmp_path / "wide", {"rank": 4, "train_mlp": False}, "has shape"),
     ]:
         with pytest.raises(UserError, match=message):

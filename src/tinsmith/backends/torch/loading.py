@@ -25,6 +25,7 @@ from tinsmith.backends.torch.device import (
 )
 from tinsmith.backends.torch.image_processing import ImageProcessor
 from tinsmith.backends.torch.internals import attention_implementation
+from tinsmith.backends.torch.lora.parameters import ParameterSwapper
 from tinsmith.backends.torch.lora.targets import find_targets
 from tinsmith.backends.torch.meta_model import (
     auto_class,
@@ -124,7 +125,9 @@ def read_metadata(name: str) -> ModelMetadata:
         with torch.device("meta"):
             hf_model = auto_class(config).from_config(config, trust_remote_code=False)
     modules, head = language_modules(hf_model)
-    return ModelMetadata(find_targets(modules, head), {}, head.in_features, frozenset())
+    originals = ParameterSwapper(modules).originals
+    shapes = {name: tuple(tensor.shape) for name, tensor in originals.items()}
+    return ModelMetadata(find_targets(modules, head), shapes, head.in_features, frozenset())
 
 
 def wrap_model(

@@ -60,7 +60,7 @@ function drawModels(runs) {
   const rows = runs.map((run) => [
     h("a", { href: link("runs", { show: run.id }), title: run.id, "data-key": run.id }, run.name),
     run.model,
-    run.rank ? `LoRA, rank ${run.rank}` : "Full",
+    run.weights,
     run.live ? h("span.live", {}, "live") : run.state,
     number(run.step),
     run.age,

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from tinsmith.core.checkpoints import CheckpointKind
+from tinsmith.core.lora_options import shown_targets
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.registry import EngineRegistry
 from tinsmith.store.db.checkpoints import CheckpointRecord
@@ -35,8 +36,17 @@ def metadata_as_text(metadata: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def describe_rank(spec: ModelSpec) -> dict[str, Any]:
-    return {"is_lora": spec.is_lora, "lora_rank": spec.rank if spec.is_lora else None}
+def describe_lora(spec: ModelSpec) -> dict[str, Any]:
+    """Describes what a model trains. The SDK reads the first two fields, and drops the rest."""
+    if not spec.is_lora:
+        return {"is_lora": False, "lora_rank": None}
+    return {
+        "is_lora": True,
+        "lora_rank": spec.rank,
+        "lora_alpha": spec.alpha,
+        "use_rslora": spec.use_rslora,
+        "target_modules": shown_targets(spec),
+    }
 
 
 def describe_checkpoint(checkpoint: CheckpointRecord, engines: EngineRegistry) -> dict[str, Any]:
@@ -66,7 +76,7 @@ def describe_run(
         "training_run_id": run.id,
         "base_model": engines.tinker_name(run.base_model),
         "model_owner": user_urn(run.owner),
-        **describe_rank(run.spec),
+        **describe_lora(run.spec),
         "last_request_time": to_datetime(run.last_request_at),
         "last_checkpoint": last_state and describe_checkpoint(last_state, engines),
         "last_sampler_checkpoint": last_for_sampler

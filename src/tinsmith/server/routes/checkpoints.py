@@ -11,7 +11,7 @@ from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.weights import LAYER_GROUPS
 from tinsmith.server.codecs import schemas
-from tinsmith.server.codecs.records import describe_rank
+from tinsmith.server.codecs.records import describe_lora
 from tinsmith.server.middleware.auth import CurrentCaller
 from tinsmith.server.state import ServerState
 from tinsmith.store.db.checkpoints import CheckpointRecord
@@ -37,14 +37,17 @@ def checkpoint_routes(state: ServerState) -> APIRouter:
     @router.post("/weights_info")
     async def weights_info(body: schemas.WeightsInfo) -> Any:
         checkpoint = await store.find(CheckpointPath.parse(body.tinker_path))
-        fingerprint = await store.base_fingerprint(checkpoint)
+        manifest = await store.manifest(checkpoint)
+        fingerprint = manifest.base_fingerprint if manifest else None
+        # The record has its run's present spec, which a later `load_state` may have changed.
+        spec = manifest.spec if manifest else checkpoint.spec
         base_model = checkpoint.base_model
         # A client makes its model under this name, and the base model's folder may have moved.
         with contextlib.suppress(UserError):
             engine = state.engines.for_weights(base_model, fingerprint)
             base_model = state.engines.tinker_name(engine.info.name)
-        trained_groups = {group: getattr(checkpoint.spec, group) for group in LAYER_GROUPS}
-        return {"base_model": base_model, **describe_rank(checkpoint.spec), **trained_groups}
+        trained_groups = {group: getattr(spec, group) for group in LAYER_GROUPS}
+        return {"base_model": base_model, **describe_lora(spec), **trained_groups}
 
     @router.post("/copy_weights")
     async def copy_weights(

@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 from fastapi import APIRouter, Response
 
+from tinsmith.core.lora_options import describe_spec, shown_targets
 from tinsmith.dashboard.static_files import json_response
 from tinsmith.engine.activity import (
     MAX_MODELS_PER_USER,
@@ -53,7 +54,8 @@ def dashboard_routes(state: ServerState) -> APIRouter:
         has_changed = cursor != new_cursor
         settings = {
             "model": state.engines.tinker_name(record.base_model),
-            **vars(record.spec),
+            **{name: value for name, value in vars(record.spec).items() if name != "modules"},
+            "target_modules": shown_targets(record.spec),
             "user_metadata": record.metadata,
         }
         body = {
@@ -97,7 +99,7 @@ def _describe_run(state: ServerState, run: RunRecord, curve: Curve | None) -> di
         "id": run.id,
         "name": str(name),
         "model": state.engines.tinker_name(run.base_model),
-        "rank": run.spec.rank,
+        "weights": describe_spec(run.spec),
         "state": status,
         "step": curve.steps if curve else 0,
         "age": idle_seconds,

@@ -17,7 +17,7 @@ from tinsmith.engine.ids import model_id_of, session_of
 from tinsmith.server.auth.ownership import check_owned
 from tinsmith.server.backlog import Reservation
 from tinsmith.server.codecs import schemas
-from tinsmith.server.codecs.records import describe_rank
+from tinsmith.server.codecs.records import describe_lora
 from tinsmith.server.codecs.training import parse_forward_backward
 from tinsmith.server.commands import REJECTED_KIND, journal_body
 from tinsmith.server.middleware.auth import CurrentCaller
@@ -53,7 +53,7 @@ def training_routes(state: ServerState) -> APIRouter:
             "model_id": body.model_id,
             "model_name": name,
             "model_data": model_data,
-            **describe_rank(spec),
+            **describe_lora(spec),
         }
 
     @router.post("/forward_backward")
