@@ -13,11 +13,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from tinsmith.chat.response_template import read_response_template
 from tinsmith.chat.template import get_chat_template
 from tinsmith.chat.template_file import read_template
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.core.limits import Limits
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.options import LoadedBackend, ModelOptions
@@ -108,7 +109,8 @@ def open_engine(
     with contextlib.ExitStack() as stack:
         loaded: LoadedBackend = stack.enter_context(_factory(options.backend).open_backend(options))
         backend = loaded.backend
-        tokenizer = tokenizer or _load_tokenizer(backend.info.name, options.chat_template)
+        chat = ChatFormat(options.chat_template, response_template=options.response_template)
+        tokenizer = tokenizer or _load_tokenizer(backend.info.name, chat)
         if options.chat_template and tokenizer is None:
             raise UserError(f"--chat-template needs a tokenizer, and {backend.info.name} has none")
         sampler: Sampler | RemoteSampler
@@ -118,7 +120,7 @@ def open_engine(
             backend, sampler, colocated = stack.enter_context(vllm)
         else:
             sampler = loaded.create_sampler(tokenizer)
-        chat = _with_end_of_turn(ChatFormat(options.chat_template), tokenizer)
+        chat = _with_end_of_turn(chat, tokenizer)
         engine = Engine(backend, sampler, offload_pool, tokenizer, colocated, chat, user_of)
         stack.callback(engine.close)
         yield engine, tokenizer
@@ -138,14 +140,23 @@ def _factory(backend: str) -> ModuleType:
     return importlib.import_module(f"tinsmith.backends.{backend}.factory")
 
 
-def _load_tokenizer(name: str, template: str | None) -> Tokenizer | None:
+def _load_tokenizer(name: str, chat: ChatFormat) -> Tokenizer | None:
+    """Loads a tokenizer with these templates. Raises `UserError` if they do not fit each other."""
     from tinsmith.backends.common.tokenizer import load_tokenizer
 
-    return load_tokenizer(name, template)
+    tokenizer = load_tokenizer(name, chat.template)
+    if chat.response_template is None:
+        return tokenizer
+    if tokenizer is None:
+        raise UserError(f"a response template needs a tokenizer, and {name} has none")
+    tokenizer = tokenizer.with_response_template(chat.response_template)
+    with error_prefix(name):
+        get_chat_template(tokenizer)
+    return tokenizer
 
 
 def _load_run_tokenizer(name: str, chat: ChatFormat, date: datetime.date) -> Tokenizer | None:
-    tokenizer = _load_tokenizer(name, chat.template)
+    tokenizer = _load_tokenizer(name, chat)
     return tokenizer.with_date(date) if tokenizer else None
 
 
@@ -173,6 +184,10 @@ def serve(
     from tinsmith.server.state import ServerState, build_state
 
     _check_can_serve_together(served.bases)
+    for model in served.bases:
+        if model.response_template:
+            chat = ChatFormat(model.chat_template, response_template=model.response_template)
+            _load_tokenizer(canonical_name(model.base_model), chat)
     keys = KeyStore(options.data_dir)
     address = serve.address_of(options.host, keyed=keys.required)
     public_url = None
@@ -265,6 +280,8 @@ def models(config: "Config", *, evaluating: bool = False) -> ModelOpener:
     @contextlib.asynccontextmanager
     async def open_model(name: str) -> AsyncIterator[UnloadedModel]:
         chat = await asyncio.to_thread(run_chat_format, config, evaluating=evaluating)
+        if name != config.model:  # A teacher only scores tokens, and writes no replies.
+            chat = replace(chat, response_template=None)
         date = await asyncio.to_thread(_run_date, config)
         if config.server:
             context = _open_remote_model(config.server, name, chat, date)
@@ -280,8 +297,12 @@ def run_chat_format(config: "Config", *, evaluating: bool = False) -> ChatFormat
     """Returns a run's chat format: the one in its config, or else the one in its checkpoint."""
     variables = config.rollout.chat_template_kwargs
     if config.chat_template:
-        return ChatFormat(read_template(Path(config.chat_template), "chat_template"), variables)
-    chat = _inherited_chat_format(config, evaluating=evaluating)
+        chat = ChatFormat(read_template(Path(config.chat_template), "chat_template"))
+    else:
+        chat = _inherited_chat_format(config, evaluating=evaluating)
+    if config.response_template:
+        description = read_response_template(Path(config.response_template), "response_template")
+        chat = replace(chat, response_template=description)
     plain_text = chat.plain_text and config.method == "sft"
     return replace(
         chat, variables={**chat.variables, **variables}, plain_text=plain_text, from_client=False

@@ -82,6 +82,7 @@ def test_public_commands_and_flags():
             "--data-dir",
             "--language-model-only",
             "--chat-template",
+            "--response-template",
             "--session-retention-sec",
             "--snapshot-interval-sec",
             "--public-url",
@@ -303,6 +304,7 @@ def run(monkeypatch, model_folder, tmp_path):
             ["--backend", "jax", "--backend-config", '{"num_processes": 2}', "--base-model", "a"],
             "several hosts hold",
         ),
+        (["--response-template", "missing.json"], "missing.json cannot be read"),
         (["--chat-template", "missing.jinja"], "missing.jinja cannot be read"),
     ],
 )

@@ -67,6 +67,14 @@ def serve(
             metavar="FILE",
         ),
     ] = None,
+    response_template: Annotated[
+        Path | None,
+        typer.Option(
+            help="A JSON file that describes the markup of reasoning and tool calls in replies, "
+            "for a format that is not built in.",
+            metavar="FILE",
+        ),
+    ] = None,
     backend: flags.Backend = "torch",
     checkpoints_base: Annotated[
         str | None,
@@ -142,6 +150,7 @@ def serve(
 ) -> None:
     """Serve the Tinker API and the OpenAI API, for base models and for trained ones."""
     from tinsmith import launch
+    from tinsmith.chat.response_template import read_response_template
     from tinsmith.chat.template_file import read_template
     from tinsmith.cli.served_models import choose_models
     from tinsmith.core.limits import Limits
@@ -160,6 +169,9 @@ def serve(
         max_connections=forwarding_inference_max_connections,
     )
     template = read_template(chat_template, "--chat-template") if chat_template else None
+    description = None
+    if response_template:
+        description = read_response_template(response_template, "--response-template")
     model_options = ModelOptions(
         base_model="",
         device=device,
@@ -168,6 +180,7 @@ def serve(
         backend_config=backend_settings,
         language_model_only=language_model_only,
         chat_template=template,
+        response_template=description,
         backend=backend,
         inference_config=inference_settings,
         inference_api_key=external_inference_api_key,

@@ -32,6 +32,7 @@ class ModelOptions:
     inference_api_key: str | None = field(default=None, repr=False)
     ray_address: str | None = None
     quantization: str | None = None
+    response_template: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         reject_unknown("backend", [self.backend], BACKENDS)

@@ -46,6 +46,8 @@ def read_named_checkpoint(
         chat = dataclasses.replace(chat, from_client=False)  # The operator has chosen to run it.
     else:
         chat = ChatFormat(end_of_turn=weights.chat.end_of_turn)
+    if engine.tokenizer and engine.tokenizer.response_template:
+        chat = dataclasses.replace(chat, response_template=engine.tokenizer.response_template)
     weights = dataclasses.replace(weights, chat=chat)
     checksums = [checksum_of(file) for file in sorted(folder.glob("*.safetensors"))]
     key = NAMED_KEY_PREFIX + ":".join([name, *checksums])

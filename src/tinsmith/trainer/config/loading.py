@@ -32,6 +32,7 @@ CHECKPOINT_KEYS = ("checkpoint", "teacher.checkpoint")
 _PATH_KEYS = (
     "model",
     "chat_template",
+    "response_template",
     "teacher.model",
     *CHECKPOINT_KEYS,
     *_DATA_SOURCE_KEYS,
@@ -78,7 +79,9 @@ def load_config(
             if evaluating:
                 table["checkpoint"] = str(run_dir)
     if run_dir and evaluating and "checkpoint" not in overrides:
-        table.pop("chat_template", None)  # The run's checkpoint has the one it was trained with.
+        # The run's checkpoint has those that it was trained with.
+        table.pop("chat_template", None)
+        table.pop("response_template", None)
     if any(key in overrides for key in _RUN_LENGTH_KEYS):  # Either takes the other's place.
         table = {key: value for key, value in table.items() if key not in _RUN_LENGTH_KEYS}
     table = _resolve_paths(_merge(table, overrides), Path.cwd())

@@ -32,7 +32,16 @@ _FOREIGN_KEY_NAMES = {
 
 # If a bad key under one of these were left out, further checks would be of some other run.
 _ESSENTIAL_KEYS = frozenset(
-    {"model", "method", "data", "environment", "agent", "chat_template", "server"}
+    {
+        "model",
+        "method",
+        "data",
+        "environment",
+        "agent",
+        "chat_template",
+        "response_template",
+        "server",
+    }
 )
 # The fields of each of the config's tables, by the table's name.
 _TABLE_FIELDS = {

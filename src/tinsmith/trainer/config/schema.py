@@ -159,6 +159,12 @@ class Config(Settings):
 
     Unset, the one that `checkpoint` was trained with.
     """
+    response_template: str | None = Field(None, min_length=1)
+    """A JSON file that describes the markup of reasoning and tool calls in replies.
+
+    Unset, the one that `checkpoint` was trained with, unless `chat_template` is set. Without one,
+    the model's own or a built-in one is used.
+    """
     module_path: str | None = None
     """Where `module:name` is looked for, after installed packages and before the current folder.
     Unset, the config file's folder.

@@ -47,6 +47,7 @@ _FREE_KEYS = (
     "rollout.timeout",
     "rollout.*concurrency",
     "chat_template",
+    "response_template",
     "data.train.*.source",
     "data.train.*.encoding",
     "data.train.*.max_row_mb",
@@ -68,17 +69,21 @@ _FIXED_KEYS = ("method", "lora.*", "checkpoint", "teacher.checkpoint")
 class Digests:
     """Digests of the things that a config only names, each by the key that names it."""
 
-    inputs: Mapping[str, str]  # The training rows and the chat template.
+    inputs: Mapping[str, str]  # The training rows and the templates.
     code: Mapping[str, str]  # The user's own code.
 
 
 def take_digests(config: Config, rows: Splits[Any]) -> Digests:
-    """Returns the digests of this config's training rows, chat template and code."""
+    """Returns the digests of this config's training rows, templates and code."""
     inputs = {"data.train": digest_rows(rows.train)}
     # A template that is not a file is rejected when the model is opened.
-    template_file = template_path(Path(config.chat_template or ""))
-    if os.path.isfile(template_file):
-        inputs["chat_template"] = hashlib.sha256(template_file.read_bytes()).hexdigest()
+    template_files = {
+        "chat_template": template_path(Path(config.chat_template or "")),
+        "response_template": Path(config.response_template or "").expanduser(),
+    }
+    for key, file in template_files.items():
+        if os.path.isfile(file):
+            inputs[key] = hashlib.sha256(file.read_bytes()).hexdigest()
     rl_rows = [row for source in rows.train for row in source if isinstance(row, Row)]
     code = code_digests(config, {row.env_class for row in rl_rows if row.env_class})
     if config.agent.get("name") == "harbor":
