@@ -152,6 +152,8 @@ def serving_hub(home):
         mock.patch.dict(os.environ, hub.environment),
         mock.patch.multiple(constants, **settings),
         mock.patch.object(huggingface_hub.hf_api.api, "endpoint", url),
+        # transformers keeps one client, with the endpoint that it was made under.
+        mock.patch("transformers.utils.hub._hf_api", None, create=True),
     ):
         try:
             yield hub

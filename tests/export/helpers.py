@@ -31,7 +31,8 @@ def command(*words):
 
 
 def export(checkpoint, folder, *flags):
-    assert command("export", checkpoint, folder, *flags) == 0
+    outcome = command("export", checkpoint, folder, *flags)
+    assert outcome == 0, outcome
     return folder
 
 

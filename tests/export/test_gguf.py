@@ -7,7 +7,6 @@ import shutil
 
 import httpx
 import pytest
-import tokenizers
 import transformers
 
 from tests import needs, serving, tiny
@@ -37,7 +36,7 @@ CHATS = [
     chat("Name a metal.", "Lead, of course.", system="Be smug."),
     chat("Name a metal.", "Tin.", "Another?", "Then zinc."),
 ]
-# Its BOS is one that the tokenizer would not add, and its end of turn is no model's.
+# It begins with what a Modelfile and a Go template would read, and its end of turn is no model's.
 TEMPLATE = '"""{{ "{{" }}\t' + CHATML.replace("<|im_end|>", "<issue_closed>")
 
 
@@ -48,13 +47,13 @@ def llama_cpp():
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    """A tiny Llama with SmolLM2's tokenizer, changed to add a BOS that the template lacks."""
+    """A tiny Llama with SmolLM2's tokenizer, whose config asks for a BOS that training lacks."""
     folder = tmp_path_factory.mktemp("base").resolve()
-    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
-        single="<|im_start|> $A", special_tokens=[("<|im_start|>", tokenizer.bos_token_id)]
-    )
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.save_pretrained(folder)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"add_bos_token": True}))
     # The converter treats any model with exactly SmolLM2's number of tokens as one without BOS.
     model = tiny.model(vocab_size=len(tokenizer) + 64, eos_token_id=tokenizer.eos_token_id)
     model.save_pretrained(folder)
