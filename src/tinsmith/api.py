@@ -79,7 +79,8 @@ def resolve_config(
 ) -> Config:
     """Loads a config, and prepares this process to run it.
 
-    The result includes any chat template variables that it inherits from its checkpoint.
+    The result includes the quantization and chat template variables that it inherits from its
+    checkpoint.
     """
     config = load_config(source, overrides, evaluating=evaluating, errors=errors)
     with contextlib.suppress(UserError):  # Opening the model reports it, with any other errors.
@@ -87,6 +88,10 @@ def resolve_config(
         if variables:
             rollout = config.rollout.model_copy(update={"chat_template_kwargs": variables})
             config = config.model_copy(update={"rollout": rollout})
+    if config.quantization is None and not config.server:
+        with contextlib.suppress(UserError):  # The check of the checkpoint reports it.
+            quantization = launch.inherited_quantization(config, evaluating=evaluating)
+            config = config.model_copy(update={"quantization": quantization})
     use_module_path(config.module_path)
     raise_descriptor_limit()  # Each rollout may hold sockets and pipes.
     return config

@@ -34,10 +34,12 @@ from tinsmith.engine.registry import EngineRegistry
 from tinsmith.engine.sampler_weights import SamplerWeightsCache
 from tinsmith.store.checkpoints.copying import duplicate
 from tinsmith.store.checkpoints.pointer import SCHEME
+from tinsmith.store.checkpoints.user_folder import trained_quantization
 from tinsmith.store.journal.logs import JournalFolder
 from tinsmith.store.keys import KeyStore, signing_secret
 from tinsmith.store.run_folder.layout import (
     copy_logs,
+    fetch_checkpoint,
     find_policy,
     is_run_folder,
     read_manifest,
@@ -121,7 +123,16 @@ def open_engine(
         else:
             sampler = loaded.create_sampler(tokenizer)
         chat = _with_end_of_turn(chat, tokenizer)
-        engine = Engine(backend, sampler, offload_pool, tokenizer, colocated, chat, user_of)
+        engine = Engine(
+            backend,
+            sampler,
+            offload_pool,
+            tokenizer,
+            colocated,
+            chat,
+            user_of,
+            is_quantization_chosen=options.quantization is not None,
+        )
         stack.callback(engine.close)
         yield engine, tokenizer
 
@@ -314,11 +325,7 @@ def _inherited_chat_format(config: "Config", *, evaluating: bool) -> ChatFormat:
 
     It is empty if the checkpoint cannot be found, which the checks before the run then report.
     """
-    checkpoint = config.checkpoint
-    if checkpoint and config.run_dir and not evaluating and is_run_folder(Path(config.run_dir)):
-        # A run that resumes reads its own checkpoints, since the one it began from may be gone.
-        with contextlib.suppress(UserError):  # The run may have saved nothing yet.
-            checkpoint = _newest_with_chat_format(config.run_dir)
+    checkpoint = _checkpoint_to_inherit_from(config, evaluating=evaluating)
     if checkpoint and checkpoint.startswith(SCHEME):
         return _download_chat_format(config.server, checkpoint) if config.server else ChatFormat()
     try:
@@ -328,6 +335,25 @@ def _inherited_chat_format(config: "Config", *, evaluating: bool) -> ChatFormat:
     if not folder:
         return ChatFormat()
     return recorded_chat(Path(folder), "Name it with chat_template=FILE")
+
+
+def inherited_quantization(config: "Config", *, evaluating: bool = False) -> str | None:
+    """Returns the quantization that a run's checkpoint was trained with, if it was.
+
+    Raises `UserError` if the checkpoint cannot be read.
+    """
+    checkpoint = _checkpoint_to_inherit_from(config, evaluating=evaluating)
+    folder = checkpoint and find_policy(fetch_checkpoint(checkpoint))
+    return trained_quantization(Path(folder)) if folder else None
+
+
+def _checkpoint_to_inherit_from(config: "Config", *, evaluating: bool) -> str | None:
+    """Returns the config's checkpoint, or the run's own if it resumes: the first may be gone."""
+    checkpoint = config.checkpoint
+    if checkpoint and config.run_dir and not evaluating and is_run_folder(Path(config.run_dir)):
+        with contextlib.suppress(UserError):  # The run may have saved nothing yet.
+            checkpoint = _newest_with_chat_format(config.run_dir)
+    return checkpoint
 
 
 def _newest_with_chat_format(run_dir: str) -> str:
@@ -393,6 +419,8 @@ async def _open_local_model(
             return LocalService(engine, _with_end_of_turn(chat, tokenizer))
 
         async def check(checkpoint: str | None, spec: ModelSpec | None) -> ModelSpec | None:
+            if spec:
+                info.check_can_hold(spec)
             return await asyncio.to_thread(
                 check_checkpoint, checkpoint, spec, info.name, read_metadata
             )
@@ -418,8 +446,11 @@ def _model_options(config: "Config", name: str, chat: ChatFormat) -> ModelOption
             "several hosts hold one base model, "
             "so leave out teacher.model and use teacher.checkpoint"
         )
+    if name == config.model:
+        return options
     # vLLM serves only the model that is trained. A teacher only scores tokens.
-    return options if name == config.model else options.without_inference()
+    quantization = config.teacher.quantization or config.quantization
+    return replace(options.without_inference(), quantization=quantization)
 
 
 def _read_metadata(name: str) -> ModelMetadata:

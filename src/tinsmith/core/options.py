@@ -41,12 +41,12 @@ class ModelOptions:
         if self.quantization == "nf4" and self.backend != "torch":
             raise UserError(
                 f"quantization nf4 needs the torch backend, and not {self.backend}. "
-                "Leave out the quantization or the backend"
+                "Use that backend, or quantization none"
             )
         if self.quantization == "nf4" and self.inference_config:
             raise UserError(
                 "quantization nf4 needs the built-in sampler, because vLLM would sample from other "
-                "weights than are trained. Leave out the quantization or vLLM's settings"
+                "weights than are trained. Leave out vLLM's settings, or use quantization none"
             )
         if self.inference_api_key is not None and "urls" not in self.inference_config:
             raise UserError(

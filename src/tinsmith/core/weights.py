@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Protocol, TypeAlias, get_args
 
 from tinsmith.core.chat_format import ChatFormat
+from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 
 DEFAULT_ALPHA = 32.0
@@ -46,6 +47,14 @@ class BaseModelInfo:
     is_four_bit: bool = False  # Whether it holds weights in 4 bits, which cannot be fine-tuned.
     # "nf4" if loading quantised the weights, so that they differ from those in the model's files.
     quantization: str | None = field(default=None, compare=False)
+
+    def check_can_hold(self, spec: "ModelSpec") -> None:
+        """Raises `UserError` if the spec is that of a full fine-tune, and the base is in 4 bits."""
+        if self.is_four_bit and not spec.is_lora:
+            raise UserError(
+                f"{self.name} is held in 4 bits, which full fine-tuning cannot use. "
+                "Use a LoRA rank above 0, or set the quantization of the server or the run to none"
+            )
 
 
 class BaseLayers(Protocol):

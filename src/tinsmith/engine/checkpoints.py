@@ -115,6 +115,7 @@ class CheckpointManager:
                 placeholders = (
                     await opened.placeholder_weights()
                 )  # Only the names and shapes are read.
+                engine.check_quantization(placeholders, resuming=optimizer)
                 engine.check_weights(placeholders)
                 saved = placeholders.spec
                 wanted = partial_spec(value_head=saved.value_head or critic, **lora_options)
@@ -145,7 +146,9 @@ class CheckpointManager:
                 # This raises if the checkpoint belongs to another of the server's engines.
                 self._engines.for_checkpoint(checkpoint, engine.info.name, fingerprint)
                 engine.check_base(fingerprint)
-                return await self._store.read(checkpoint, optimizer=optimizer)
+                state = await self._store.read(checkpoint, optimizer=optimizer)
+                engine.check_quantization(state.weights, resuming=optimizer)
+                return state
 
         new_specs = []
 

@@ -63,13 +63,16 @@ class Engine:
         colocated: ColocatedSampler | None = None,
         chat: ChatFormat | None = None,
         user_of: Callable[[str], str] | None = None,
+        *,
+        is_quantization_chosen: bool = False,
     ) -> None:
         """Starts the device thread.
 
         Without `offload_pool`, train states never leave memory. `colocated` is given if a remote
         sampler shares the trainer's device. `chat` is the format of the models that bring none of
         their own. `user_of` gives the user who owns a model id, since users get equal shares of the
-        device. By default all models have the same user.
+        device. By default all models have the same user. `is_quantization_chosen` says that the
+        base model's quantization was asked for, so that it holds for any checkpoint.
         """
         self.tokenizer = tokenizer
         self.fingerprint = backend.info.fingerprint or fingerprint_of(backend.info.name)
@@ -81,6 +84,7 @@ class Engine:
         self._sampler = sampler
         self._default_chat = chat or ChatFormat()
         self._offload_pool = offload_pool
+        self._is_quantization_chosen = is_quantization_chosen
         self._models: dict[str, ModelQueue] = {}
         self._logged_notices: set[str] = set()
         self._matching_lock = KeyedLock()
@@ -136,12 +140,39 @@ class Engine:
                 "weights replaced since. Serve a copy of the weights that it was trained on"
             )
 
+    def check_quantization(self, weights: Weights, *, resuming: bool = False) -> None:
+        """Raises `UserError` if the weights were trained on the base in another quantization.
+
+        Where this one was chosen, it only warns, unless a client is `resuming` its training.
+        """
+        trained_with = weights.base_quantization or "none"
+        held_with = self.info.quantization or "none"
+        if trained_with == held_with:
+            return
+        problem = (
+            f"the checkpoint records quantization {trained_with}, and {self.info.name} is loaded "
+            f"with {held_with}, which gives other results"
+        )
+        if not self._is_quantization_chosen:
+            raise UserError(
+                f"{problem}. Set the quantization of the server or the run to {trained_with} for "
+                f"the trained ones, or to {held_with} to accept these"
+            )
+        if resuming:
+            raise UserError(
+                f"{problem}. Resume on a server with --quantization {trained_with}, "
+                "or load the weights without their optimizer"
+            )
+        self._log_once(f"As was asked for, {problem}.")
+
     def check_weights(self, weights: Weights) -> None:
         """Raises `UserError` unless the weights are for this base model, with the right tensors.
 
         Any thread may call this.
         """
         self.check_base(weights.base_fingerprint)
+        self.info.check_can_hold(weights.spec)
+        self.check_quantization(weights)
         ParameterLayout(weights.spec, self._backend.metadata).check(weights.tensors)
 
     def create_model(
@@ -362,16 +393,21 @@ class Engine:
         self, data: Iterable[Datum], loss_spec: LossSpec, spec: ModelSpec
     ) -> list[Datum]:
         loss = resolve_loss(loss_spec)
-        if loss.notice and loss.notice not in self._logged_notices:
-            self._logged_notices.add(loss.notice)
-            logger.warning(loss.notice)
+        if loss.notice:
+            self._log_once(loss.notice)
         return validation.checked_data(data, loss, spec, self._backend)
+
+    def _log_once(self, notice: str) -> None:
+        if notice not in self._logged_notices:
+            self._logged_notices.add(notice)
+            logger.warning(notice)
 
     def _add_model(
         self, model_id: str, spec: ModelSpec, create: Callable[[ModelQueue], Awaitable[None]]
     ) -> Awaitable[None]:
         """Adds a model whose queue starts with `create`, and drops the model if that fails."""
         validation.check_spec(spec)
+        self.info.check_can_hold(spec)
         if model_id in self._models:
             raise UserError(f"model {model_id!r} already exists")
         use_memory = functools.partial(self._use_memory, "trainer")

@@ -207,6 +207,7 @@ def _open_checkpoint(engine: Engine, checkpoint: str, *, optimizer: bool) -> Ite
             engine.layers,
             optimizer=optimizer,
         ) as state:
+            engine.check_quantization(state.weights)
             yield state
 
 

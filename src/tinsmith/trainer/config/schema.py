@@ -58,6 +58,8 @@ class TeacherSettings(Settings):
     """A Hugging Face name or a folder, with the student's tokenizer. Unset, the run's `model`."""
     checkpoint: str | None = None
     """The teacher's weights, in any form that the run's `checkpoint` takes."""
+    quantization: Literal["nf4", "none"] | None = None
+    """For a `model` other than the run's. Unset, the run's `quantization`."""
 
 
 class EvalSettings(Settings):
@@ -262,6 +264,10 @@ class Config(Settings):
         algorithm = self.algorithm
         for message in self.data.ineffective_keys(["train_on"], 'method is "sft"'):
             yield f"data.{message}"
+        if self.server or not self.has_separate_teacher:
+            condition = "teacher.model is another base model, and the run is in process"
+            for message in self.teacher.ineffective_keys(["quantization"], condition):
+                yield f"teacher.{message}"
         if not algorithm.needs_critic:
             yield from self.ineffective_keys(["critic"], 'algorithm.advantage_estimator is "gae"')
         if algorithm.needs_teacher and not self.has_teacher:
