@@ -22,6 +22,13 @@ def info(http, trainer):
     return http.post("/get_info", json={"model_id": trainer.model_id}).json()
 
 
+def load_state(http, trainer, path, *, optimizer=False):
+    """Loads into a live model, as only older SDKs can, and returns the error if there is one."""
+    body = {"model_id": trainer.model_id, "path": path, "optimizer": optimizer}
+    accepted = http.post("/load_weights", json=body).json()
+    return http.post("/retrieve_future", json=accepted).json().get("error")
+
+
 @pytest.fixture
 def trained(new_trainer):
     trainer = new_trainer(user_metadata=OPTIONS)
@@ -52,7 +59,7 @@ def test_every_way_to_load_a_state_keeps_them(service, http, new_trainer, traine
     resumed = service.create_training_client_from_state_with_optimizer(path).result()
     plain = new_trainer(train_unembed=False)  # This is how an old SDK resumes.
     earlier = plain.save_state("earlier").result().path
-    plain.load_state_with_optimizer(path).result()
+    assert load_state(http, plain, path, optimizer=True) is None
     for trainer in (trained, resumed, plain):
         sdk.train(trainer)
         sdk.assert_same(sdk.trainer_logprobs(trainer), sdk.trainer_logprobs(trained))
@@ -66,15 +73,14 @@ def test_another_alpha_is_honoured_for_weights_and_refused_with_an_optimizer(
     path = trained.save_state("a").result().path
     other = {"lora_alpha": "20"}
     live = new_trainer(user_metadata=OPTIONS | other)
-    live.load_state(path).result()
+    assert load_state(http, live, path) is None
     new = service.create_training_client_from_state(path, user_metadata=other).result()
     for trainer in (live, new):
         assert info(http, trainer)["lora_alpha"] == 20
         sdk.assert_same(sdk.trainer_logprobs(trainer), sdk.trainer_logprobs(trained))
-    with pytest.raises(Exception, match=r"it has alpha = 5\.0, but alpha = 20\.0"):
-        live.load_state_with_optimizer(path).result()
-    with pytest.raises(Exception, match=r"it does not adapt .*k_proj"):
-        new_trainer(user_metadata={"target_modules": "k_proj,up_proj"}).load_state(path).result()
+    assert "it has alpha = 5.0, but alpha = 20.0" in load_state(http, live, path, optimizer=True)
+    elsewhere = new_trainer(user_metadata={"target_modules": "k_proj,up_proj"})
+    assert "does not adapt model.layers.0.self_attn.k_proj" in load_state(http, elsewhere, path)
 
 
 @pytest.mark.parametrize(

@@ -229,6 +229,19 @@ def test_a_vision_models_adapter_is_read_under_either_naming_and_without_its_unt
     np.testing.assert_allclose(actual, lora_reference.logprobs(adapted), rtol=0, atol=1e-4)
 
 
+def test_a_vision_models_older_names_are_understood(source, vision_models):
+    adapted = trained_on_text(TEXT_ONLY.from_pretrained(vision_models / "qwen3_5"), ["up_proj"])
+    adapted.save_pretrained(source)
+    older = "base_model.model.language_model."
+    edit_tensors(
+        source, lambda tensors: {k.replace("base_model.model.", older): tensors[k] for k in tensors}
+    )
+    served = VISION.from_pretrained(vision_models / "qwen3_5")
+    weights = imported(source, layers_of(VISION.from_pretrained(vision_models / "qwen3_5")))
+    actual = lora_reference.logprobs(lora_reference.merged(served, weights))
+    np.testing.assert_allclose(actual, lora_reference.logprobs(adapted), rtol=0, atol=1e-4)
+
+
 def test_a_trained_tower_is_refused_by_name_and_so_is_an_untrained_one_alone(source, vision_models):
     base = layers_of(VISION.from_pretrained(vision_models / "smolvlm"))
     trained_on_text(VISION.from_pretrained(vision_models / "smolvlm"), ["q_proj"]).save_pretrained(

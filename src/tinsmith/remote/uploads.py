@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import warnings
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import httpx
@@ -68,8 +70,9 @@ class AdapterUploads:
         rest = self._session.rest
         lora_config = tinker.types.LoraConfig(rank=read_config_spec(folder).rank)
         try:
-            with translate_sdk_errors(url):
+            with _quietly():
                 starting = rest.external_weights_upload_start(self._base_model, lora_config)
+            with translate_sdk_errors(url):
                 started = await starting.result_async(_START_TIMEOUT_SECONDS)
         except (RefusedError, TimeoutError) as error:
             raise UserError(
@@ -84,6 +87,13 @@ class AdapterUploads:
                 raise UserError(f"{url}: {error_detail(error.response)}") from error
             except httpx.HTTPError as error:
                 raise UserError(f"{url}: the upload of {name} failed: {error}") from error
+        with _quietly():
+            finishing = rest.external_weights_upload_finish(started.upload_id)
         with translate_sdk_errors(url):
-            finished = await rest.external_weights_upload_finish(started.upload_id)
+            finished = await finishing
         return str(finished.tinker_path)
+
+
+def _quietly() -> AbstractContextManager[None]:
+    """Hides the SDK's warning that uploads are experimental, which the user can do nothing about."""
+    return warnings.catch_warnings(action="ignore", category=tinker.ExperimentalWarning)

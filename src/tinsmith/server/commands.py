@@ -36,8 +36,8 @@ def journal_body(request: BaseModel) -> bytes:
     the same keys there are only labels.
     """
     fields = request.model_dump(exclude={"weights_access_token"}, exclude_unset=True)
-    if isinstance(request, schemas.NewModelBody):
-        fields[_LORA_ENTRIES] = lora_entries(request.user_metadata or {})
+    if isinstance(request, schemas.NewModelBody) and request.user_metadata:
+        fields[_LORA_ENTRIES] = lora_entries(request.user_metadata)
     return json.dumps(fields).encode()
 
 

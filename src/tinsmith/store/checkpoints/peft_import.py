@@ -345,6 +345,7 @@ def _find_layer(module: str, base: BaseLayers) -> str | None:
     """Returns the base model's name for an adapter's module, or None if LoRA does not reach it."""
     if module.rpartition(".")[2] == "unembed_tokens":  # This is hosted Tinker's name for the head.
         return next(name for name, group in base.groups.items() if group == "train_unembed")
+    module = module.removeprefix("language_model.")  # As in a vision model of `transformers` 4.
     for name in (module, vision_name(module), text_name(module)):
         if name in base.groups:
             return name
