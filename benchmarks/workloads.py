@@ -172,6 +172,8 @@ def long_grpo(
 
 # The sizes that users run on a GPU.
 GRPO_8B = functools.partial(long_grpo, prompts=64, length=500, replies=8, low=2000, high=8000)
+# One group, in which every reply runs on until it and its prompt have 8,192 tokens.
+GROUP_OF_8K = functools.partial(long_grpo, prompts=1, length=500, replies=8, low=7692, high=7692)
 AGENT_EPISODE = functools.partial(episode, length=31_400, count=40, sampled=600)
 
 STANDARD: dict[str, Callable[[Tokens], Work]] = {

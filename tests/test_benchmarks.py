@@ -157,10 +157,11 @@ def test_the_dispatch_benchmark_runs(model_folder):
     assert "| 0.01 s |" in done.stdout, done.stderr
 
 
+@pytest.mark.parametrize("flags", [[], ["--quantization", "nf4"]], ids=["16 bits", "nf4"])
 def test_the_gpu_benchmark_prints_its_table_and_profiles_with_only_the_model_libraries(
-    tmp_path, device
+    flags, tmp_path, device
 ):
-    arguments = ["--longest", "32", "--device", device]
+    arguments = ["--longest", "32", "--device", device, *flags]
     done = run_without_server_libraries("benchmarks.gpu", arguments, tmp_path)
     assert re.search(
         r"Ten decoding steps:.*% of the bandwidth.*% of the rate.*Speed-up.*\dx", done.stdout, re.S

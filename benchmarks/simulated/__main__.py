@@ -4,13 +4,24 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from benchmarks.simulated import IS_CPU_BUILD, counts
+import torch
+
+from benchmarks.simulated import IS_CPU_BUILD, counts, memory
 from benchmarks.simulated.compile import ARCHITECTURES, MODELS, compile_kernels
-from benchmarks.simulated.engine import CARD_24_GB, CARD_80_GB, SimulatedEngine, simulated_engine
-from benchmarks.workloads import AGENT_EPISODE, GRPO_8B, Example, with_random_tokens
+from benchmarks.simulated.engine import (
+    CARD_16_GB,
+    CARD_24_GB,
+    CARD_48_GB,
+    CARD_80_GB,
+    SimulatedEngine,
+    simulated_engine,
+)
+from benchmarks.workloads import AGENT_EPISODE, GROUP_OF_8K, GRPO_8B, Example, with_random_tokens
 
 _VOCABULARY = 150_000
 _HUGE_CARD = 500e9  # 256 sequences of 8,000 tokens need 300 GB.
+_LONG_SEQUENCE = 2**17
+_LONGEST_TRIED = 2**19
 
 
 def decoding() -> None:
@@ -77,6 +88,57 @@ def small_card() -> None:
         _train("It trains on the episode", engine, episode.examples)
 
 
+def four_bit() -> None:
+    """Counts two steps of GRPO on small cards, and of training on 128k tokens, in nf4."""
+    work = with_random_tokens(GROUP_OF_8K, _VOCABULARY)
+    for name, card_bytes in [("random-qwen3-8b", CARD_16_GB), ("random-qwen3-32b", CARD_48_GB)]:
+        with simulated_engine(name, card_bytes, quantization="nf4", runs_checks=True) as engine:
+            print(f"{name} loads within {engine.loading_peak / 1e9:.1f} GB.", _peak(engine))
+            for _ in range(2):
+                step = memory.grpo_step(engine, work)
+                stats = step.sampling
+                print(
+                    f"GRPO peaks at {step.peak / 1e9:.1f} GB. Sampling takes {stats.steps:,} steps "
+                    f"with a cache of {stats.cache_tokens:,} tokens, and after {stats.preemptions} "
+                    f"preemptions computes {stats.recomputed_tokens:,} again.",
+                    _describe(step.training),
+                    flush=True,
+                )
+    with simulated_engine(
+        "random-8b",
+        CARD_80_GB,
+        quantization="nf4",
+        runs_checks=True,
+        max_position_embeddings=_LONG_SEQUENCE,
+    ) as engine:
+        for _ in range(2):
+            training = memory.training_pass(engine, [Example([0] * (_LONG_SEQUENCE + 1))])
+            print(f"random-8b on {_LONG_SEQUENCE:,} tokens:", _describe(training), flush=True)
+
+
+def longest() -> None:
+    """Finds the longest sequence on which an 8B model trains, for each card."""
+    print("| Card | Quantization | Longest sequence | On the host | KV cache |")
+    print("|--:|---|--:|--:|--:|")
+    for card_bytes in (CARD_16_GB, CARD_24_GB, CARD_48_GB, CARD_80_GB):
+        for quantization in ("nf4", None):
+            try:
+                with simulated_engine(
+                    "random-8b",
+                    card_bytes,
+                    quantization=quantization,
+                    max_position_embeddings=_LONGEST_TRIED,
+                ) as engine:
+                    found = memory.longest_sequence(engine)
+                    figures = (
+                        f"{found.computed_tokens:,} | {found.offloaded / 1e9:.0f} GB | "
+                        f"{engine.sampler.capacity:,}"
+                    )
+            except torch.OutOfMemoryError:
+                figures = "The weights do not fit | |"
+            print(f"| {card_bytes / 1e9:.1f} GB | {quantization} | {figures} |", flush=True)
+
+
 def kernels(architectures: Sequence[int] = tuple(ARCHITECTURES)) -> None:
     """Compiles every kernel, and exits with an error if one spills or does not fit."""
     builds = []
@@ -96,15 +158,19 @@ def kernels(architectures: Sequence[int] = tuple(ARCHITECTURES)) -> None:
 
 
 def _train(label: str, engine: SimulatedEngine, examples: list[Example]) -> None:
-    result, device_counts = engine.train(examples)
+    training = memory.training_pass(engine, examples)
     distinct = counts.distinct_tokens(examples)
-    forward_launches = device_counts.launches["tree_attention.forward"]
-    recomputed = forward_launches / device_counts.launches["tree_attention.backward_q"] - 1
     print(
-        f"{label}: {result.computed_tokens:,} tokens computed for {distinct:,} distinct "
-        f"({result.computed_tokens / distinct:.3f}x), "
-        f"with {recomputed:.0%} of the layers recomputed. {_peak(engine)}",
+        f"{label}: {training.computed_tokens:,} tokens computed for {distinct:,} distinct "
+        f"({training.computed_tokens / distinct:.3f}x). {_describe(training)}",
         flush=True,
+    )
+
+
+def _describe(training: memory.TrainingPass) -> str:
+    return (
+        f"Training peaks at {training.peak / 1e9:.1f} GB, with {training.recomputed_layers:.0%} of "
+        f"the layers recomputed and {training.offloaded / 1e9:.1f} GB copied to the host."
     )
 
 
@@ -118,7 +184,7 @@ def _peak(engine: SimulatedEngine) -> str:
 def main() -> None:
     parts = {
         part.__name__.replace("_", "-"): part
-        for part in (decoding, training, small_card, kernels, grpo)
+        for part in (decoding, training, small_card, four_bit, longest, kernels, grpo)
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks.simulated", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")

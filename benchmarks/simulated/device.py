@@ -12,12 +12,11 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
 
 from benchmarks.simulated import four_bit
 
@@ -252,7 +251,7 @@ class SimulatedDevice(TorchDispatchMode):
         if name in ("equal", "_local_scalar_dense"):
             return operation(*(_on_host(arg.inner) for arg in args))
 
-        inner_args, inner_kwargs = tree_map(inner, (args, kwargs))
+        inner_args, inner_kwargs = _tree_map(inner, (args, kwargs))
         if "device" in kwargs:
             inner_kwargs["device"] = self.inner
         result = self._compute(operation, inner_args, inner_kwargs)
@@ -271,7 +270,7 @@ class SimulatedDevice(TorchDispatchMode):
             with torch.inference_mode(is_inference):
                 return DeviceTensor(output)
 
-        return tree_map(wrap, result)
+        return _tree_map(wrap, result)
 
     def _compute(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs an operation on the inner tensors, emulating those that only CUDA offers."""
@@ -283,12 +282,12 @@ class SimulatedDevice(TorchDispatchMode):
         if self.inner.type == "cpu" or operation.is_view or "out" in kwargs:
             return operation(*args, **kwargs)
         # Working out a meta tensor's shape is slow, and every layer asks for the same ones.
-        key = operation, repr(tree_map(_layout, (args, kwargs)))
+        key = operation, repr(_tree_map(_layout, (args, kwargs)))
         if key not in self._shapes:
-            self._shapes[key] = tree_map(_layout, operation(*args, **kwargs))
+            self._shapes[key] = _tree_map(_layout, operation(*args, **kwargs))
         if operation._schema.is_mutable:
             return args[0] if operation._schema.returns else None
-        return tree_map(
+        return _tree_map(
             lambda leaf: leaf.empty() if isinstance(leaf, _Layout) else leaf, self._shapes[key]
         )
 
@@ -337,8 +336,7 @@ class SimulatedDevice(TorchDispatchMode):
         self.live_bytes -= size
 
 
-@dataclass(frozen=True)
-class _Layout:
+class _Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -358,8 +356,20 @@ def touched_bytes(tensor: Tensor) -> int:
     return math.prod(sizes) * tensor.itemsize
 
 
+def _tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Maps an operation's arguments or results. PyTorch's own way takes half of a simulation."""
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return kind([_tree_map(function, branch) for branch in tree])
+    if kind is dict:
+        return {name: _tree_map(function, branch) for name, branch in tree.items()}
+    return function(tree)
+
+
 def _tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    leaves: list[Any] = []
+    _tree_map(leaves.append, tree)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def _layout(value: Any) -> Any:

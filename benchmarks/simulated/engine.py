@@ -85,6 +85,15 @@ class SimulatedEngine(NamedTuple):
 
 
 @contextlib.contextmanager
+def _skipping_checks() -> Iterator[None]:
+    with (
+        mock.patch.object(kernels.KernelChecks, "_check", return_value=None),
+        mock.patch.object(cuda_graphs, "_run_requests"),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def simulated_engine(
     name: str,
     card_bytes: float,
@@ -94,17 +103,21 @@ def simulated_engine(
     quantization: str | None = None,
     spec: ModelSpec = _LORA,
     settings: TorchSettings = _DEFAULT_SETTINGS,
+    runs_checks: bool = False,
     **config: Any,
 ) -> Iterator[SimulatedEngine]:
-    """Yields an engine that trains one model. `config` overrides the base model's."""
+    """Yields an engine that trains one model. `config` overrides the base model's.
+
+    The start-up checks have no values to compare. With `runs_checks`, those of the kernels and the
+    graphs run all the same, so that their memory is counted.
+    """
     model_config = Setup(name, "cuda").config(**config)
     # The model's module must be imported while `torch.cuda` is still the real one.
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
-    # There are no values to check, and initialising an adapter's would only take time.
     with (
-        mock.patch.object(kernels.KernelChecks, "_check", return_value=None),
+        contextlib.nullcontext() if runs_checks else _skipping_checks(),
         mock.patch("tinsmith.backends.torch.self_check.model._check_close"),
-        mock.patch.object(cuda_graphs, "_run_requests"),
+        # Initialising an adapter's values would only take time.
         mock.patch.object(
             ParameterLayout, "initial", lambda layout, _: np.zeros(layout.size, np.float32)
         ),

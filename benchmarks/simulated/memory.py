@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 from unittest import mock
@@ -13,14 +14,14 @@ from benchmarks.simulated.engine import SimulatedEngine
 from benchmarks.workloads import Example, LongGrpo
 from tinsmith.backends.torch.lora.adapter import Adapter
 from tinsmith.backends.torch.training.memory import DeviceMemory
+from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Pause
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplerStats, SamplingParams
 from tinsmith.inference.sampler import Chunks, SamplerOutput
 
 _STEPS_PER_REPLAY = 256
 _LENGTH_STEP = 256
-_LENGTH_PRECISION = 0.01
-_UNUSED_SHARE = 0.9  # A longer sequence is to take this much of the memory that the last one left.
+_LENGTH_PRECISION = 0.005
 
 
 class TrainingPass(NamedTuple):
@@ -72,10 +73,10 @@ def training_pass(engine: SimulatedEngine, examples: list[Example]) -> TrainingP
     )
 
 
-def longest_sequence(engine: SimulatedEngine) -> int:
-    """Returns the length of a sequence that trained, and that left about 1% of the card or less.
+def longest_sequence(engine: SimulatedEngine) -> TrainingPass:
+    """Returns the pass over the longest sequence that trains, to within about 1%.
 
-    It is at most the model's context. Raises `UserError` if not even a short one fits.
+    That is at most the model's context. Raises `UserError` if not even a short one fits.
     """
     memory = engine.backend._memory
     smallest = memory.choices(engine.backend._settings.gradient_checkpointing)[-1]
@@ -85,18 +86,26 @@ def longest_sequence(engine: SimulatedEngine) -> int:
         count = bisect.bisect(lengths, max_bytes, key=lambda n: memory.needed(n, smallest))
         return lengths[max(count - 1, 1)]
 
-    # The estimate only proposes lengths. Each pass shows how much more memory there is.
     engine.train([Example([0, 0])])  # The first step allocates the optimizer's moments.
-    trained = 0
-    length = longest_within(memory.spare(engine.backend._reserved_bytes()))
-    while length > (1 + _LENGTH_PRECISION) * trained:
+
+    def train(length: int) -> TrainingPass:
         engine.sampler.limit_slots(0)
         with mock.patch.object(DeviceMemory, "choices", return_value=[smallest]):
-            peak = training_pass(engine, [Example([0] * (length + 1))]).peak
-        trained = length
-        unused = engine.device.total_bytes - peak
-        length = longest_within(memory.needed(length, smallest) + _UNUSED_SHARE * unused)
-    return trained
+            return training_pass(engine, [Example([0] * (length + 1))])
+
+    # The estimate only proposes lengths. Each pass shows what memory is left for a longer one.
+    best = train(longest_within(memory.spare(engine.backend._reserved_bytes())))
+    too_long = math.inf
+    while True:
+        unused = engine.device.total_bytes - best.peak
+        length = longest_within(memory.needed(best.computed_tokens, smallest) + unused)
+        length = int(min(length, (best.computed_tokens + too_long) / 2))
+        if length <= (1 + _LENGTH_PRECISION) * best.computed_tokens:
+            return best
+        try:
+            best = train(length)
+        except UserError:
+            too_long = length
 
 
 def grpo_step(engine: SimulatedEngine, work: LongGrpo) -> GrpoStep:

@@ -154,6 +154,9 @@ def test_a_step_that_cannot_be_recorded_runs_without_a_graph(replays, caplog):
 
 
 def test_moving_activations_to_the_host_changes_no_bit(monkeypatch):
+    # These make a short pack take the way of a long one.
+    monkeypatch.setattr("tinsmith.backends.torch.training.chunks.CHUNK_TOKENS", 16)
+    monkeypatch.setattr("tinsmith.backends.torch.training.checkpointing._PIECE_BYTES", 1000)
     model = wrap_model(tiny.model().to("cuda", torch.bfloat16), "")
     rng = np.random.default_rng(0)
     weights = random_weights(model)

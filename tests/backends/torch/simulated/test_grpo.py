@@ -50,18 +50,21 @@ def train(model, folder, **settings):
     )
 
 
-def test_through_the_trainer(model, tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize("quantization", [None, "nf4"])
+def test_through_the_trainer(quantization, model, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(paged_attention, "_MAX_SPLITS", 1)
     with simulating(20e9, has_values=True) as device:
-        run = train(model, tmp_path / "simulated")
+        run = train(model, tmp_path / "simulated", quantization=quantization)
     warnings = [line for line in caplog.records if line.levelname == "WARNING"]
     assert [line.message for line in warnings if not line.name.startswith("tinsmith.trainer")] == []
     assert device.counts.graph_replays > 0
+    assert (device.counts.launches["gemm_4bit"] > 0) == (quantization == "nf4")
     assert all(row["grad_norm"] > 0 and row["gap/mean"] < 0.02 for row in run.metrics)
     assert all(
         row["sampler/prefix_hit_rate"] > 0.6 and row["memory/peak_gb"] > 0 for row in run.metrics
     )
-    expected = train(model, tmp_path / "cpu", device="cpu", dtype="bfloat16").metrics[0]
+    on_cpu = {"device": "cpu", "dtype": "bfloat16", "quantization": quantization}
+    expected = train(model, tmp_path / "cpu", **on_cpu).metrics[0]
     for name in ("reward/mean", "entropy", "grad_norm"):
         assert run.metrics[0][name] == pytest.approx(expected[name], rel=0.02)
 
