@@ -4,13 +4,14 @@ import contextlib
 import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
-from unittest import mock
+
+import torch
 
 from benchmarks.models import Setup
 from benchmarks.simulated.engine import SimulatedEngine, simulated_engine
+from benchmarks.simulated.memory import longest_sequence
 from benchmarks.workloads import RANK, Example
 from tinsmith.backends.estimate.estimator import estimate_memory
-from tinsmith.backends.torch.training.memory import DeviceMemory
 from tinsmith.core.errors import UserError
 from tinsmith.core.memory import MemoryEstimate, Workload
 from tinsmith.core.options import ModelOptions
@@ -68,26 +69,16 @@ class CountedRun:
             while not engine.step():
                 pass
 
-    def takes(self) -> int:
+    def peak(self) -> int:
         """Returns the device's peak in a step with the default settings."""
         self._train(self._case.tokens, _ROWS)
         return self._engine.device.peak_bytes
 
-    def needs(self) -> int:
-        """Returns the peak of a step that saves all that it can, or what its cache must have."""
-        engine = self._engine
-        paged = engine.sampler.paged
-        choices = DeviceMemory.choices
-        with mock.patch.object(DeviceMemory, "choices", lambda *args: choices(*args)[-1:]):
-            self._train(self._case.tokens, _ROWS)
-        training = engine.device.peak_bytes - engine.sampler.cache_bytes
-        # The sampler's capacity is the tokens that fit in the card, so fewer need that much less.
-        sampling = self._case.card_bytes - (paged.capacity - self._case.tokens) * paged.token_bytes
-        return int(max(training, sampling))
-
     def runs(self, tokens: int) -> bool:
         """Returns whether a run would keep sequences of this length, and can train on them."""
-        if tokens > self._engine.sampler.capacity:
+        sampler = self._engine.sampler
+        # Once train states have their memory set aside, a cache may have less than its capacity.
+        if tokens > (sampler.paged.cache.slots.limit if self._case.samples else sampler.capacity):
             return False
         try:
             self._train(tokens, _ROWS)
@@ -95,8 +86,21 @@ class CountedRun:
             return False
         return True
 
+    def longest(self) -> int:
+        """Returns the length of the longest sequence that a run would keep, and that trains."""
+        return min(longest_sequence(self._engine), self._engine.sampler.capacity)
+
     def _train(self, tokens: int, rows: int) -> None:
         self._engine.train([Example([row] * (tokens + 1)) for row in range(rows)])
+
+
+def runs_on(case: Case, card_bytes: float) -> bool:
+    """Returns whether the case loads, is admitted and trains on a card of another size."""
+    try:
+        with counted_run(case._replace(card_bytes=card_bytes)) as run:
+            return run.runs(case.tokens)
+    except (UserError, torch.OutOfMemoryError):
+        return False
 
 
 @contextlib.contextmanager

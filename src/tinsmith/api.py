@@ -107,7 +107,8 @@ async def run_check(config: Config, request: CheckRequest, errors: ErrorCollecto
     """Checks a resolved config, and shows the progress on standard error."""
     with Display(stderr=True) as display:
         display.on_phase("reading")
-        return await check(config, launch.models(config), request, errors, display.on_progress)
+        open_model = launch.models(config, memory=request.memory)
+        return await check(config, open_model, request, errors, display.on_progress)
 
 
 async def run_evaluation(config: Config, *, quiet: bool = False) -> MetricsReport:

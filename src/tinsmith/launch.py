@@ -20,6 +20,7 @@ from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.core.limits import Limits
+from tinsmith.core.memory import MemoryEstimate, Workload
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.options import LoadedBackend, ModelOptions
 from tinsmith.core.protocols import RemoteSampler, Sampler, Tokenizer
@@ -255,6 +256,7 @@ def _open_engines(
 
     The engines share one pool for offloaded models.
     """
+    _check_server_memory(models)
     offload_pool = OffloadPool(store.scratch, _OFFLOAD_AFTER_SECONDS)
 
     def user_of(model_id: str) -> str:
@@ -274,6 +276,25 @@ def _open_engines(
     return EngineRegistry(engines, served.names, in_order)
 
 
+def _check_server_memory(models: Sequence[ModelOptions]) -> None:
+    """Refuses base models that cannot fit. They share a device, unless each has its own workers."""
+    groups = [models] if models[0].backend == "torch" else [[model] for model in models]
+    for group in groups:
+        estimate = _estimate_memory(group, None, Workload())
+        if isinstance(estimate, MemoryEstimate):
+            estimate.enforce(" with ".join(model.base_model for model in group))
+
+
+def _estimate_memory(
+    models: Sequence[ModelOptions], size: int | None, workload: Workload
+) -> MemoryEstimate | str:
+    if models[0].backend == "jax":  # The estimate runs on PyTorch, which this backend does without.
+        return "the JAX backend plans its own as it starts"
+    from tinsmith.backends.estimate.estimator import estimate_memory
+
+    return estimate_memory(models, workload, size)
+
+
 def _sampler_weights_cache(store: Store, data_dir: Path) -> SamplerWeightsCache:
     """Creates the cache of sampler weights, which may use up to half of the free disk space."""
     half_of_free_disk = shutil.disk_usage(data_dir).free // 2
@@ -282,10 +303,11 @@ def _sampler_weights_cache(store: Store, data_dir: Path) -> SamplerWeightsCache:
     return SamplerWeightsCache(store.scratch, _SAMPLER_WEIGHTS_MEMORY_BYTES, disk_bytes)
 
 
-def models(config: "Config", *, evaluating: bool = False) -> ModelOpener:
+def models(config: "Config", *, evaluating: bool = False, memory: int | None = None) -> ModelOpener:
     """Returns a function that opens a run's base models, in this process or on the run's server.
 
-    Opening a model loads none of its weights.
+    Opening a model loads none of its weights. With `memory`, a model is only to be checked, for a
+    device of that many bytes.
     """
 
     @contextlib.asynccontextmanager
@@ -297,7 +319,7 @@ def models(config: "Config", *, evaluating: bool = False) -> ModelOpener:
         if config.server:
             context = _open_remote_model(config.server, name, chat, date)
         else:
-            context = _open_local_model(config, name, chat, date)
+            context = _open_local_model(config, name, chat, date, memory, evaluating=evaluating)
         async with context as model:
             yield model
 
@@ -401,10 +423,20 @@ async def _open_remote_model(
 
 @contextlib.asynccontextmanager
 async def _open_local_model(
-    config: "Config", name: str, chat: ChatFormat, date: datetime.date
+    config: "Config",
+    name: str,
+    chat: ChatFormat,
+    date: datetime.date,
+    memory: int | None,
+    *,
+    evaluating: bool,
 ) -> AsyncIterator[UnloadedModel]:
     options = _model_options(config, name, chat)
-    info = await asyncio.to_thread(_describe_model, options)
+    info = await asyncio.to_thread(_describe_model, options.without_gpu() if memory else options)
+    on_device = [options]
+    if config.teacher.model not in (None, name) and not evaluating:
+        on_device.append(_model_options(config, str(config.teacher.model), chat))
+    estimate = functools.partial(_estimate_memory, on_device, memory)
     tokenizer = await asyncio.to_thread(_load_run_tokenizer, info.name, chat, date)
     if tokenizer is None:
         raise UserError(f"training needs a tokenizer, and {info.name} has none")
@@ -425,7 +457,7 @@ async def _open_local_model(
                 check_checkpoint, checkpoint, spec, info.name, read_metadata
             )
 
-        yield UnloadedModel(info, tokenizer, load, check)
+        yield UnloadedModel(info, tokenizer, load, check, estimate)
 
 
 def _model_options(config: "Config", name: str, chat: ChatFormat) -> ModelOptions:

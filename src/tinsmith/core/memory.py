@@ -47,8 +47,8 @@ class MemoryPart(NamedTuple):
     """One line of an estimate, in bytes."""
 
     name: str
-    needs: float  # The least that it can do with.
-    takes: float  # What it would take on this device, where memory to spare buys speed.
+    needs: float  # On the smallest device that the work runs on.
+    peak: float  # On this device, where memory to spare buys speed.
     remark: str = ""
 
 
@@ -69,6 +69,7 @@ class MemoryEstimate:
     problem: str | None  # Why the work does not fit, if it does not.
     is_hopeless: bool  # Whether even a lower bound is more than the device has.
     longest: int | None  # The most tokens in a sequence that fits, if that can be estimated.
+    host_bytes: float  # The host's memory that such a sequence needs as well.
     context_length: int
     remedies: Sequence[Remedy]
     notes: Sequence[str]
@@ -103,17 +104,22 @@ class MemoryEstimate:
             return _aligned(
                 [[part.name, gigabytes(part.needs), part.remark] for part in self.parts]
             )
-        rows = [["", "needs", "takes", ""]]
+        rows = [["", "needs", "peak", ""]]
         for part in self.parts:
-            rows.append([part.name, gigabytes(part.needs), gigabytes(part.takes), part.remark])
+            peak = gigabytes(part.peak) if part.peak else ""
+            rows.append([part.name, gigabytes(part.needs), peak, part.remark])
         return _aligned(rows)
 
     def _verdict(self) -> str:
         verdict = f"It does not fit: {self.problem}." if self.problem else "It fits."
         if not self.longest:
             return verdict
-        whole = ", the whole context" if self.longest == self.context_length else ""
-        return f"{verdict} The longest sequence that fits has {self.longest:,} tokens{whole}."
+        longest = f"The longest sequence that fits has {self.longest:,} tokens"
+        if self.longest == self.context_length:
+            longest += ", the whole context"
+        if self.host_bytes:
+            longest += f", with {gigabytes(self.host_bytes)} of host memory"
+        return f"{verdict}\n{longest}."
 
 
 def gigabytes(size: float) -> str:

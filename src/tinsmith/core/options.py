@@ -69,6 +69,14 @@ class ModelOptions:
         """Whether the model runs on a JAX mesh of several hosts, which holds one base model."""
         return self.backend == "jax" and self.backend_config.get("num_processes") not in (None, 1)
 
+    def without_gpu(self) -> "ModelOptions":
+        """Returns the same options, less those that only a machine with a GPU accepts."""
+        device = "cpu" if self.device.startswith("cuda") else self.device
+        backend_config = dict(self.backend_config)
+        if backend_config.get("cuda_graphs") is True:
+            del backend_config["cuda_graphs"]
+        return replace(self, device=device, backend_config=backend_config)
+
     def without_inference(self) -> "ModelOptions":
         """Returns the same options for the built-in sampler in place of vLLM."""
         ray_address = self.ray_address if self.backend in _RAY_BACKENDS else None

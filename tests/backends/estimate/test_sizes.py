@@ -119,7 +119,8 @@ def test_workers_divide_the_weights_and_the_optimizer_as_the_manual_says(saved):
     assert fsdp["optimizer"] == pytest.approx(24 * PARAMETERS / 4 + 4 * whole, rel=1e-4)
 
     megatron = estimate("megatron", tensor_parallel_size=2, pipeline_parallel_size=2)
-    assert needs(megatron)["total"] == pytest.approx(26 * PARAMETERS / 4, rel=1e-4)
+    assert needs(megatron)["weights"] == 2 * PARAMETERS / 4
+    assert needs(megatron)["optimizer"] == 24 * PARAMETERS / 4
     assert megatron.longest is None
     assert "activations are not estimated" in megatron.describe()
 

@@ -18,6 +18,7 @@ class TargetDevice(NamedTuple):
     free: int
     total: int
     swap: int = 0
+    is_assumed: bool = False  # Whether it is a GPU elsewhere, whose host is not known.
 
     @property
     def on_cpu(self) -> bool:
@@ -36,7 +37,8 @@ def find_device(name: str, *, size: int | None, workers: int | None) -> TargetDe
     if device.type == "cpu":
         return _host(size, workers or 1)
     if size is not None:
-        return TargetDevice(f"a GPU of {gigabytes(size)}", device, torch.bfloat16, size, size)
+        description = f"a GPU of {gigabytes(size)}"
+        return TargetDevice(description, device, torch.bfloat16, size, size, is_assumed=True)
     dtype = choose_dtype("auto", device)
     if workers:  # Asking what is free would put a CUDA context of this process's on a worker's GPU.
         indices = range(torch.cuda.device_count())

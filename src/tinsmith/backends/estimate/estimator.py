@@ -10,6 +10,7 @@ from tinsmith.backends.estimate.footprint import Footprint
 from tinsmith.backends.estimate.planned_model import PlannedModel
 from tinsmith.backends.estimate.remedies import find_remedies
 from tinsmith.backends.estimate.shares import SETTINGS_CLASSES, ModelShare, share_of
+from tinsmith.backends.estimate.table import memory_parts
 from tinsmith.backends.torch.device import choose_dtype
 from tinsmith.core.errors import UserError
 from tinsmith.core.memory import MemoryEstimate, Workload, gigabytes
@@ -44,14 +45,17 @@ class _Estimator:
 
     def estimate(self, models: Sequence[ModelOptions], workload: Workload) -> MemoryEstimate:
         footprint = self._measure(models, workload)
-        problem = footprint.problem(workload.longest)
+        parts = list(memory_parts(footprint))
+        problem = _problem(footprint, parts[-1].needs)
         knows_longest = footprint.counts_activations or models[0].backend == "torch"
+        longest = footprint.longest() if knows_longest else 0
         return MemoryEstimate(
             subject=_subject(footprint),
-            parts=footprint.parts(),
+            parts=parts,
             problem=problem,
             is_hopeless=bool(problem) and footprint.is_hopeless(),
-            longest=footprint.longest() if knows_longest else None,
+            longest=longest if knows_longest else None,
+            host_bytes=footprint.host_bytes(longest),
             context_length=footprint.context_length,
             remedies=find_remedies(models, footprint, self._measure) if problem else [],
             notes=list(_notes(models, footprint)),
@@ -59,9 +63,7 @@ class _Estimator:
 
     def _measure(self, models: Sequence[ModelOptions], workload: Workload) -> Footprint:
         first = models[0]
-        # Graphs change no size, and a machine with no GPU would refuse the key.
-        backend_config = {**first.backend_config, "cuda_graphs": None}
-        settings = SETTINGS_CLASSES[first.backend].from_mapping(backend_config)
+        settings = SETTINGS_CLASSES[first.backend].from_mapping(first.without_gpu().backend_config)
         workers = getattr(settings, "world_size", None)
         device = self._find_device(first.device, workers=workers)
         dtype = device.default_dtype
@@ -94,6 +96,18 @@ class _Estimator:
             sampling = dataclasses.replace(workload, trained=())
             sampler = Footprint(whole, whole, sampling, self._find_device(first.device, workers=1))
         return Footprint([share_of(model, settings)], [], workload, device, sampler)
+
+
+def _problem(footprint: Footprint, needs: float) -> str | None:
+    """Returns why the work does not fit, or None if it does."""
+    tokens = footprint.workload.longest
+    if footprint.fits(tokens):
+        return None
+    if footprint.on(footprint.device.free).fits(tokens):
+        return "the built-in sampler needs more than one device has, so sample with vLLM"
+    # What a sampling step works in grows with the device, so a smaller one can just fit.
+    excess = max(needs, footprint.least(tokens).total) - footprint.device.free
+    return f"it needs {gigabytes(max(excess, 0))} more"
 
 
 def _subject(footprint: Footprint) -> str:

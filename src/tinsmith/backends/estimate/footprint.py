@@ -4,26 +4,42 @@ import bisect
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
 from tinsmith.backends.estimate.devices import TargetDevice
+from tinsmith.backends.estimate.planned_model import PlannedModel
 from tinsmith.backends.estimate.shares import ModelShare
 from tinsmith.backends.torch.inference import cache_sizing
-from tinsmith.backends.torch.inference.kv_cache import INITIAL_SLOTS
+from tinsmith.backends.torch.inference.kv_cache import INITIAL_SLOTS, table_shape
 from tinsmith.backends.torch.inference.packed_weights import MAX_COPY_FRACTION
 from tinsmith.backends.torch.memory_pool import MemoryPool
 from tinsmith.backends.torch.training.checkpointing import Checkpointing
 from tinsmith.backends.torch.training.memory import DeviceMemory
 from tinsmith.core.errors import UserError
-from tinsmith.core.memory import MemoryPart, Workload, gigabytes
+from tinsmith.core.memory import Workload
 from tinsmith.core.weights import ModelSpec
 from tinsmith.formats.parameter_layout import FLOAT32_BYTES
 
+# A pass also holds each token's position, rotation, target and the like.
+_ACTIVATION_SLACK = 1.02
 # The lower bound counts this fraction of the activations, whose estimate can be far too high.
 _SURE_ACTIVATIONS = 0.25
 # It counts this fraction of the weights that a CPU can read from their files, without a copy.
 _SURE_MAPPED_WEIGHTS = 0.5
+_DEVICE_SIZES = range(0, 10**16, 10**7)
+
+
+class Usage(NamedTuple):
+    """The most that each thing holds, and the most that they hold together."""
+
+    weights: float
+    optimizer: float
+    cache: float
+    activations: float
+    total: float
 
 
 class _AssumedPool(MemoryPool):
@@ -44,73 +60,75 @@ class _AssumedPool(MemoryPool):
         return self._floor
 
 
+@dataclass(frozen=True)
 class Footprint:
     """The memory of base models that share a device. Only the first of them is trained.
 
-    Training borrows the KV cache's memory, so the total is that of the larger of two phases.
+    Training borrows the KV cache's memory, so a total is that of the larger of two phases.
     """
 
-    def __init__(
-        self,
-        shares: Sequence[ModelShare],
-        samplers: Sequence[ModelShare],
-        workload: Workload,
-        device: TargetDevice,
-        elsewhere: "Footprint | None" = None,
-    ) -> None:
-        """`samplers` are those of the `shares` that have a KV cache on the device.
+    shares: Sequence[ModelShare]
+    samplers: Sequence[ModelShare]  # Those of the `shares` that have a KV cache on the device.
+    workload: Workload
+    device: TargetDevice
+    # A sampler in another process, which must fit on a device of the same size.
+    elsewhere: "Footprint | None" = None
 
-        `elsewhere` is a sampler in another process, which must fit on a device of the same size.
-        """
-        self._elsewhere = elsewhere
-        self.workload = workload
-        self.device = device
-        self.share = shares[0]
-        self.model = self.share.model
-        self.context_length = min(share.model.info.context_length for share in shares)
-        self._shares = shares
-        self._samplers = samplers
-        self._weights = sum(share.weights() for share in shares)
-        self._available = int(max(device.free - self._weights, 0))
-        self._states = [self.share.state(spec) for spec in workload.trained]
-        self._copies = 0
-        if self.share in samplers:
-            self._copies = sum(map(self._sampled_bytes, workload.sampled))
-        self.counts_activations = bool(workload.trained) and self.share.has_known_activations
+    @property
+    def share(self) -> ModelShare:
+        return self.shares[0]
 
-    def needs(self, tokens: int) -> float:
-        """Returns the least memory with which sequences of this length run."""
-        return self._total(self._least_cache(tokens), self._least_activations(tokens))
+    @property
+    def model(self) -> PlannedModel:
+        return self.share.model
 
-    def problem(self, tokens: int) -> str | None:
-        """Returns why sequences of this length do not fit, or None if they do."""
-        excess = self.needs(tokens) - self.device.free
-        if excess > 0:
-            return f"it needs {gigabytes(excess)} more"
-        usable = self._budget(self._available).usable()
-        if sum(self._states) > usable:
-            return (
-                f"the optimizer needs {gigabytes(sum(self._states))} set aside, and may have only "
-                f"{gigabytes(usable)} of the {gigabytes(self._available)} that the weights leave"
-            )
-        if self._elsewhere and self._elsewhere.problem(tokens):
-            return "the built-in sampler needs more than one device has. Sample with vLLM"
+    @property
+    def context_length(self) -> int:
+        return min(share.model.info.context_length for share in self.shares)
+
+    @property
+    def counts_activations(self) -> bool:
+        return bool(self.workload.trained) and self.share.has_known_activations
+
+    def fits(self, tokens: int) -> bool:
+        """Returns whether the workload runs with sequences of this length."""
+        if self.least(tokens).total > self.device.free or self.rule_against(tokens):
+            return False
+        return not self.elsewhere or self.elsewhere.fits(tokens)
+
+    def rule_against(self, tokens: int) -> str | None:
+        """Returns the rule by which the backend would refuse the work, even if it had the bytes."""
+        if sum(self._states) > self._budget(self._available).usable():
+            return "the optimizer may have only part of what the weights leave"
         try:
-            capacity = min(map(self._capacity, self._samplers), default=tokens)
-        except UserError as error:
-            return str(error)
-        return f"the cache may hold only {capacity:,} tokens" if tokens > capacity else None
+            if tokens <= min(self.capacities(), default=tokens):
+                return None
+        except UserError:
+            if self.share.settings.kv_cache_tokens:
+                return "for kv_cache_tokens"
+        return "the cache may have only part of what the weights leave"
 
     def longest(self) -> int:
         """Returns the most tokens in a sequence that fits, or 0 if none does."""
         lengths = range(1, self.context_length + 1)
-        return bisect.bisect(lengths, False, key=lambda tokens: bool(self.problem(tokens)))
+        return bisect.bisect(lengths, False, key=lambda tokens: not self.fits(tokens))
+
+    def smallest_device(self, tokens: int) -> int:
+        """Returns the least memory with which sequences of this length run."""
+        index = bisect.bisect(_DEVICE_SIZES, False, key=lambda size: self.on(size).fits(tokens))
+        return _DEVICE_SIZES[index]
+
+    def on(self, size: int) -> "Footprint":
+        """Returns the footprint of this device's work alone, if it had this much memory free."""
+        return replace(self, device=self.device._replace(free=size), elsewhere=None)
 
     def is_hopeless(self) -> bool:
         """Returns whether the work surely cannot run, even with the whole device and any swap."""
-        weights = sum(map(self._sure_weights, self._shares))
-        left = self.device.total + self.device.swap - weights
-        activations = self._least_activations(self.workload.shortest) - self._least_activations(0)
+        left = self.device.total + self.device.swap - sum(map(self._sure_weights, self.shares))
+        activations = 0.0
+        if self.counts_activations:
+            activations = self._memory.needed(self.workload.shortest, self._choices[-1])
+            activations -= self._memory.needed(0, self._choices[-1])
         if left < _SURE_ACTIVATIONS * activations:
             return True
         if not self._states:
@@ -123,50 +141,74 @@ class Footprint:
         *earlier, last = self._states
         return last > self._budget(min(left, self.device.total) - sum(earlier)).usable()
 
-    def parts(self) -> list[MemoryPart]:
-        """Returns the lines of the estimate for the workload's longest sequence, and their total."""
-        tokens = self.workload.longest
-        packed = self._packed_copy()
-        parts = [MemoryPart("weights", self._weights, self._weights + packed, self._on_weights())]
-        if self._optimizer:
-            parts.append(
-                MemoryPart("optimizer", self._optimizer, self._optimizer, self._on_optimizer())
-            )
-        cache = self._planned_cache()
-        if self._samplers:
-            parts.append(MemoryPart("cache", self._least_cache(tokens), cache, self._on_cache()))
+    def least(self, tokens: int) -> Usage:
+        """Returns the memory for one sequence of this length, with all that can be saved."""
+        # Each cache has an equal share, which must hold the sequence and what a step works in.
+        caches = [
+            cache_sizing.working_bytes(share.model, share.settings, self._available)
+            + tokens * cache_sizing.token_bytes(share.model)
+            for share in self.samplers
+        ]
         activations = 0.0
-        remark = ""
         if self.counts_activations:
-            pack_tokens, checkpointing = self._planned_pass()
-            activations = self._memory.needed(pack_tokens, checkpointing)
-            on_pass = self._on_pass(pack_tokens, checkpointing)
-            parts.append(
-                MemoryPart("activations", self._least_activations(tokens), activations, on_pass)
-            )
-            if self._samplers:
-                remark = "the cache lends its memory to training"
-        takes = packed + self._total(cache, activations + self._kept_cache(cache, activations))
-        needs = self.needs(tokens)
-        takes = min(max(takes, needs), self.device.free)
-        return [*parts, MemoryPart("total", needs, takes, remark)]
+            activations = self._activations(tokens, self._choices_for(tokens)[-1])
+        return self._usage(len(caches) * max(caches, default=0), activations, self._tables(tokens))
 
-    def _total(self, cache: float, activations: float) -> float:
-        """Returns the peak of sampling with this cache, and of training with these activations."""
+    def peak(self) -> Usage:
+        """Returns what the work would use here, where spare memory buys speed. It must fit."""
+        cache = self._grown_cache()
+        activations = self._activations(*self.largest_pass()) if self.counts_activations else 0
+        kept_cache = self._tables(self.workload.longest)
+        if self.counts_activations and self.model.is_packed:
+            lent = self._optimizer + self._memory.with_margin(activations) + self._working_bytes
+            kept_cache += min(cache, max(self._available - lent, 0))
+        usage = self._usage(cache, activations, kept_cache)
+        copy = self._packed_copy()
+        total = min(usage.total + copy, self.device.free)
+        return usage._replace(weights=usage.weights + copy, total=total)
+
+    def capacities(self) -> list[int]:
+        """Returns the most tokens that each cache may hold, or raises `UserError` as it would."""
+        return [
+            cache_sizing.capacity(share.model, share.settings, self._available)
+            for share in self.samplers
+        ]
+
+    def largest_pass(self) -> tuple[int, Checkpointing]:
+        """Returns the tokens of the largest micro-batch, and the checkpointing that it gets."""
+        tokens = max(self.workload.longest, min(self.workload.batch_tokens, self._pack_budget))
+        spare = self._memory.spare(self._state_bytes(accumulates=True))
+        choices = self._choices_for(tokens)
+        return tokens, choices[self._memory.fastest_within(tokens, choices, spare)]
+
+    def offloaded(self, tokens: int) -> float:
+        """Returns the bytes that a micro-batch of this many tokens can move to the host."""
+        return self._memory.offloaded(tokens)
+
+    def host_bytes(self, tokens: int) -> float:
+        """Returns the host's memory without which a sequence of this length does not fit."""
+        if not (self.counts_activations and self._choices_for(tokens)[-1].offload):
+            return 0
+        on_device = self._usage(0, self._activations(tokens, self._choices[-2]), 0)
+        return self.offloaded(tokens) if on_device.total > self.device.free else 0
+
+    def _usage(self, cache: float, activations: float, kept_cache: float) -> Usage:
+        """Adds up sampling with this cache, and training with these activations beside its rest."""
         sampling = cache
         # A cache that is never used only has to fit at start-up, since it bounds a row's length.
         if self.workload.samples:
             sampling += sum(self._states) + self._copies
-        return self._weights + max(sampling, self._optimizer + activations)
+        training = self._optimizer + activations + kept_cache
+        total = self._weights + max(sampling, training)
+        return Usage(self._weights, self._optimizer, cache, activations, total)
 
-    def _sampled_bytes(self, spec: ModelSpec) -> int:
-        """Returns what the sampler holds of one published version of a model."""
-        itemsize = self.model.dtype.itemsize
-        if self.device.on_cpu:  # The published arrays are in this memory too, and serve in fp32.
-            entry_bytes = FLOAT32_BYTES + (0 if itemsize == FLOAT32_BYTES else itemsize)
-        else:  # A running adapter is held once more, stacked.
-            entry_bytes = 2 * itemsize if spec.is_lora else itemsize
-        return entry_bytes * self.model.layout(spec).size
+    @functools.cached_property
+    def _weights(self) -> float:
+        return sum(share.weights() for share in self.shares)
+
+    @functools.cached_property
+    def _available(self) -> int:
+        return int(max(self.device.free - self._weights, 0))
 
     def _sure_weights(self, share: ModelShare) -> float:
         may_stay_in_files = self.device.on_cpu and share.model.is_stored_as_used
@@ -176,70 +218,12 @@ class Footprint:
         """Returns the bytes of the second copy of the weights, which a CPU samples with."""
         if not (self.device.on_cpu and self.workload.samples):
             return 0
-        sizes = [share.weights() for share in self._samplers if not share.model.info.is_four_bit]
+        sizes = [share.weights() for share in self.samplers if not share.model.info.is_four_bit]
         return sum(size for size in sizes if size <= MAX_COPY_FRACTION * self._available)
 
-    def _capacity(self, share: ModelShare) -> int:
-        return cache_sizing.capacity(share.model, share.settings, self._available)
-
-    def _cache_bytes(self, share: ModelShare, tokens: float) -> float:
-        """Returns the bytes of a cache of this many tokens, with what a sampling step works in."""
-        working = cache_sizing.working_bytes(share.model, share.settings, self._available)
-        return working + tokens * cache_sizing.token_bytes(share.model)
-
-    def _least_cache(self, tokens: int) -> float:
-        """Returns the bytes at which each cache's equal share holds one sequence."""
-        sizes = [self._cache_bytes(share, tokens) for share in self._samplers]
-        return len(sizes) * max(sizes, default=0)
-
     @functools.cached_property
-    def _capacities(self) -> list[int]:
-        """The most tokens in each cache, or zeros if the work does not fit."""
-        if self.problem(self.workload.longest):
-            return [0] * len(self._samplers)
-        return list(map(self._capacity, self._samplers))
-
-    def _planned_cache(self) -> float:
-        """Returns the bytes that the caches grow to, if every reply is as long as it may be."""
-        workload = self.workload
-        size = 0.0
-        for share, capacity in zip(self._samplers, self._capacities, strict=True):
-            tokens = workload.batch_tokens if workload.samples else 0
-            if (
-                share.model.is_packed and not self.device.on_cpu
-            ):  # A CPU's pages are free until used.
-                doublings = math.ceil(math.log2(max(tokens / INITIAL_SLOTS, 1)))
-                tokens = INITIAL_SLOTS * 2**doublings
-            size += min(tokens, capacity) * cache_sizing.token_bytes(share.model)
-        least = self._least_cache(workload.longest)
-        return max(min(size, self._available - sum(self._states) - self._copies), least)
-
-    def _kept_cache(self, cache: float, activations: float) -> float:
-        """Returns the bytes that the caches keep during a pass with these activations."""
-        if not (self.counts_activations and self.model.is_packed):
-            return 0
-        if self.device.on_cpu and not self.workload.samples:
-            return 0
-        loan = self._memory.with_margin(activations)
-        spare = self._available - self._optimizer - loan - self._least_cache(0)
-        return min(cache, max(spare, 0))
-
-    def _budget(self, available: float, floor: float = 0) -> DeviceMemory:
-        pool = _AssumedPool(self.device.torch_device, available, floor)
-        return DeviceMemory(pool, self.model.activation_sizes)
-
-    @functools.cached_property
-    def _memory(self) -> DeviceMemory:
-        """The planner of micro-batches, as it would be on this device."""
-        floor = 0.0
-        if self.model.is_packed:
-            cache_floor = cache_sizing.MIN_CACHE_FRACTION * self._available
-            floor = self._least_cache(0) + cache_floor if self._samplers else 0
-        return self._budget(self._available - self._copies, floor)
-
-    @functools.cached_property
-    def _choices(self) -> list[Checkpointing]:
-        return self._memory.choices(self.share.settings.gradient_checkpointing)
+    def _states(self) -> list[float]:
+        return [self.share.state(spec) for spec in self.workload.trained]
 
     def _state_bytes(self, *, accumulates: bool) -> float:
         """Returns the bytes of the train states, while one of them runs a request."""
@@ -249,11 +233,19 @@ class Footprint:
         return sum(self._states) + max(requests, default=0)
 
     @functools.cached_property
-    def _pack_budget(self) -> int:
-        """The usual limit of a micro-batch, in tokens."""
-        configured: int | None = self.share.settings.micro_batch_tokens
-        reserved = self._state_bytes(accumulates=True)
-        return configured or self._memory.pack_sizes(self._choices, reserved).budget
+    def _copies(self) -> int:
+        """The bytes that the sampler holds of trained weights."""
+        if self.share not in self.samplers:
+            return 0
+        return sum(map(self._sampled_bytes, self.workload.sampled))
+
+    def _sampled_bytes(self, spec: ModelSpec) -> int:
+        itemsize = self.model.dtype.itemsize
+        if self.device.on_cpu:  # The published arrays are in this memory too, and serve in fp32.
+            entry_bytes = FLOAT32_BYTES + (0 if itemsize == FLOAT32_BYTES else itemsize)
+        else:  # A running adapter is held once more, stacked.
+            entry_bytes = 2 * itemsize if spec.is_lora else itemsize
+        return entry_bytes * self.model.layout(spec).size
 
     @functools.cached_property
     def _optimizer(self) -> float:
@@ -263,45 +255,68 @@ class Footprint:
         accumulates = self.workload.batch_tokens > max(self._pack_budget, self.workload.longest)
         return self._state_bytes(accumulates=accumulates) + self._copies
 
-    def _least_activations(self, tokens: int) -> float:
-        return self._memory.needed(tokens, self._choices[-1]) if self.counts_activations else 0
+    @functools.cached_property
+    def _working_bytes(self) -> int:
+        return sum(
+            cache_sizing.working_bytes(share.model, share.settings, self._available)
+            for share in self.samplers
+        )
 
-    def _planned_pass(self) -> tuple[int, Checkpointing]:
-        """Returns the tokens of the largest micro-batch, and the checkpointing that it would get."""
-        tokens = max(self.workload.longest, min(self.workload.batch_tokens, self._pack_budget))
-        spare = self._memory.spare(self._state_bytes(accumulates=True))
-        return tokens, self._choices[self._memory.fastest_within(tokens, self._choices, spare)]
+    def _tables(self, tokens: int) -> int:
+        """Returns the bytes of the caches' tables of slots, which training cannot borrow."""
+        size = 0
+        for share in self.samplers:
+            if share.model.is_packed and not self.device.on_cpu:
+                model = share.model
+                sequences, _ = cache_sizing.paged_step_limits(
+                    model, share.settings, self._available
+                )
+                shape = table_shape(model, sequences, tokens if self.workload.samples else 1)
+                size += math.prod(shape) * torch.int32.itemsize
+        return size
 
-    def _on_weights(self) -> str:
-        counts = []
-        for share in self._shares:
-            precision = " in 4 bits" if share.model.info.is_four_bit else ""
-            counts.append(f"{_count(share.model.num_parameters)} parameters{precision}")
-        return ", and ".join(counts)
+    def _grown_cache(self) -> float:
+        """Returns the bytes that the caches grow to, if every reply is as long as it may be."""
+        size = 0
+        for share, capacity in zip(self.samplers, self.capacities(), strict=True):
+            tokens = self.workload.batch_tokens if self.workload.samples else 0
+            # A GPU's cache doubles from its first size. A CPU's pages are free until they are used.
+            if share.model.is_packed and not self.device.on_cpu:
+                doublings = math.ceil(math.log2(max(tokens / INITIAL_SLOTS, 1)))
+                tokens = INITIAL_SLOTS * 2**doublings
+            size += min(tokens, capacity) * cache_sizing.token_bytes(share.model)
+        unclaimed = self._available - sum(self._states) - self._copies - self._working_bytes
+        return max(min(size, unclaimed), 0)
 
-    def _on_optimizer(self) -> str:
-        spec, *others = self.workload.trained or self.workload.sampled
-        kind = f"LoRA of rank {spec.rank}" if spec.is_lora else "full fine-tuning"
-        critic = ", and as many for the critic" if any(other.value_head for other in others) else ""
-        return f"{kind}: {_count(self.model.layout(spec).size)} parameters{critic}"
+    def _budget(self, available: float, floor: float = 0) -> DeviceMemory:
+        pool = _AssumedPool(self.device.torch_device, available, floor)
+        return DeviceMemory(pool, self.model.activation_sizes)
 
-    def _on_cache(self) -> str:
-        if not self.workload.samples:
-            return "unused, but a row that it could not hold is dropped"
-        return f"room for {min(self._capacities):,} tokens" if min(self._capacities) else ""
+    @functools.cached_property
+    def _memory(self) -> DeviceMemory:
+        """The planner of micro-batches, as it would be on this device."""
+        floor = 0.0
+        if self.samplers and self.model.is_packed and not self.device.on_cpu:
+            floor = self._working_bytes + cache_sizing.MIN_CACHE_FRACTION * self._available
+        return self._budget(self._available - self._copies, floor)
 
-    def _on_pass(self, tokens: int, checkpointing: Checkpointing) -> str:
-        if checkpointing.offload:
-            sizes = self.model.activation_sizes
-            host_bytes = tokens * sizes.num_layers * sizes.input_bytes
-            return f"every layer is recomputed, from {gigabytes(host_bytes)} of host memory"
-        if not checkpointing.fraction:
-            return "no layer is recomputed"
-        return f"{checkpointing.fraction:.0%} of the layers are recomputed"
+    @functools.cached_property
+    def _choices(self) -> list[Checkpointing]:
+        return self._memory.choices(self.share.settings.gradient_checkpointing)
 
+    def _choices_for(self, tokens: int) -> list[Checkpointing]:
+        """Returns the levels of checkpointing, less offloading if this host could not take it."""
+        offloads = self._choices[-1].offload
+        if offloads and not (self.device.is_assumed or self._memory.can_offload(tokens)):
+            return self._choices[:-1]
+        return self._choices
 
-def _count(number: int) -> str:
-    """Returns a number of parameters in words, such as "8.2 billion"."""
-    if number >= 10**9:
-        return f"{number / 1e9:,.1f} billion"
-    return f"{number / 1e6:.0f} million" if number >= 10**7 else f"{number:,}"
+    @functools.cached_property
+    def _pack_budget(self) -> int:
+        """The usual limit of a micro-batch, in tokens."""
+        configured: int | None = self.share.settings.micro_batch_tokens
+        reserved = self._state_bytes(accumulates=True)
+        return configured or self._memory.pack_sizes(self._choices, reserved).budget
+
+    def _activations(self, tokens: int, checkpointing: Checkpointing) -> float:
+        return _ACTIVATION_SLACK * self._memory.needed(tokens, checkpointing)

@@ -130,7 +130,7 @@ def _try(
     """Returns the remedy that makes these changes, or None if the work would still not fit."""
     try:
         for change in changes:
-            models = [_changed_options(options, change) for options in models]
+            models = _changed_models(models, change)
             workload = _changed_workload(workload, change)
         footprint = measure(models, workload)
     except UserError:
@@ -146,14 +146,22 @@ def _try(
             return None
         settings.append(limit.setting)
         remarks.append(limit.remark)
-    if footprint.problem(tokens):
+    if not footprint.fits(tokens):
         return None
-    return Remedy(" ".join(settings), footprint.needs(tokens), "; ".join(filter(None, remarks)))
+    return Remedy(
+        " ".join(settings), footprint.smallest_device(tokens), "; ".join(filter(None, remarks))
+    )
 
 
-def _changed_options(options: ModelOptions, change: _Change) -> ModelOptions:
-    backend_config = {**options.backend_config, **change.backend_config}
-    return dataclasses.replace(options, backend_config=backend_config, **change.options)
+def _changed_models(models: Sequence[ModelOptions], change: _Change) -> list[ModelOptions]:
+    changed = []
+    for options in models:
+        fields = dict(change.options)
+        if options.quantization != models[0].quantization:  # A teacher may have a key of its own.
+            fields.pop("quantization", None)
+        backend_config = {**options.backend_config, **change.backend_config}
+        changed.append(dataclasses.replace(options, backend_config=backend_config, **fields))
+    return changed
 
 
 def _changed_workload(workload: Workload, change: _Change) -> Workload:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.simulated.estimate import Case, counted_run, estimate
+from benchmarks.simulated.estimate import Case, counted_run, estimate, runs_on
 
 TOLERANCE = 0.15
 MIXTURE = {
@@ -32,7 +32,8 @@ def test_the_totals_and_the_longest_sequence_are_those_that_the_device_counts(na
     estimated = estimate(case)
     assert estimated.problem is None
     with counted_run(case) as run:
-        assert estimated.total.takes == pytest.approx(run.takes(), rel=TOLERANCE)
-        assert estimated.total.needs == pytest.approx(run.needs(), rel=TOLERANCE)
+        assert estimated.total.peak == pytest.approx(run.peak(), rel=TOLERANCE)
         assert run.runs(estimated.longest)
         assert not run.runs(int(estimated.longest / (1 - TOLERANCE)))
+    assert runs_on(case, estimated.total.needs)
+    assert not runs_on(case, estimated.total.needs / (1 + TOLERANCE))

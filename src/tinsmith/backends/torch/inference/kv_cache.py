@@ -1,5 +1,6 @@
 """The tensors of the paged KV cache, which grow on demand and shrink when memory is needed."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,9 +54,9 @@ class PagedKVCache:
             values = allocate(shape.kv_heads, shape.value_dim)
             self.layers[layer] = [keys, values]
         self._table_rows = TableRows(max_sequences)
-        width = min(model.info.context_length, _INITIAL_TABLE_WIDTH)
+        self._table_shape = functools.partial(table_shape, model, max_sequences)
         # `table[row, position]` is the slot of one token of the sequence that has that row.
-        self.table = torch.empty(max_sequences + 1, width, dtype=torch.int32, device=model.device)
+        self.table = torch.empty(self._table_shape(1), dtype=torch.int32, device=model.device)
 
     def prepare_table(self, chunks: Sequence[Chunk[Any]]) -> None:
         """Gives each chunk's sequence a row of the table, filled up to the start of the chunk."""
@@ -63,7 +64,7 @@ class PagedKVCache:
         if longest > self.table.shape[1]:
             self._on_move()
             self._table_rows.clear()
-            self.table = self.table.new_empty(len(self.table), 1 << (longest - 1).bit_length())
+            self.table = self.table.new_empty(self._table_shape(longest))
         backfills = self._table_rows.assign(chunks)
         if backfills:
             width = self.table.shape[1]
@@ -131,6 +132,14 @@ class PagedKVCache:
                     empty_cache(self._device)
                     tensors[index] = _resized(tensors[index], num_kept, capacity + 1)
         empty_cache(self._device)
+
+
+def table_shape(model: TorchModel, max_sequences: int, longest: int) -> tuple[int, int]:
+    """Returns the shape of the table of slots, once a sequence has had `longest` tokens."""
+    width = min(model.info.context_length, _INITIAL_TABLE_WIDTH)
+    if longest > width:
+        width = 1 << (longest - 1).bit_length()
+    return max_sequences + 1, width
 
 
 def _resized(tensor: Tensor, num_kept: int, length: int) -> Tensor:
