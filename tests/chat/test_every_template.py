@@ -36,6 +36,7 @@ ENDS = {
     "mistral": ("</s>", "</s>"),
     "nemotron|qwen|smollm": ("<|im_end|>", "<|im_end|>"),
 }
+NEVER_SHOW_REASONING = re.compile(r"(deepseek_r1_distill|deepseekv3|gemma4)(_v\d)?")
 
 
 def fullest_conversation(name):
@@ -76,8 +77,10 @@ def as_its_users_write(name, message):
     reasoning = message.get("reasoning_content")
     if reasoning and re.search(r"""reasoning_content|\.thinking\b|['"]reasoning['"]""", source):
         message |= {"reasoning": reasoning, "thinking": reasoning}
-    elif reasoning and not re.fullmatch(r"(deepseek_r1_distill|deepseekv3|gemma4)(_v\d)?", name):
-        message["content"] = f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
+    elif reasoning and not NEVER_SHOW_REASONING.fullmatch(name):
+        # TRL's variants for DeepSeek-V3.1 write the opening tag themselves.
+        markup = "%s</think>" if re.match("deepseekv3_v[56]", name) else "<think>\n%s\n</think>\n\n"
+        message["content"] = markup % reasoning + message["content"]
     calls = message.get("tool_calls", [])
     if calls and name.startswith("deepseekv3") and "_training" not in name:
         message["tool_calls"] = [dict(call, function=dict(call["function"])) for call in calls]
@@ -105,6 +108,21 @@ def by_transformers(name, messages, tools, **options):
         **options,
     )
     return text, list(itertools.chain(*spans))
+
+
+def assert_is_what_trl_marks(name, messages, tools, prompt, trained):
+    """Compares the last reply's trained text with the mask of a `_training` template."""
+    text, spans = by_transformers(name, messages, tools, return_assistant_tokens_mask=True)
+    start = len(prompt)
+    reply = messages[-1]
+    if not text.startswith(prompt) or reply.get("reasoning_content", "") not in text[start:]:
+        # The template rewrites the prompt or drops the reasoning, so it can judge only the rest.
+        start = text.rindex(reply["content"])
+        trained = trained[trained.rindex(reply["content"]) :]
+    marked = "".join(text[max(begin, start) : end] for begin, end in spans)
+    assert marked[: len(trained)] == trained
+    # TRL also marks any white space or EOS after the token at which sampling stops.
+    assert marked[len(trained) :].strip() in ("", bos_and_eos(name)[1])
 
 
 def replay(name, messages, tools, replies):
@@ -148,14 +166,8 @@ def test_a_conversation_is_trained_read_back_and_continued_exactly(name):
         if ends:
             assert decode_tokens(tokenizer, reply[-1:]) == ends["tool_calls" in messages[index]]
         if "_training" in name:
-            text, spans = by_transformers(
-                name, messages[: index + 1], tools, return_assistant_tokens_mask=True
-            )
-            marked = "".join(text[max(start, len(prompt)) : end] for start, end in spans)
-            # TRL also marks any white space or EOS after the token at which sampling stops.
             trained = decode_tokens(tokenizer, reply)
-            assert marked[: len(trained)] == trained
-            assert marked[len(trained) :].strip() in ("", bos_and_eos(name)[1])
+            assert_is_what_trl_marks(name, messages[: index + 1], tools, prompt, trained)
     if tools and support.reading_calls:
         return
 

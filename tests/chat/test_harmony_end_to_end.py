@@ -56,8 +56,11 @@ def tokenizer():
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = SOURCES["gptoss"]
     texts = re.split(r"<\|\w+\|>|\d", second_prompt(tokenizer))
-    tokenizer = tokenizer.train_new_from_iterator(texts, 520, MARKERS, show_progress=False)
+    tokenizer = tokenizer.train_new_from_iterator(
+        texts, 520, new_special_tokens=MARKERS, show_progress=False
+    )
     tokenizer.eos_token = "<|return|>"
+    tokenizer.chat_template = SOURCES["gptoss"]
     return tokenizer
 
 
@@ -83,7 +86,8 @@ def server(tokenizer, tmp_path_factory):
     folder = tmp_path_factory.mktemp("harmony").resolve()
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    with serving.serve(folder, tmp_path_factory.mktemp("data")) as running:
+    flags = ("--chat-template", folder / "chat_template.jinja")
+    with serving.serve(folder, tmp_path_factory.mktemp("data"), *flags) as running:
         yield running
 
 
@@ -118,6 +122,17 @@ def test_an_openai_client_gets_a_call_and_then_an_answer(server, tokenizer, stre
     assert second.usage.prompt_tokens == len(tokenizer.encode(second_prompt(tokenizer)))
     assert second.choices[0].finish_reason == "stop"
     assert (message.reasoning_content, message.content) == ("Got it.", "7")
+
+
+def test_weights_that_record_the_template_stop_at_a_call_in_the_sampler(server, tokenizer):
+    with server.connect() as service:
+        trainer = service.create_lora_training_client(server.model, rank=4).result()
+        path = trainer.save_weights_for_sampler("untrained").result().path
+        sampler = service.create_sampling_client(path).result()
+        prompt = tinker.ModelInput.from_ints(tokenizer.encode(prompt_of(tokenizer)))
+        params = tinker.SamplingParams(max_tokens=200, temperature=0)
+        (sequence,) = sampler.sample(prompt, 1, params).result().sequences
+    assert tokenizer.decode(sequence.tokens) == CALL
 
 
 def test_a_run_trains_the_conversation_as_one_sequence(server, tokenizer, tmp_path, monkeypatch):

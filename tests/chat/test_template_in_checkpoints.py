@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -14,6 +15,7 @@ import transformers
 
 from tests import serving, tiny
 from tinsmith import evaluate, train
+from tinsmith.chat.template_file import read_template
 from tinsmith.core.errors import UserError
 from tinsmith.export.checkpoint import ExportOptions, export_checkpoint
 from tinsmith.store.checkpoints import files
@@ -212,6 +214,39 @@ def test_an_evaluation_and_a_later_run_use_the_checkpoints_format(trained_run, r
     resumed = run(**keys, steps=2)
     assert loss_of(resumed) == loss
     assert prompt_of(export(resumed.run_dir, tmp_path / "second")) == "Be brief." + PROMPT
+
+
+def test_chatml_is_named_in_a_run_and_an_export_even_beside_a_folder_of_that_name(
+    run, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "chatml").mkdir()
+    named = run(chat_template="chatml")
+    assert prompt_of(export(named.run_dir, tmp_path / "trained")) == PROMPT
+    assert len(train(named.run_dir, steps=2, progress=False).metrics) == 2
+    assert (
+        prompt_of(export(run().run_dir, tmp_path / "given", chat_template=Path("chatml"))) == PROMPT
+    )
+
+
+def test_a_file_that_is_called_chatml_comes_before_the_built_in(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "chatml").write_text("Mine")
+    assert read_template(Path("chatml"), "chat_template") == "Mine"
+
+
+def test_a_template_prints_the_day_on_which_its_run_began(run, tmp_path):
+    template = tmp_path / "dated.jinja"
+    template.write_text(
+        "{% set today = strftime_now('%d %b %Y') %}"
+        "{{ raise_exception('It is ' + today) if '2020' in today }}" + CHATML
+    )
+    run_dir = run(chat_template=str(template)).run_dir
+    manifest = read(run_dir / "run.json")
+    assert manifest["date"] > "2021"
+    (run_dir / "run.json").write_text(json.dumps(manifest | {"date": "2020-02-03"}))
+    with pytest.raises(UserError, match="It is 03 Feb 2020"):
+        train(run_dir, steps=2, progress=False)
 
 
 def test_a_changed_template_in_a_checkpoint_is_noticed(trained_run, tmp_path):

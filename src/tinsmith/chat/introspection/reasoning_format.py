@@ -19,6 +19,7 @@ from tinsmith.chat.reply_parser import END_THINK, THINK
 IN_TEXT = "in the text"
 NOT_SHOWN = "nowhere"  # The model writes reasoning, but the template cuts it from every message.
 _IN_CONTENT_PART = "in a content part"
+_AFTER_OPENER = "in the text, after the opening tag that the template writes"
 
 # The markup around reasoning that some templates only pass on or cut out: the usual, and Gemma's.
 _MARKUP_IN_TEXT = [(f"{THINK}\n", f"\n{END_THINK}\n\n"), ("<|channel>thought\n", "\n<channel|>")]
@@ -66,6 +67,8 @@ class ReasoningFormat:
         """Returns the fields of an assistant message, as the template expects to read them."""
         if self.place == IN_TEXT:
             return {"content": self.before + reasoning + self.after + answer}
+        if self.place == _AFTER_OPENER:
+            return {"content": reasoning + self.after + answer}
         if self.place == NOT_SHOWN:
             return {"content": answer}
         if self.place == _IN_CONTENT_PART:
@@ -143,9 +146,13 @@ def _find_format_in_text(renderer: DummyRenderer) -> ReasoningFormat | None:
         markups = [(THINK, END_THINK)]
     for before, after in markups:
         if before.strip() in source or after.strip() in source:
-            in_text = ReasoningFormat(IN_TEXT, before, after)
-            text = renderer.render(QUESTION, _dummy_reply(in_text))
-            return ReasoningFormat(IN_TEXT if _REASONING_MARK in text else NOT_SHOWN, before, after)
+            reply = _dummy_reply(ReasoningFormat(IN_TEXT, before, after))
+            text = renderer.render(QUESTION, reply, variables=_THINKING_ON)
+            if _REASONING_MARK not in text:
+                return ReasoningFormat(NOT_SHOWN, before, after)
+            if before + before + _REASONING_MARK in text:
+                return ReasoningFormat(_AFTER_OPENER, before, after, needs_split=True)
+            return ReasoningFormat(IN_TEXT, before, after)
     return None
 
 
