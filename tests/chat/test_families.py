@@ -8,6 +8,7 @@ import re
 import pytest
 from transformers.utils.chat_parsing import parse_response
 
+from tests.agents.tools.helpers import observed, played
 from tests.chat.real_templates import tokenizer_of, tool, user
 from tests.chat.test_reply_parser import parse
 from tinsmith.chat.messages import Message, ToolSchema
@@ -286,3 +287,50 @@ def test_a_special_marker_that_is_spelled_with_ordinary_tokens_is_text():
     pieces = ['<|tool_call>call:f{x:<|"|>a<|', '"|>b<tool_call', '|><|"|>}<tool_call|>']
     (call,) = complete("gemma4", pieces)["message"]["tool_calls"]
     assert json.loads(call["function"]["arguments"]) == {"x": 'a<|"|>b<tool_call|>'}
+
+
+def double(n: int) -> int:
+    """Doubles a number."""
+    return 2 * n
+
+
+@pytest.mark.parametrize(
+    ("name", "call", "answer"),
+    [
+        (
+            "gptoss",
+            '<|channel|>commentary to=functions.double json<|message|>{"n": 21}<|call|>',
+            "<|channel|>analysis<|message|>41?<|end|><|start|>assistant<|channel|>final<|message|>"
+            "42<|return|>",
+        ),
+        (
+            "gemma4",
+            "<|tool_call>call:double{n:21}<tool_call|><|tool_response>",
+            "<|channel>thought\n41?\n<channel|>42<turn|>",
+        ),
+        ("mistral_large_4", '[TOOL_CALLS]double[ARGS]{"n": 21}</s>', "[THINK]41?[/THINK]42</s>"),
+        (
+            "mistral_nemo",
+            '[TOOL_CALLS][{"name": "double", "arguments": {"n": 21}}]</s>',
+            "42</s>",
+        ),
+        ("llama3_1", '{"name": "double", "parameters": {"n": 21}}<|eot_id|>', "42<|eot_id|>"),
+        (
+            "glm5",
+            "</think><tool_call>double<arg_key>n</arg_key><arg_value>21</arg_value></tool_call>"
+            "<|observation|>",
+            "41?</think>42<|user|>",
+        ),
+    ],
+    ids=lambda value: value if value.replace("_", "").isalnum() else "",
+)
+def test_the_tools_agent_reports_a_malformed_call_runs_a_valid_one_and_grades_the_answer(
+    name, call, answer
+):
+    malformed = call.replace("21", "21<arg_key>")
+    replies = [[malformed], [call], [answer]]
+    trajectory = played({"tools": [double]}, *replies, tokenizer=tokenizer_of(name))
+    error, result = observed(trajectory)
+    assert error.startswith("Error: the call is malformed")
+    assert result == "42"
+    assert [turn.reward for turn in trajectory.turns] == [0, 0, 1]

@@ -11,6 +11,7 @@ from tests.dashboard.run_folders import RELEASED, open_run_folder
 from tinsmith import UserError, train
 from tinsmith.dashboard.app import create_app
 from tinsmith.dashboard.runs import RunIndex
+from tinsmith.dashboard.trajectories import read_step
 
 
 def client(*folders, key=None):
@@ -205,3 +206,23 @@ def test_data_is_for_this_machines_own_pages_or_for_the_key():
         401,
     ]
     assert keyed.get("http://127.0.0.1/dashboard/files/..%2Fapp.py").status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("valid", "broken"),
+    [
+        ('<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>', "<tool_call>f</tool_call>"),
+        ("<tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value>", "<tool_call>f<arg_key>x"),
+        ('[TOOL_CALLS]f[ARGS]{"x": 1}', "[TOOL_CALLS]f[ARGS]{"),
+        ('<|channel|>commentary to=functions.f<|message|>{"x": 1}', " to=f<|channel|>a<|message|>"),
+    ],
+)
+def test_a_groups_calls_are_read_in_the_format_of_its_valid_ones(tmp_path, valid, broken):
+    attempts = [
+        {"row": 0, "messages": [{"role": "assistant", "content": text}]} for text in (broken, valid)
+    ]
+    file = tmp_path / "step.jsonl"
+    file.write_text("\n".join(map(json.dumps, attempts)))
+    first, second = (each["messages"][0]["calls"] for each in read_step(file).group(0)["attempts"])
+    assert [(call["kind"], call["text"]) for call in first] == [("malformed", broken)]
+    assert second == [{"name": "f", "arguments": {"x": 1}}]

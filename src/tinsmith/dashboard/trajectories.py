@@ -87,7 +87,8 @@ class StepTrajectories:
         attempts = self.groups.get(row)
         if not attempts:
             raise NotFoundError(f"this step has no group {row}")
-        transcripts = [_transcript(attempt) for attempt in attempts]
+        template = _likeliest_template(attempts)
+        transcripts = [_transcript(attempt, template) for attempt in attempts]
         prompt = _shared_prompt(transcripts)
         entries = []
         for attempt, transcript in zip(attempts, transcripts, strict=True):
@@ -152,12 +153,12 @@ def _shared_prompt(transcripts: Sequence[list[dict[str, Any]]]) -> list[dict[str
     return prompt
 
 
-def _transcript(attempt: _StoredAttempt) -> list[dict[str, Any]]:
+def _transcript(attempt: _StoredAttempt, template: ResponseTemplate) -> list[dict[str, Any]]:
     """Returns an attempt's messages for the page, each with the `turn` that wrote it, if any.
 
     A turn that is in no message, such as one that a harness threw away, comes last.
     """
-    transcript = [_transcript_entry(message) for message in attempt.messages]
+    transcript = [_transcript_entry(message, template) for message in attempt.messages]
     message_indices = _match_turns(attempt)
     for turn_index, turn in enumerate(attempt.turns):
         if turn_index in message_indices:
@@ -170,9 +171,9 @@ def _transcript(attempt: _StoredAttempt) -> list[dict[str, Any]]:
     return transcript
 
 
-def _transcript_entry(message: Mapping[str, Any]) -> dict[str, Any]:
+def _transcript_entry(message: Mapping[str, Any], template: ResponseTemplate) -> dict[str, Any]:
     role = str(message.get("role", ""))
-    return {"role": role, "text": _message_text(message), "calls": _tool_calls(message)}
+    return {"role": role, "text": _message_text(message), "calls": _tool_calls(message, template)}
 
 
 def _match_turns(attempt: _StoredAttempt) -> dict[int, int]:
@@ -206,28 +207,34 @@ def _message_text(message: Mapping[str, Any]) -> str:
     return "".join(texts)
 
 
-def _tool_calls(message: Mapping[str, Any]) -> list[Any]:
+def _tool_calls(message: Mapping[str, Any], template: ResponseTemplate) -> list[Any]:
     """Returns a message's calls, which are a field in a prompt, and text in a sampled reply."""
     calls = message.get("tool_calls")
     if isinstance(calls, list):
         return [call.get("function") or call for call in calls if isinstance(call, dict)]
+    return [
+        {name: value for name, value in vars(call).items() if name != "id"}
+        for call in _written_calls(message, template)
+    ]
+
+
+def _written_calls(
+    message: Mapping[str, Any], template: ResponseTemplate
+) -> list[ToolCall | BrokenCall]:
     if message.get("role") != "assistant":
         return []
-    text = _message_text(message)
-    # The format was not recorded, so the one that finds the most valid calls is taken.
-    readings = [_read_calls(text, template) for template in builtin_templates().values()]
-    return [_call_entry(call) for call in max(readings, key=_count_calls)]
-
-
-def _read_calls(text: str, template: ResponseTemplate) -> list[ToolCall | BrokenCall]:
-    parts = ReplyParser(ReplyFormat(template)).push(text, "stop")
+    parts = ReplyParser(ReplyFormat(template)).push(_message_text(message), "stop")
     return [part for part in parts if isinstance(part, ToolCall | BrokenCall)]
 
 
-def _count_calls(calls: Sequence[ToolCall | BrokenCall]) -> tuple[int, int]:
-    """Returns the number of valid calls, and that of all."""
-    return sum(isinstance(call, ToolCall) for call in calls), len(calls)
+def _likeliest_template(attempts: Sequence[_StoredAttempt]) -> ResponseTemplate:
+    """Returns the response template that reads a group's calls best, since none was recorded."""
+    messages = [message for attempt in attempts for message in attempt.messages]
 
+    def count_calls(template: ResponseTemplate) -> tuple[int, int, int]:
+        calls = [call for message in messages for call in _written_calls(message, template)]
+        valid_calls = [call for call in calls if isinstance(call, ToolCall)]
+        # A call without arguments proves least: in GLM's format, any word between the tags is one.
+        return sum(bool(call.arguments) for call in valid_calls), len(valid_calls), len(calls)
 
-def _call_entry(call: ToolCall | BrokenCall) -> dict[str, Any]:
-    return {name: value for name, value in vars(call).items() if name != "id"}
+    return max(builtin_templates().values(), key=count_calls)
