@@ -3,21 +3,25 @@
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 from benchmarks.simulated.device import Counts
 from benchmarks.simulated.engine import SimulatedEngine
 from benchmarks.workloads import Example, LongGrpo
+from tinsmith.backends.torch.lora.adapter import Adapter
 from tinsmith.core.sampling import SamplerStats
 from tinsmith.core.weights import Weights
+from tinsmith.inference.sampler import Chunks, SamplerOutput
 from tinsmith.packing.prefix_tree import sort_by_prefix
 
 _MATMUL_OPERATIONS = ("mm", "addmm", "addmm_", "bmm")
 _MATMUL_KERNEL_PREFIXES = ("grouped_matmul.", "tree_attention.", "paged_attention.")
 _TIMED_STEPS = 40
+_STEPS_PER_REPLAY = 256
 
 
 class DecodingStep(NamedTuple):
@@ -85,8 +89,40 @@ def _skip_ahead(engine: SimulatedEngine, steps: int) -> None:
 
 def rollout(engine: SimulatedEngine, work: LongGrpo, weights: Weights) -> SamplerStats:
     """Samples every reply to its own length, of which the sampler knows only `max_tokens`."""
+    before = SamplerStats(**vars(engine.sampler.stats))
+    with mock.patch.object(engine.sampler, "_launch", _QuickLaunch(engine)):
+        _sample_replies(engine, work, weights)
+    return engine.sampler.stats.since(before)
+
+
+class _QuickLaunch:
+    """Launches a sampler's steps, but skips most of those that would replay the last one's graph.
+
+    Those allocate nothing, and the scheduler and the KV cache still see them. Each request samples
+    a token of its own, since replies of nothing but zeros would share their cache.
+    """
+
+    def __init__(self, engine: SimulatedEngine) -> None:
+        self._engine = engine
+        self._launch = engine.sampler._launch
+        self._replayed_rows = 0
+
+    def __call__(self, chunks: Chunks[Adapter]) -> Callable[[], SamplerOutput]:
+        sampler = self._engine.sampler
+        counts = self._engine.device.counts
+        is_repeat = len(chunks) == self._replayed_rows and all(chunk.decodes for chunk in chunks)
+        if is_repeat and sampler.stats.steps % _STEPS_PER_REPLAY:
+            sampler.scheduler.commit(chunks)
+        else:
+            replays = counts.graph_replays
+            self._launch(chunks)
+            self._replayed_rows = len(chunks) if counts.graph_replays > replays else 0
+        tokens = [each.output.state.request_id for chunk in chunks for each in chunk.sampling]
+        return lambda: SamplerOutput(tokens, [0.0] * len(tokens))
+
+
+def _sample_replies(engine: SimulatedEngine, work: LongGrpo, weights: Weights) -> None:
     sampler = engine.sampler
-    before = SamplerStats(**vars(sampler.stats))
     replies = work.replies()
     for request_id, (prompt, _) in enumerate(replies):
         engine.add(request_id, weights, prompt, 1, work.max_tokens)
@@ -104,7 +140,6 @@ def rollout(engine: SimulatedEngine, work: LongGrpo, weights: Weights) -> Sample
                 else:
                     sampler.cancel(request_id)
         step += 1
-    return sampler.stats.since(before)
 
 
 def distinct_tokens(examples: Sequence[Example]) -> int:

@@ -84,11 +84,15 @@ class SimulatedEngine(NamedTuple):
             return stop.value, counts
 
 
+def _do_nothing(*_: Any) -> None:
+    """Stands in for a check. A `Mock` would keep its arguments, and so the device's memory."""
+
+
 @contextlib.contextmanager
 def _skipping_checks() -> Iterator[None]:
     with (
         mock.patch.object(kernels.KernelChecks, "_check", return_value=None),
-        mock.patch.object(cuda_graphs, "_run_requests"),
+        mock.patch.object(cuda_graphs, "_run_requests", _do_nothing),
     ):
         yield
 
@@ -116,7 +120,7 @@ def simulated_engine(
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
     with (
         contextlib.nullcontext() if runs_checks else _skipping_checks(),
-        mock.patch("tinsmith.backends.torch.self_check.model._check_close"),
+        mock.patch("tinsmith.backends.torch.self_check.model._check_close", _do_nothing),
         # Initialising an adapter's values would only take time.
         mock.patch.object(
             ParameterLayout, "initial", lambda layout, _: np.zeros(layout.size, np.float32)

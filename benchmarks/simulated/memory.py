@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 from unittest import mock
 
@@ -12,14 +12,11 @@ import numpy as np
 from benchmarks.simulated import counts
 from benchmarks.simulated.engine import SimulatedEngine
 from benchmarks.workloads import Example, LongGrpo
-from tinsmith.backends.torch.lora.adapter import Adapter
 from tinsmith.backends.torch.training.memory import DeviceMemory
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Pause
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplerStats, SamplingParams
-from tinsmith.inference.sampler import Chunks, SamplerOutput
 
-_STEPS_PER_REPLAY = 256
 _LENGTH_STEP = 256
 _LENGTH_PRECISION = 0.005
 
@@ -112,41 +109,12 @@ def grpo_step(engine: SimulatedEngine, work: LongGrpo) -> GrpoStep:
     """Publishes the adapter, samples from it, scores with the reference, and trains."""
     engine.device.reset()
     weights = engine.backend.export("", optimizer=False).weights
-    # With no values, every sampled token is 0. So a reply's first token is given, to set it apart.
+    sampling = counts.rollout(engine, work, weights)
     examples = work.examples()
-    starts = [example.tokens[: example.reply_start + 1] for example in examples]
-    lengths = [[length - 1] for _, length in work.replies()]
-    with _skipping_replays(engine):
-        sampling = counts.rollout(engine, LongGrpo(starts, lengths, work.max_tokens - 1), weights)
     _score_with_base_model(engine, examples)
     sampling_peak = engine.device.peak_bytes
     training = training_pass(engine, examples)
     return GrpoStep(max(sampling_peak, training.peak), sampling, training)
-
-
-@contextlib.contextmanager
-def _skipping_replays(engine: SimulatedEngine) -> Iterator[None]:
-    """Saves simulating most steps that replay the last step's graph, and so allocate nothing.
-
-    The scheduler and the KV cache still see every step.
-    """
-    sampler = engine.sampler
-    launch = sampler._launch
-    replayed_rows = 0
-
-    def launch_or_skip(chunks: Chunks[Adapter]) -> Callable[[], SamplerOutput]:
-        nonlocal replayed_rows
-        is_repeat = len(chunks) == replayed_rows and all(chunk.decodes for chunk in chunks)
-        if is_repeat and sampler.stats.steps % _STEPS_PER_REPLAY:
-            sampler.scheduler.commit(chunks)
-            return lambda: SamplerOutput([0] * len(chunks), [0.0] * len(chunks))
-        replays = engine.device.counts.graph_replays
-        read_output = launch(chunks)
-        replayed_rows = len(chunks) if engine.device.counts.graph_replays > replays else 0
-        return read_output
-
-    with mock.patch.object(sampler, "_launch", launch_or_skip):
-        yield
 
 
 def _score_with_base_model(engine: SimulatedEngine, examples: list[Example]) -> None:

@@ -54,6 +54,17 @@ def test_chunks_give_pefts_gradient_and_recomputing_them_changes_no_bit(
     assert_same_tensors(as_peft, expected, 1e-4)
 
 
+def test_the_backward_pass_stops_at_the_first_adapted_layer(data, short_chunks):
+    """FSDP's workers gather the layers that it reaches, and only some of them may have chunks."""
+    model = torch_helpers.base()
+    needs_gradient = []
+    model.decoder.norm.register_forward_pre_hook(
+        lambda _, inputs: needs_gradient.append(inputs[0].requires_grad)
+    )
+    pass_and_gradient(model, random_weights(model, train_attn=False, train_mlp=False), data)
+    assert needs_gradient == [False]
+
+
 def test_chunks_give_the_gradient_of_a_full_fine_tune(data, device, short_chunks):
     plain = tiny.model("qwen3")
     tensors = {name: tensor.detach().numpy() for name, tensor in plain.named_parameters()}

@@ -24,7 +24,7 @@ def smaller_card(card_bytes, embedding_bytes, fraction):
 def assert_grpo_on_8k_tokens_fits(engine):
     engine.train([Example(PROMPT)])  # The optimizer's moments exist from now on.
     step = memory.grpo_step(engine, LongGrpo([PROMPT], [[7692]], 7692))
-    assert step.sampling.generated_tokens == 7691  # The first is given.
+    assert step.sampling.generated_tokens == 7692
     assert step.training.computed_tokens == 8191
     assert engine.sampler.paged.cache.slots.limit >= 3 * 8192
 

@@ -23,7 +23,7 @@ from tinsmith.backends.torch.quantization.weight import (
     can_concatenate,
     concatenate,
 )
-from tinsmith.backends.torch.training.chunks import run_in_chunks
+from tinsmith.backends.torch.training.chunks import is_long, run_in_chunks
 
 if TYPE_CHECKING:
     from tinsmith.backends.torch.model import TorchModel
@@ -129,10 +129,15 @@ class FusedMLP(FusedModule):
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, -2)
-        if not self._model.routing.is_uniform:  # A chunk would not know its rows' adapters.
+        routing = self._model.routing
+        # A chunk would not know which of several adapters its rows have.
+        if not (is_long(tokens) and routing.is_uniform):
             return self._run(tokens).view(x.shape)
+        adapted = (name for _, adapter in routing.routes for name in adapter.lora)
+        has_lora = any(name.startswith(f"{self.name}.") for name in adapted)
         recompute = self._model.is_recomputed(self.module)
-        return run_in_chunks(self._run, tokens, recompute=recompute).view(x.shape)
+        output = run_in_chunks(self._run, tokens, has_lora=has_lora, recompute=recompute)
+        return output.view(x.shape)
 
     def _run(self, x: Tensor) -> Tensor:
         gate, up = self.projections(x, self._model.routing)

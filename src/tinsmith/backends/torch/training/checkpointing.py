@@ -62,4 +62,4 @@ class _Offloaded:
 
 
 def _pieces(tensor: Tensor) -> Sequence[Tensor]:
-    return tensor.detach().reshape(-1).split(_PIECE_BYTES // tensor.itemsize)
+    return torch.split(tensor.detach().reshape(-1), _PIECE_BYTES // tensor.itemsize)

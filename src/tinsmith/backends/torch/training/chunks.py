@@ -20,35 +20,35 @@ TokenWise: TypeAlias = Callable[[Tensor], Tensor]
 
 
 class _Graph(NamedTuple):
-    """The autograd graph of one chunk, without the memory of its output."""
+    """The two ends of one chunk's autograd graph. An edge holds none of its tensor's memory."""
 
     input: Tensor
-    output: GradientEdge | None  # It is None if nothing in the chunk has a gradient.
-
-    @classmethod
-    def between(cls, chunk: Tensor, result: Tensor) -> "_Graph":
-        return cls(chunk, get_gradient_edge(result) if result.requires_grad else None)
+    output: GradientEdge
 
 
-def run_in_chunks(function: TokenWise, x: Tensor, *, recompute: bool) -> Tensor:
-    """Returns `function(x)`.
+def run_in_chunks(function: TokenWise, x: Tensor, *, has_lora: bool, recompute: bool) -> Tensor:
+    """Returns `function(x)`. `has_lora` says that it has a gradient even if `x` needs none.
 
     With `recompute`, the backward pass holds the activations of only one chunk at a time.
     """
-    if len(x) <= CHUNK_TOKENS:
-        return function(x)
-    keeps_graphs = torch.is_grad_enabled() and not recompute
     graphs: list[_Graph] = []
     # A checkpointed layer is recomputed only as far as the last tensor that it saves. Saving `x`
     # before the chunks run spares them that run, since the backward pass makes its own.
-    output: Tensor = _Chunked.apply(x, AUTOGRAD_ANCHOR, function, graphs)
+    output: Tensor = _Chunked.apply(x, AUTOGRAD_ANCHOR if has_lora else None, function, graphs)
+    keeps_graphs = output.requires_grad and not recompute
     for chunk, output_chunk in zip(_chunks(x), _chunks(output), strict=True):
+        chunk.requires_grad_(keeps_graphs and x.requires_grad)
         with torch.set_grad_enabled(keeps_graphs):
-            result = function(chunk.requires_grad_(keeps_graphs and x.requires_grad))
+            result = function(chunk)
         output_chunk.copy_(result.detach())
         if keeps_graphs:
-            graphs.append(_Graph.between(chunk, result))
+            graphs.append(_Graph(chunk, get_gradient_edge(result)))
     return output
+
+
+def is_long(x: Tensor) -> bool:
+    """Returns whether [tokens, size] is more than one chunk."""
+    return len(x) > CHUNK_TOKENS
 
 
 def _chunks(x: Tensor) -> list[Tensor]:
@@ -61,7 +61,7 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, _anchor: Tensor, function: TokenWise, graphs: list[_Graph]
+        ctx: Any, x: Tensor, _anchor: Tensor | None, function: TokenWise, graphs: list[_Graph]
     ) -> Tensor:
         ctx.function = function
         ctx.graphs = graphs
@@ -78,9 +78,8 @@ class _Chunked(torch.autograd.Function):
             else:
                 chunk.requires_grad_(grad_x is not None)
                 with torch.enable_grad():
-                    graph = _Graph.between(chunk, ctx.function(chunk))
-            if graph.output is not None:
-                torch.autograd.backward([graph.output], [grad_chunk])
+                    graph = _Graph(chunk, get_gradient_edge(ctx.function(chunk)))
+            torch.autograd.backward([graph.output], [grad_chunk])
             if grad_x is not None:
                 grad_x.narrow(0, index * CHUNK_TOKENS, len(chunk)).copy_(graph.input.grad)
                 graph.input.grad = None
