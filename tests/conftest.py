@@ -18,6 +18,7 @@ import torch
 
 from tests import tiny
 from tests.paths import ROOT
+from tinsmith.backends.torch.quantization.library import bitsandbytes
 
 pytest_plugins = ["tests.durations"]
 
@@ -33,6 +34,10 @@ os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="tinsmith-jax-")
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+
+# PEFT would import bitsandbytes plainly, which on some CPUs downloads code from the Hub.
+if importlib.util.find_spec("bitsandbytes"):
+    bitsandbytes()
 
 # An SDK client whose server has gone keeps warning of it, into the captured log of whichever test
 # is running.

@@ -75,3 +75,12 @@ def test_transformers_tells_its_attention_its_experts_activation_and_its_saved_n
 
     name = "model.norm.weight"
     assert internals.names_in_checkpoint(model, name, model.get_parameter(name)) == [name]
+
+
+def test_transformers_tells_which_modules_it_would_not_quantise():
+    model = tiny.model()
+    names = ["lm_head", "model.layers.0.mlp.up_proj", "model.layers.1.mlp.up_proj"]
+    by_default = internals.is_skipped_by_quantizer(model, None)
+    assert [by_default(name) for name in names] == [True, False, False]
+    as_listed = internals.is_skipped_by_quantizer(model, ["model.layers.1.mlp"])
+    assert [as_listed(name) for name in names] == [False, False, True]

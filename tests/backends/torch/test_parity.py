@@ -83,6 +83,21 @@ def test_each_library_of_products(onednn, monkeypatch):
         assert_matches_peft("llama-wide", "cpu", tiny.supervised(rng, [tiny.tokens(rng, length)]))
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_cpu_without_bfloat16_multiplies_in_float32_and_rounds_once(is_transposed, monkeypatch):
+    monkeypatch.setattr(matmul, "_HAS_ONEDNN", True)
+    monkeypatch.setattr(matmul, "_ONEDNN_DTYPES", {torch.float32})
+    monkeypatch.setattr(matmul, "_IS_INTEL", True)
+    # Whole numbers make the sums exact in float32, and they are too large for bfloat16.
+    x, weight, total = torch.randint(9, (3, 256, 256), generator=torch.Generator().manual_seed(0))
+    weight = weight.T if is_transposed else weight
+    product = x @ weight.T
+    actual = matmul.linear(x.bfloat16(), weight.bfloat16(), total[0].bfloat16())
+    assert torch.equal(actual, (product + total[0]).bfloat16())
+    actual = matmul.add_linear(total.bfloat16(), x.bfloat16(), weight.bfloat16(), 2.0)
+    assert torch.equal(actual, (total + 2 * product).bfloat16())
+
+
 @pytest.mark.parametrize("only", ["train_attn", "train_mlp", "train_unembed"])
 def test_each_target_alone(only, device):
     rng = np.random.default_rng(1)

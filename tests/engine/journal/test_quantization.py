@@ -17,13 +17,13 @@ def test_a_server_never_mixes_up_quantizations_unasked(model_folder, tmp_path):
     tokens = sdk.EXAMPLE_TOKENS
     with RestartableServer(model_folder, tmp_path, *NF4) as server:
         service = server.connect()
-        sampler = service.create_sampling_client(base_model=server.model)
+        sampler = service.create_sampling_client(base_model=server.model).result()
         logprobs = sampler.compute_logprobs(tinker.ModelInput.from_ints(tokens)).result()
         plain = load_with_bitsandbytes(model_folder)
         expected = reference.continuation_logprobs(plain, tokens[:1], tokens[1:])
         np.testing.assert_allclose(logprobs[1:], expected, rtol=0, atol=1e-4)
         with pytest.raises(Exception, match="held in 4 bits, which full fine-tuning cannot use"):
-            service.create_lora_training_client(server.model, rank=0)
+            service.create_lora_training_client(server.model, rank=0).result()
 
         snapshotted = RawClient(server)
         snapshotted.call("forward_backward")
@@ -46,7 +46,7 @@ def test_a_server_never_mixes_up_quantizations_unasked(model_folder, tmp_path):
             assert "this session began with --quantization nf4" in error
         assert "or to none to accept" in load(optimizer=False)
         with pytest.raises(Exception, match="records quantization nf4"):
-            server.connect().create_training_client_from_state(path)
+            server.connect().create_training_client_from_state(path).result()
 
         server.flags = ("--quantization", "none")
         server.restart()

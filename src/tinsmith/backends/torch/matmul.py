@@ -26,12 +26,15 @@ _IS_INTEL = "Intel" in _CPU_CAPABILITIES.get("cpu_name", "")
 _MIN_WEIGHTS = 2**16
 _MIN_MULTIPLIES = 2**21
 _UPCAST_CHUNK_WEIGHTS = 2**19  # How many bf16 weights a CPU converts to fp32 at a time.
+_MIN_UPCAST_ROWS = 4
 SMALL_BATCH_ROWS = 128
 _TINY_BATCH_ROWS = 32
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns `x @ weight.T + bias`."""
+    if _prefers_fp32(x, weight):
+        return linear_fp32(x, weight, bias).to(x.dtype)
     if _prefers_onednn(x, weight):
         return onednn_linear(x, weight, bias)
     if (
@@ -51,6 +54,8 @@ def add_linear(total: Tensor, x: Tensor, weight: Tensor, scale: float = 1.0) -> 
     if total.dtype != x.dtype:
         x = x.to(total.dtype)
         weight = weight.to(total.dtype)
+    if _prefers_fp32(x, weight):
+        return total.add_(linear_fp32(x, weight), alpha=scale)
     # With a short inner dimension, the separate addition would cost more than oneDNN saves.
     if x.shape[1] > SMALL_BATCH_ROWS and _prefers_onednn(x, weight):
         return total.add_(onednn_linear(x, weight, None), alpha=scale)
@@ -105,6 +110,17 @@ def can_pack(weight: Tensor) -> bool:
 def pack(weight: Tensor) -> Tensor:
     """Returns a copy of a weight on which `onednn_linear` is up to twice as fast for a few rows."""
     return onednn_pack(weight, _TINY_BATCH_ROWS)
+
+
+def _prefers_fp32(x: Tensor, weight: Tensor) -> bool:
+    """Returns whether a bf16 product is faster through fp32, as on a CPU with no bf16 instructions.
+
+    There PyTorch's own is tens of times slower for a transposed weight, and wins only on few rows.
+    """
+    if not (_HAS_ONEDNN and weight.is_cpu) or weight.dtype in _ONEDNN_DTYPES:
+        return False
+    is_slow = x.shape[0] >= _MIN_UPCAST_ROWS or not weight.is_contiguous()
+    return is_slow and weight.numel() >= _MIN_WEIGHTS
 
 
 def _prefers_onednn(x: Tensor, weight: Tensor) -> bool:
