@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from benchmarks.simulated import IS_CPU_BUILD, counts, memory
+from benchmarks.simulated import IS_CPU_BUILD, counts, estimate, memory
 from benchmarks.simulated.compile import ARCHITECTURES, MODELS, compile_kernels
 from benchmarks.simulated.engine import (
     CARD_16_GB,
@@ -139,6 +139,16 @@ def longest() -> None:
             print(f"| {card_bytes / 1e9:.1f} GB | {quantization} | {figures} |", flush=True)
 
 
+def will_it_fit() -> None:
+    """Compares the estimate of `tinsmith check` with the counts, as "estimated / counted"."""
+    print(
+        "| Run | Card, GB | Peak, GB | Longest | Trains at it | Needs, GB | Within 15% of least |"
+    )
+    print("|---|--:|--:|--:|---|--:|---|")
+    for case in estimate.CASES:
+        print(estimate.compare(case), flush=True)
+
+
 def kernels(architectures: Sequence[int] = tuple(ARCHITECTURES)) -> None:
     """Compiles every kernel, and exits with an error if one spills or does not fit."""
     builds = []
@@ -184,7 +194,7 @@ def _peak(engine: SimulatedEngine) -> str:
 def main() -> None:
     parts = {
         part.__name__.replace("_", "-"): part
-        for part in (decoding, training, small_card, four_bit, longest, kernels, grpo)
+        for part in (decoding, training, small_card, four_bit, longest, will_it_fit, kernels, grpo)
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks.simulated", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")

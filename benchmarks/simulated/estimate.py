@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.models import Setup
-from benchmarks.simulated.engine import SimulatedEngine, simulated_engine
+from benchmarks.simulated.engine import (
+    CARD_16_GB,
+    CARD_24_GB,
+    CARD_48_GB,
+    CARD_80_GB,
+    SimulatedEngine,
+    simulated_engine,
+)
 from benchmarks.simulated.memory import longest_sequence
 from benchmarks.workloads import RANK, Example
 from tinsmith.backends.estimate.estimator import estimate_memory
@@ -35,6 +42,18 @@ class Case(NamedTuple):
     @property
     def spec(self) -> ModelSpec:
         return ModelSpec(self.rank, train_unembed=not self.rank)
+
+
+CASES = [
+    Case("random-qwen3-8b", CARD_24_GB, 8000),
+    Case("random-qwen3-8b", CARD_16_GB, 8000, quantization="nf4", samples=True),
+    Case("random-qwen3-4b", CARD_80_GB, 500, samples=True),
+    Case("random-1b", CARD_48_GB, 2000, rank=0),
+    Case("random-1b", CARD_16_GB, 30_000, config={"num_key_value_heads": 32}),
+    Case("random-qwen3-32b", CARD_48_GB, 4000, quantization="nf4"),
+    Case("random-qwen3-30b-a3b", CARD_80_GB, 4000, rank=8),
+    Case("random-gpt-oss-20b", CARD_24_GB, 2000, rank=8, quantization="nf4"),
+]
 
 
 def estimate(case: Case) -> MemoryEstimate:
@@ -76,9 +95,7 @@ class CountedRun:
 
     def runs(self, tokens: int) -> bool:
         """Returns whether a run would keep sequences of this length, and can train on them."""
-        sampler = self._engine.sampler
-        # Once train states have their memory set aside, a cache may have less than its capacity.
-        if tokens > (sampler.paged.cache.slots.limit if self._case.samples else sampler.capacity):
+        if tokens > self._cache_tokens():
             return False
         try:
             self._train(tokens, _ROWS)
@@ -88,7 +105,16 @@ class CountedRun:
 
     def longest(self) -> int:
         """Returns the length of the longest sequence that a run would keep, and that trains."""
-        return min(longest_sequence(self._engine), self._engine.sampler.capacity)
+        capacity = self._cache_tokens()
+        if self.runs(capacity):
+            return capacity
+        return longest_sequence(self._engine)
+
+    def _cache_tokens(self) -> int:
+        """Returns the cache's limit. A sample must also fit beside what train states set aside."""
+        sampler = self._engine.sampler
+        self._engine.model.memory_pool.rebalance()
+        return sampler.paged.cache.slots.limit if self._case.samples else sampler.capacity
 
     def _train(self, tokens: int, rows: int) -> None:
         self._engine.train([Example([row] * (tokens + 1)) for row in range(rows)])
@@ -114,3 +140,25 @@ def counted_run(case: Case) -> Iterator[CountedRun]:
         **case.config,
     ) as engine:
         yield CountedRun(case, engine)
+
+
+def compare(case: Case) -> str:
+    """Returns a row of a table, with each estimated figure beside the counted one."""
+    estimated = estimate(case)
+    total = estimated.total
+    with counted_run(case) as run:
+        peak = run.peak()
+        runs_longest = run.runs(estimated.longest)
+        longest = run.longest()
+    is_smallest = runs_on(case, total.needs) and not runs_on(case, total.needs / 1.15)
+    method = f"rank {case.rank}" if case.rank else "full"
+    cells = [
+        f"{case.model}, {case.quantization or 'bf16'}, {method}, {case.tokens:,} tokens",
+        f"{case.card_bytes / 1e9:.1f}",
+        f"{total.peak / 1e9:.1f} / {peak / 1e9:.1f} ({total.peak / peak - 1:+.1%})",
+        f"{estimated.longest:,} / {longest:,} ({estimated.longest / longest - 1:+.1%})",
+        "yes" if runs_longest else "NO",
+        f"{total.needs / 1e9:.1f}",
+        "yes" if is_smallest else "NO",
+    ]
+    return f"| {' | '.join(cells)} |"

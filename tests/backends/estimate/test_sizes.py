@@ -130,7 +130,7 @@ def test_only_what_the_whole_device_could_not_admit_is_hopeless(saved):
     least = 2 * PARAMETERS + 20 * PARAMETERS / 0.7
     models = [ModelOptions(saved())]
     assert estimate_memory(models, training(FULL), int(0.99 * least)).is_hopeless
-    assert estimate_memory(models, training(FULL), int(1.01 * least)).problem is None
+    assert estimate_memory(models, training(FULL), int(1.02 * least)).problem is None
 
 
 def test_one_long_row_is_doubtful_but_only_long_rows_are_hopeless(saved):

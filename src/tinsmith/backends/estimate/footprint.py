@@ -23,6 +23,8 @@ from tinsmith.core.memory import Workload
 from tinsmith.core.weights import ModelSpec
 from tinsmith.formats.parameter_layout import FLOAT32_BYTES
 
+# A model on a GPU also has buffers, and whatever its start-up checks have not yet freed.
+_START_UP_BYTES = 2**26
 # A pass also holds each token's position, rotation, target and the like.
 _ACTIVATION_SLACK = 1.02
 # The lower bound counts this fraction of the activations, whose estimate can be far too high.
@@ -98,7 +100,7 @@ class Footprint:
 
     def rule_against(self, tokens: int) -> str | None:
         """Returns the rule by which the backend would refuse the work, even if it had the bytes."""
-        if sum(self._states) > self._budget(self._available).usable():
+        if sum(self._states) > self._budget(self._available - self._tables(1)).usable():
             return "the optimizer may have only part of what the weights leave"
         try:
             if tokens <= min(self.capacities(), default=tokens):
@@ -152,17 +154,18 @@ class Footprint:
         activations = 0.0
         if self.counts_activations:
             activations = self._activations(tokens, self._choices_for(tokens)[-1])
-        return self._usage(len(caches) * max(caches, default=0), activations, self._tables(tokens))
+        return self._usage(tokens, len(caches) * max(caches, default=0), activations)
 
     def peak(self) -> Usage:
         """Returns what the work would use here, where spare memory buys speed. It must fit."""
+        tokens = self.workload.longest
         cache = self._grown_cache()
         activations = self._activations(*self.largest_pass()) if self.counts_activations else 0
-        kept_cache = self._tables(self.workload.longest)
+        kept_cache = 0.0
         if self.counts_activations and self.model.is_packed:
-            lent = self._optimizer + self._memory.with_margin(activations) + self._working_bytes
-            kept_cache += min(cache, max(self._available - lent, 0))
-        usage = self._usage(cache, activations, kept_cache)
+            loan = self._optimizer(tokens) + self._memory.with_margin(activations)
+            kept_cache = min(cache, max(self._available - self._working_bytes - loan, 0))
+        usage = self._usage(tokens, cache, activations, kept_cache)
         copy = self._packed_copy()
         total = min(usage.total + copy, self.device.free)
         return usage._replace(weights=usage.weights + copy, total=total)
@@ -189,26 +192,33 @@ class Footprint:
         """Returns the host's memory without which a sequence of this length does not fit."""
         if not (self.counts_activations and self._choices_for(tokens)[-1].offload):
             return 0
-        on_device = self._usage(0, self._activations(tokens, self._choices[-2]), 0)
+        on_device = self._usage(tokens, 0, self._activations(tokens, self._choices[-2]))
         return self.offloaded(tokens) if on_device.total > self.device.free else 0
 
-    def _usage(self, cache: float, activations: float, kept_cache: float) -> Usage:
-        """Adds up sampling with this cache, and training with these activations beside its rest."""
+    def _usage(self, tokens: int, cache: float, activations: float, kept_cache: float = 0) -> Usage:
+        """Adds up sampling with this cache, and training beside the part of it that is kept."""
+        tables = self._tables(tokens)
         sampling = cache
         # A cache that is never used only has to fit at start-up, since it bounds a row's length.
         if self.workload.samples:
-            sampling += sum(self._states) + self._copies
-        training = self._optimizer + activations + kept_cache
-        total = self._weights + max(sampling, training)
-        return Usage(self._weights, self._optimizer, cache, activations, total)
+            sampling += sum(self._states) + self._copies + tables + self._graphs
+        optimizer = self._optimizer(tokens)
+        training = optimizer + activations + kept_cache + tables
+        total = self._loaded + max(sampling, training)
+        return Usage(self._weights, optimizer, cache, activations, total)
 
     @functools.cached_property
     def _weights(self) -> float:
         return sum(share.weights() for share in self.shares)
 
     @functools.cached_property
+    def _loaded(self) -> float:
+        """The bytes that are in use once the models have loaded."""
+        return self._weights + (0 if self.device.on_cpu else _START_UP_BYTES * len(self.shares))
+
+    @functools.cached_property
     def _available(self) -> int:
-        return int(max(self.device.free - self._weights, 0))
+        return int(max(self.device.free - self._loaded, 0))
 
     def _sure_weights(self, share: ModelShare) -> float:
         may_stay_in_files = self.device.on_cpu and share.model.is_stored_as_used
@@ -247,12 +257,12 @@ class Footprint:
             entry_bytes = 2 * itemsize if spec.is_lora else itemsize
         return entry_bytes * self.model.layout(spec).size
 
-    @functools.cached_property
-    def _optimizer(self) -> float:
-        """The bytes of all trained weights, with their gradients, moments and copies."""
+    def _optimizer(self, tokens: int) -> float:
+        """Returns the bytes of all trained weights, with their gradients, moments and copies."""
         if not self.workload.trained:
             return self._copies
-        accumulates = self.workload.batch_tokens > max(self._pack_budget, self.workload.longest)
+        other_tokens = self.workload.batch_tokens - self.workload.longest
+        accumulates = other_tokens > 0 and tokens + other_tokens > self._pack_budget
         return self._state_bytes(accumulates=accumulates) + self._copies
 
     @functools.cached_property
@@ -262,17 +272,31 @@ class Footprint:
             for share in self.samplers
         )
 
-    def _tables(self, tokens: int) -> int:
-        """Returns the bytes of the caches' tables of slots, which training cannot borrow."""
-        size = 0
+    @functools.cached_property
+    def _gpu_batches(self) -> list[tuple[PlannedModel, int]]:
+        """Each model that has a paged cache on a GPU, with the most sequences in its steps."""
+        batches = []
         for share in self.samplers:
             if share.model.is_packed and not self.device.on_cpu:
-                model = share.model
-                sequences, _ = cache_sizing.paged_step_limits(
-                    model, share.settings, self._available
+                limits = cache_sizing.paged_step_limits(
+                    share.model, share.settings, self._available
                 )
-                shape = table_shape(model, sequences, tokens if self.workload.samples else 1)
-                size += math.prod(shape) * torch.int32.itemsize
+                batches.append((share.model, limits[0]))
+        return batches
+
+    def _tables(self, tokens: int) -> int:
+        """Returns the bytes of the caches' tables of slots, which training cannot borrow."""
+        longest = tokens if self.workload.samples else 1
+        shapes = [table_shape(model, sequences, longest) for model, sequences in self._gpu_batches]
+        return sum(map(math.prod, shapes)) * torch.int32.itemsize
+
+    @functools.cached_property
+    def _graphs(self) -> float:
+        """The bytes that recorded decoding steps keep, which a cache then cannot grow into."""
+        size = 0.0
+        for model, sequences in self._gpu_batches:
+            sizes = model.activation_sizes
+            size += sequences * sizes.logit_bytes + sizes.dequantized_bytes
         return size
 
     def _grown_cache(self) -> float:

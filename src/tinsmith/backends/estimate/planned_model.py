@@ -44,6 +44,9 @@ class PlannedModel(TorchModel):
             hf_model = build_meta_model(name, dtype, with_vision=with_vision)
         self.has_vision_tower = with_vision and is_vision_model(stored)
         self.has_quantized_files = bool(published_quantization(stored))
+        self.has_tied_head = (
+            hf_model.get_output_embeddings().weight is hf_model.get_input_embeddings().weight
+        )
         self.num_parameters = sum(parameter.numel() for parameter in hf_model.parameters())
         self.weight_bytes = weight_bytes(hf_model, quantization)
         in_four_bits = is_four_bit(stored, quantization)

@@ -44,7 +44,12 @@ class ModelShare:
         itemsize = self.model.dtype.itemsize
         copy_bytes = 0 if itemsize == FLOAT32_BYTES else itemsize
         unused_bytes = 0 if accumulates else FLOAT32_BYTES
-        return (copy_bytes - unused_bytes) * self.model.layout(spec).size
+        size: float = (copy_bytes - unused_bytes) * self.model.layout(spec).size
+        if spec.is_lora:
+            return size
+        # Autograd makes one parameter's gradient at a time, and one for each use of a tied one.
+        largest = max(self.model.layout(spec).sizes)
+        return size + largest * itemsize * (2 if self.model.has_tied_head else 1)
 
 
 class _FsdpShare(ModelShare):

@@ -14,9 +14,11 @@ from tinsmith.backends.torch.training.chunks import CHUNK_TOKENS
 # The fraction of the available memory that training counts on. Other programs share a CPU's.
 _USABLE_FRACTION = {"cpu": 0.7, "cuda": 0.9}
 # The allowance for `LMHead`'s tiles of logits: at most this, or so many copies of all the logits.
-_HEAD_TILE_BYTES = {"cpu": 0, "cuda": 3 * 2**29}
-_HEAD_LOGIT_COPIES = 2
-_HEAD_HIDDEN_COPIES = 8  # The head holds hidden states in the model's dtype, and fp32 gradients.
+_HEAD_TILE_BYTES = {"cpu": 0, "cuda": 5 * 2**28}
+_HEAD_LOGIT_COPIES = 1.55
+_HEAD_HIDDEN_COPIES = 6  # The head holds hidden states in the model's dtype, and fp32 gradients.
+# A 4-bit weight is dequantised only while the layer holds at most this fraction of its peak.
+_PEAK_BESIDE_DEQUANTIZED = 0.65
 _BUDGET_STEP = 2048  # Token budgets come in steps, so small changes of free memory change no pack.
 _MAX_PACK_TOKENS = 2**17
 _USABLE_HOST_FRACTION = 0.8  # Of the host's free memory, for offloaded inputs.
@@ -128,7 +130,8 @@ class DeviceMemory(MemoryBudget):
         sizes = self.sizes
         mlp_tokens = min(tokens, CHUNK_TOKENS) if sizes.chunks_mlp else tokens
         activation_bytes = mlp_tokens * sizes.mlp_peak_bytes + tokens * sizes.other_peak_bytes
-        return activation_bytes + sizes.dequantized_bytes
+        while_dequantized = _PEAK_BESIDE_DEQUANTIZED * activation_bytes + sizes.dequantized_bytes
+        return max(activation_bytes, while_dequantized)
 
     def _head_peak(self, tokens: int) -> float:
         """Returns the bytes that the head works in."""
