@@ -20,7 +20,8 @@ _REPO = r"(?P<repo>[^/]+/[^/]+)"
 class HubError(Exception):
     """Ends a request with a status, and with the code by which the client tells errors apart."""
 
-    def __init__(self, status, code):
+    def __init__(self, status, code, **details):
+        self.details = details
         self.status = status
         self.code = code
 
@@ -97,7 +98,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             body, headers = self._route(hub, path)
         except HubError as error:
             status = error.status
-            body = {"error": error.code}
+            body = {"error": error.code, **error.details}
             headers = {"X-Error-Code": error.code}
         content = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)

@@ -56,7 +56,7 @@ class Uploads:
         repo = f"{body['organization']}/{body['name']}"
         self._check_write(request, repo)
         if repo in self._hub.commits:
-            raise HubError(409, "RepoExists")
+            raise HubError(409, "RepoExists", url=f"{self._url}/{repo}")
         self._hub.commit(repo, {".gitattributes": b""})
         if body.get("private") or body.get("visibility") == "private":
             self.private.add(repo)

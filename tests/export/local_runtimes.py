@@ -22,7 +22,7 @@ def _serving(command, port, route, log, **options):
     with (
         log.open("w") as output,
         process_group(command, stdout=output, stderr=subprocess.STDOUT, **options) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as client,
     ):
         wait_for(lambda: client.get(route).raise_for_status(), process, log)
         yield client
@@ -62,6 +62,7 @@ class Ollama:
 
 @contextlib.contextmanager
 def ollama(home):
+    # It needs a conda environment of its own, since it crashes on llama.cpp's build of ggml.
     program = find_program("ollama", "conda-forge's ollama")
     port = free_port()
     environment = {
