@@ -270,7 +270,7 @@ def _open_engines(
         for checkpoint in served.checkpoints:
             if checkpoint.base_model == engine.info.name:
                 named_checkpoints[checkpoint] = read_named_checkpoint(
-                    checkpoint.name, checkpoint.source, engine, keep_chat=not model.chat_template
+                    checkpoint.name, checkpoint.source, engine
                 )
     in_order = [named_checkpoints[checkpoint] for checkpoint in served.checkpoints]
     return EngineRegistry(engines, served.names, in_order)

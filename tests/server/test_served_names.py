@@ -12,7 +12,7 @@ import pytest
 import tinker
 import torch
 
-from tests import reference, serving, tiny
+from tests import needs, reference, serving, tiny
 from tests.hub_stand_in import serving_hub
 from tests.server import sdk
 from tinsmith import cli, train
@@ -92,7 +92,8 @@ def test_each_is_listed_under_a_short_name_before_its_base(server, model_folder)
     base = str(model_folder)
     assert [model.id for model in models] == ["grpo", "grpo-step-1", "from-peft", base]
     assert [model.parent for model in models[:3]] == [base] * 3
-    described = httpx.get(f"{server.url}/dashboard/data/server").json()
+    headers = {"X-API-Key": "tml-local"}
+    described = httpx.get(f"{server.url}/dashboard/data/server", headers=headers).json()
     assert described["named"] == dict.fromkeys(["grpo", "grpo-step-1", "from-peft"], base)
 
 
@@ -125,9 +126,12 @@ def test_a_named_model_is_not_mistaken_for_a_base_to_train(service):
 
 
 def test_a_restart_keeps_a_sampler_only_if_its_name_has_the_same_weights(trained, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("Flag" + tiny.tokenizer().chat_template)
+
     def serve(*models):
         names = ["--served-model-name", "same", "--served-model-name", "changed"]
-        return serving.serve(None, tmp_path, *models, *names)
+        return serving.serve(None, tmp_path / "data", *models, *names, "--chat-template", template)
 
     def call(server, route, **body):
         headers = {"X-API-Key": "tml-local"}
@@ -148,6 +152,7 @@ def test_a_restart_keeps_a_sampler_only_if_its_name_has_the_same_weights(trained
             body = {"session_id": session_id, "sampling_session_seq_id": number, "base_model": name}
             created = call(server, "create_sampling_session", **body)
             sampler_ids.append(created.json()["sampling_session_id"])
+        assert prompt_of(server, "changed") == "FlagWhy?<|end|>"
         before = [sample(server, sampler_id) for sampler_id in sampler_ids]
     with serve(trained.adapter, trained.last_step) as server:
         after = [sample(server, sampler_id) for sampler_id in sampler_ids]
@@ -216,6 +221,15 @@ def test_a_hub_name_is_an_adapter_or_a_base_by_its_files(choose, trained, model_
     assert [checkpoint.name for checkpoint in served.checkpoints] == ["tuned"]
     assert [base.base_model for base in served.bases] == ["lab/whole", str(model_folder)]
     assert not any("lab/whole" in path and "safetensors" in path for _, path in hub.requests)
+
+
+def test_a_base_is_quantised_as_it_was_in_training(choose, trained, model_folder, tmp_path):
+    needs.modules("bitsandbytes")
+    run = train_run(model_folder, tmp_path / "run", quantization="nf4")
+    assert choose(run).bases[0].quantization == "nf4"
+    assert choose(trained.run).bases[0].quantization is None
+    assert choose(run, "--quantization", "none").bases[0].quantization == "none"
+    assert "only one of run and grpo was trained" in choose(run, trained.run)
 
 
 def test_a_base_that_has_moved_is_asked_for_and_checked(choose, model_folder, tmp_path):

@@ -82,7 +82,7 @@ class Engine:
         self.activity = Activity()
         self._backend = backend
         self._sampler = sampler
-        self._default_chat = chat or ChatFormat()
+        self.default_chat = chat or ChatFormat()
         self._offload_pool = offload_pool
         self._is_quantization_chosen = is_quantization_chosen
         self._models: dict[str, ModelQueue] = {}
@@ -417,7 +417,7 @@ class Engine:
             spec,
             self._backend,
             self.fingerprint,
-            self._default_chat,
+            self.default_chat,
             device,
             self._offload_pool,
         )

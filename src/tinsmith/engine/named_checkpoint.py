@@ -29,26 +29,24 @@ class NamedCheckpoint:
     key: str
 
 
-def read_named_checkpoint(
-    name: str, source: str, engine: Engine, *, keep_chat: bool
-) -> NamedCheckpoint:
-    """Reads the weights in a folder, or the newest of a run, into memory.
-
-    Without `keep_chat`, they are prompted with the server's template, and not with their own.
-    """
+def read_named_checkpoint(name: str, source: str, engine: Engine) -> NamedCheckpoint:
+    """Reads the weights in a folder, or the newest of a run, into memory."""
     # The run may have saved again while the base model loaded, and deleted an older checkpoint.
     folder = Path(find_policy(source) or source)
     if is_run_folder(Path(source)):
         logger.info("%s is the run's newest checkpoint, %s.", name, folder.parent.name)
     weights = read_weights(engine, str(folder))
-    if keep_chat:
-        chat = recorded_chat(folder, "Name it with --chat-template")
-        chat = dataclasses.replace(chat, from_client=False)  # The operator has chosen to run it.
-    else:
-        chat = ChatFormat(end_of_turn=weights.chat.end_of_turn)
-    if engine.tokenizer and engine.tokenizer.response_template:
-        chat = dataclasses.replace(chat, response_template=engine.tokenizer.response_template)
-    weights = dataclasses.replace(weights, chat=chat)
+    weights = dataclasses.replace(weights, chat=_choose_chat(folder, engine.default_chat))
     checksums = [checksum_of(file) for file in sorted(folder.glob("*.safetensors"))]
     key = NAMED_KEY_PREFIX + ":".join([name, *checksums])
     return NamedCheckpoint(name, engine, weights, key)
+
+
+def _choose_chat(folder: Path, from_flags: ChatFormat) -> ChatFormat:
+    """Returns the chat format that the weights were trained with, unless the flags replace it."""
+    if from_flags.template:
+        return from_flags
+    chat = recorded_chat(folder, "Name it with --chat-template")
+    response_template = from_flags.response_template or chat.response_template
+    # Even if a client once sent the templates, it is the operator who now chooses to run them.
+    return dataclasses.replace(chat, response_template=response_template, from_client=False)
