@@ -53,6 +53,7 @@ nav:
   - Guides:
       - Training: training.md
       - Checking a run: check.md
+      - 4-bit bases: quantization.md
       - The dashboard: dashboard.md
       - Running the server: server.md
       - Training on a server: remote.md

@@ -78,7 +78,7 @@ def is_skipped_by_quantizer(model: Any, skip_list: list[str] | None) -> Callable
 
     With no `skip_list`, those are the head, tied weights and the modules that are kept in fp32.
     """
-    from transformers.quantizers import HfQuantizer
+    from transformers.quantizers.base import HfQuantizer
     from transformers.quantizers.quantizers_utils import should_convert_module
 
     patterns = HfQuantizer.get_modules_to_not_convert(model, skip_list, model._keep_in_fp32_modules)

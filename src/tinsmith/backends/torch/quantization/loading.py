@@ -80,7 +80,7 @@ def read_weights(
         )
     for config in (model.config, model.config.get_text_config()):
         vars(config).pop("quantization_config", None)
-    model.to(device).eval()  # type: ignore[arg-type]
+    model.to(device).eval()
     return bool(rounded)
 
 

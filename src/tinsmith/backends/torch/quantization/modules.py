@@ -34,7 +34,7 @@ def set_quantized(module: Any, attribute: str, weight: QuantizedWeight) -> None:
     weights = quantized_weights(module)
     if attribute not in weights:
         delattr(module, attribute)
-        module.__class__ = _with_dequantizing_property(type(module), attribute)
+        module.__class__ = _with_dequantizing_property(module.__class__, attribute)
     module.quantized_weights = {**weights, attribute: weight}
 
 
