@@ -256,7 +256,7 @@ def _open_engines(
 
     The engines share one pool for offloaded models.
     """
-    _check_server_memory(models)
+    _check_server_memory(served.bases)
     offload_pool = OffloadPool(store.scratch, _OFFLOAD_AFTER_SECONDS)
 
     def user_of(model_id: str) -> str:
