@@ -56,7 +56,7 @@ class Ollama:
 
     def prompt(self, model, messages, **body):
         """Returns the prompt that Ollama builds, or None if it refuses the messages."""
-        reply = self.chat(model, messages, _debug_render_only=True, **body)
+        reply = self.chat(model, messages, _debug_render_only=True, truncate=False, **body)
         return None if "error" in reply else reply["_debug_info"]["rendered_template"]
 
 

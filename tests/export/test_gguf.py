@@ -173,30 +173,29 @@ def install(ollama, template):
     assert created == {"status": "success"}
 
 
-def test_ollama_builds_the_prompts_of_real_templates_or_refuses_them(ollama):
-    chats = [
-        chat(" Hi\n"),
-        chat("One\t", "\nTwo ", "Three", "Four", "Fünf {{ . }}", system=" Be brief.\n"),
-        chat("One", "Two", "Three"),
-    ]
-    refused = {}
+def test_ollama_builds_the_prompts_of_real_templates_unless_the_export_says_otherwise(ollama):
+    plain = [chat("Hi"), chat("1", "2", "3", "4", "Fünf {{ . }}", system="Be brief.")]
+    padded = [chat(" Hi\n"), chat("One\t", "\nTwo ", "Three", system=" Be brief.\n")]
+    limited = {}
     for name, source in real_templates.SOURCES.items():
         tokenizer = with_template(source)
-        renderer = DummyRenderer(tokenizer)
         try:
             template = go_template(tokenizer)
         except UserError:
-            refused[name] = "all"
+            limited[name] = "no Modelfile"
             continue
         install(ollama, template.source)
-        for messages in chats:
-            prompt = ollama.prompt("other", messages)
-            if prompt is None:
-                refused[name] = messages[0]["role"]
-                assert "It refuses a system message." in template.limits, name
-            else:
-                assert prompt == renderer.render(*messages, add_generation_prompt=True), name
-    assert refused == {}
+        limits = " ".join(template.limits)
+        if "keeps spaces" in limits:
+            limited[name] = "spaces"
+        renderer = DummyRenderer(tokenizer)
+        for messages in plain if "keeps spaces" in limits else plain + padded:
+            expected = renderer.render(*messages, add_generation_prompt=True)
+            if messages[0]["role"] == "system" and "refuses a system message" in limits:
+                limited[name] = "system"
+                expected = None
+            assert ollama.prompt("other", messages) == expected, name
+    assert limited == {}, (len(real_templates.SOURCES), str(limited))
 
 
 def test_ollama_separates_reasoning_and_can_turn_it_off(ollama):

@@ -85,16 +85,16 @@ def go_template(tokenizer: Tokenizer, automatic_prefix: str = "") -> GoTemplate:
             switch = "{{ if and $.IsThinkSet (not $.Think) }}"
             otherwise = "{{ else }}" + actions[roles] + "{{ end }}"
             actions[roles] = switch + spell(roles, unthinking[roles]) + otherwise
-    trimmed = _find_trimmed_roles(renderer, separators)
-    source = _write_template(actions, trimmed or [], "</think>" in tokenizer.chat_template)
+    trimmed, otherwise_changed = _sort_roles_by_trimming(renderer, separators)
+    source = _write_template(actions, trimmed, "</think>" in tokenizer.chat_template)
 
     limits = []
     if CALL.name in renderer.render(QUESTION, tools=[TOOL]):
         limits.append("It refuses tools, which its templates cannot write as they were trained.")
     if (_START, "system") not in separators:
         limits.append("It refuses a system message.")
-    if trimmed is None:
-        limits.append("It keeps the spaces around a message, which the chat template changes.")
+    for role in otherwise_changed:
+        limits.append(f"It keeps spaces around the {role} message that the chat template changes.")
     if has_date and "currentDate" not in source:
         limits.append("Any date in its prompt stays that of the export.")
     return GoTemplate(source, limits)
@@ -133,11 +133,14 @@ def _extend_separators(
     return extended
 
 
-def _find_trimmed_roles(renderer: DummyRenderer, separators: _Separators) -> list[str] | None:
-    """Returns the roles whose messages are trimmed, or None if their spaces change otherwise."""
+def _sort_roles_by_trimming(
+    renderer: DummyRenderer, separators: _Separators
+) -> tuple[list[str], list[str]]:
+    """Returns the roles whose messages are trimmed, and those whose spaces change otherwise."""
     messages = _dummy_messages("suau" if (_START, "system") in separators else "uau")
     plain = renderer.render(*messages, add_generation_prompt=True)
     trimmed = []
+    otherwise_changed = []
     for role in dict.fromkeys(message["role"] for message in messages):
         padded_messages = []
         kept = plain
@@ -150,8 +153,8 @@ def _find_trimmed_roles(renderer: DummyRenderer, separators: _Separators) -> lis
         if padded == plain:
             trimmed.append(role)
         elif padded != kept:
-            return None
-    return trimmed
+            otherwise_changed.append(role)
+    return trimmed, otherwise_changed
 
 
 def _dummy_messages(chat: str) -> list[dict[str, str]]:
