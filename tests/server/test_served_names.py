@@ -175,7 +175,7 @@ def test_a_folder_under_a_hub_name_is_known_by_it_and_its_checkpoints_outlast_it
         path = trainer.save_state("kept").result().path
         rest = tinker.RestClient(base_url=server.url, api_key="tml-local")
         run = rest.get_training_run_by_tinker_path(path).result()
-        capabilities = service.get_server_capabilities().result()
+        capabilities = rest.get_server_capabilities().result()
         reported = [
             trainer.get_info().model_data.tokenizer_id,
             service.create_sampling_client(model_path=path).result().get_base_model(),
