@@ -115,6 +115,12 @@ def load_pretrained(name: str, dtype: Any, *, rounded_to_nf4: bool = False) -> P
         )
         if loading_info["missing_keys"]:
             raise ValueError(f"its files lack the tensor {min(loading_info['missing_keys'])!r}")
+        for key in sorted(loading_info["unexpected_keys"]):
+            if ".weight_scale" in key:  # Its weight would be used without it.
+                raise ValueError(
+                    f"its files have scales, such as {key!r}, but its config names no quantisation. "
+                    "Use the model that it was made from"
+                )
     return hf_model
 
 

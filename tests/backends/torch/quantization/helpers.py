@@ -1,5 +1,7 @@
 """4-bit models as `transformers` and bitsandbytes make them, which ours must equal."""
 
+import ctypes
+import functools
 import json
 
 import numpy as np
@@ -17,6 +19,21 @@ from tinsmith.backends.torch.quantization import library
 
 needs.modules("bitsandbytes", "accelerate")
 bnb = library.bitsandbytes()
+
+
+def _as_one_row(kernel, codes, scales, output, block_size, rows, columns):
+    if columns.value % block_size.value:
+        columns = ctypes.c_longlong(rows.value * columns.value)
+        rows = ctypes.c_longlong(1)
+    kernel(codes, scales, output, block_size, rows, columns)
+
+
+# With AVX-512, bitsandbytes has taken each row to begin a block, and the tiny models' rows do not.
+# That would make the reference wrong. We pass only whole blocks, so our calls are not changed.
+for _form in ("nf4_fp32", "nf4_bf16", "fp4_fp32"):
+    _name = f"cdequantize_blockwise_cpu_{_form}"
+    _kernel = getattr(bnb.cextension.lib, _name)
+    setattr(bnb.cextension.lib, _name, functools.partial(_as_one_row, _kernel))
 
 
 def load_with_bitsandbytes(

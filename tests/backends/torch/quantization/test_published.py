@@ -235,6 +235,12 @@ def test_fp8_without_its_scales_is_refused(tmp_path):
         load_model(str(tmp_path), "cpu")
 
 
+def test_fp8_that_the_config_does_not_declare_is_never_used_without_its_scales(tmp_path):
+    publish_in_fp8(tmp_path, "llama", (1, None), "_scale", None)
+    with pytest.raises(UserError, match="its config names no quantisation"):
+        load_model(str(tmp_path), "cpu")
+
+
 def test_tensors_that_the_config_ties_and_the_files_do_not_stay_apart(tmp_path):
     original = tiny.model(tie_word_embeddings=False)
     original.save_pretrained(tmp_path)

@@ -43,32 +43,31 @@ def read_weights(
     Returns whether it quantised any weight, and so holds other values than the files do. Raises
     `ValueError` or `OSError` for files that do not fit the model.
     """
-    to_quantize = set(quantized_parameters(model, quantization))  # It may refuse: no download yet.
+    to_quantize = _names_to_quantize(model, quantization)  # It may refuse, before any download.
     can_stay_quantized = set() if quantization == "none" else set(matrix_parameters(model))
-    if published_quantization(model.config) == BITSANDBYTES_4BIT:
-        # Its maker chose which linear layers to leave out, but `transformers` gives no choice about
-        # the experts.
-        to_quantize = {key for key in to_quantize if is_expert_stack(_owner(model, key)[0])}
     reader = ShardReader(name, model)
     initialize_buffers(model)
     placeholders: dict[str, Tensor] = model.state_dict(keep_vars=True)
-    loaded: dict[Tensor, Tensor | None] = {}  # By placeholder, which tied names share.
-    rounded = []
+    loaded: dict[Tensor, Tensor] = {}  # By placeholder, which tied names share.
+    has_quantized = False
     for key, values in _read_tensors(model, reader):
         module, attribute = _owner(model, key)
         placeholder = placeholders[key]
+        if placeholder.is_floating_point() and not values.dtype.is_floating_point:
+            raise ValueError(
+                f"its files have {key!r} as {values.dtype}, in an unknown quantisation"
+            )
         if isinstance(values, Tensor) and key in to_quantize and quantization == "nf4":
-            values = quantize_parameter(module, values, placeholder.dtype, device)
-            rounded.append(key)
+            values = _quantize_parameter(module, values, placeholder.dtype, device)
+            has_quantized = True
         if isinstance(values, QuantizedWeight) and key in can_stay_quantized:
             set_quantized(module, attribute, values.to(device))
             to_quantize.discard(key)
-            loaded[placeholder] = None
         else:
-            tensor = _as_placeholder(key, dense(values), placeholder, device)
+            tensor = _like_placeholder(dense(values), placeholder, device)
             tied = loaded.setdefault(placeholder, tensor)
             # As in `from_pretrained`, tensors that the files give different values are not tied.
-            is_tied = tied is not None and (tied is tensor or tied.equal(tensor))
+            is_tied = tied is not tensor and tied.equal(tensor)
             setattr(module, attribute, tied if is_tied else tensor)
     _tie_unread_tensors(model, placeholders, loaded)
     if to_quantize:
@@ -81,19 +80,19 @@ def read_weights(
     for config in (model.config, model.config.get_text_config()):
         vars(config).pop("quantization_config", None)
     model.to(device).eval()
-    return bool(rounded)
+    return has_quantized
 
 
-def quantize_model(model: PreTrainedModel) -> None:
-    """Quantises to nf4, in place, a model that is already in memory."""
-    for key in quantized_parameters(model, "nf4"):
-        module, attribute = _owner(model, key)
-        values = getattr(module, attribute).data
-        weight = quantize_parameter(module, values, values.dtype, values.device)
-        set_quantized(module, attribute, weight)
+def _names_to_quantize(model: PreTrainedModel, quantization: str | None) -> set[str]:
+    """Returns the parameters that should be in 4 bits even if the files do not have them so."""
+    names = quantized_parameters(model, quantization)
+    if published_quantization(model.config) != BITSANDBYTES_4BIT:
+        return set(names)
+    # Its maker chose which linear layers to leave out, but `transformers` leaves out all experts.
+    return {name for name in names if is_expert_stack(_owner(model, name)[0])}
 
 
-def quantize_parameter(
+def _quantize_parameter(
     module: nn.Module, values: Tensor, dtype: torch.dtype, device: torch.device
 ) -> QuantizedWeight:
     """Quantises a module's parameter in blocks along its inputs, whichever axis those are."""
@@ -133,10 +132,8 @@ def _read_four_bit(reader: ShardReader, key: str, wanted: TensorSlice) -> Quanti
     return dataclasses.replace(first, codes=codes, scales=scales)
 
 
-def _as_placeholder(key: str, values: Tensor, placeholder: Tensor, device: torch.device) -> Tensor:
+def _like_placeholder(values: Tensor, placeholder: Tensor, device: torch.device) -> Tensor:
     """Returns the values on the device, as the kind of parameter or buffer that the model has."""
-    if placeholder.is_floating_point() and not values.is_floating_point():
-        raise ValueError(f"its files have {key!r} as {values.dtype}, in an unknown quantisation")
     tensor = values.to(device, placeholder.dtype).contiguous()
     if isinstance(placeholder, nn.Parameter):
         return nn.Parameter(tensor, requires_grad=False)
@@ -144,15 +141,14 @@ def _as_placeholder(key: str, values: Tensor, placeholder: Tensor, device: torch
 
 
 def _tie_unread_tensors(
-    model: PreTrainedModel, placeholders: dict[str, Tensor], loaded: dict[Tensor, Tensor | None]
+    model: PreTrainedModel, placeholders: dict[str, Tensor], loaded: dict[Tensor, Tensor]
 ) -> None:
     """Gives each tensor that the files lack the one that it is tied to, or raises `ValueError`."""
     for key, tensor in model.state_dict(keep_vars=True).items():
         if tensor is placeholders[key]:
-            tied = loaded.get(tensor)
-            if tied is None:
+            if tensor not in loaded:
                 raise missing_tensor_error(key)
-            setattr(*_owner(model, key), tied)
+            setattr(*_owner(model, key), loaded[tensor])
 
 
 def _owner(model: PreTrainedModel, key: str) -> tuple[Any, str]:

@@ -21,6 +21,7 @@ from tinsmith.backends.common.pretrained import (
 )
 from tinsmith.backends.common.stored_tensors import StoredTensor, list_tensors, missing_tensor_error
 from tinsmith.backends.torch.internals import dequantize_mxfp4
+from tinsmith.backends.torch.quantization.library import check_installed
 from tinsmith.backends.torch.quantization.weight import QuantizedWeight
 
 _FOUR_BIT_STATE = ".quant_state.bitsandbytes__"  # The quant type follows it.
@@ -145,9 +146,11 @@ def list_weights(name: str, config: Any, dtype: torch.dtype) -> dict[str, Stored
 
     A quantised weight is read as `dtype`.
     """
-    tensors = list_tensors(name)
     method = published_quantization(config)
-    for key in list(tensors) if method else ():
+    if method == BITSANDBYTES_4BIT:
+        check_installed()
+    tensors = list_tensors(name)
+    for key in list(tensors):
         if key not in tensors:  # It was a part of an earlier weight.
             continue
         weight: QuantizedTensor | None = None

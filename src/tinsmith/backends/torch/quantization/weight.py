@@ -145,7 +145,7 @@ class QuantizedWeight:
 
     @functools.cached_property
     def _state_by_block(self) -> Any:
-        """Describes the values as one row for each block, which a CPU's threads share out."""
+        """Describes the values as one row for each block, as the AVX-512 kernel needs them."""
         return self._state_of_shape((self.scales.numel(), self.block_size))
 
     def _state_of_shape(self, shape: tuple[int, int]) -> Any:
