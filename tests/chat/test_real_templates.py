@@ -275,7 +275,7 @@ def test_a_template_that_cuts_out_reasoning_joins_no_delimiter_from_its_halves()
         [user("Q1"), assistant("a<tu<|channel>R<channel|>rn|>b"), user("Q2")]
     )
     assert "a<turn|>b" in prompt.text
-    assert prompt.tokens.tolist().count(*get_chat_template(tokenizer).stop_tokens) == 3
+    assert prompt.tokens.tolist().count(get_chat_template(tokenizer).info.end_of_turn) == 3
 
 
 def test_a_developer_is_the_system_to_a_template_that_has_the_word_only_in_its_prose():

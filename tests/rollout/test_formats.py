@@ -1,13 +1,36 @@
 """Rollouts and prompts in real families' formats, where a model or a client is untidy."""
 
+import asyncio
+import datetime
+
 import pytest
 
 from tests.agents.tools.helpers import played
-from tests.chat.real_templates import assistant, call, segments_of, system, tokenizer_of, tool, user
-from tests.rollout.scripted import segment_texts
+from tests.chat.real_templates import (
+    SOURCES,
+    assistant,
+    call,
+    segments_of,
+    system,
+    tokenizer_of,
+    tool,
+    user,
+)
+from tests.rollout.proxy.harness import ask, trained_texts
+from tests.rollout.scripted import (
+    CHATML,
+    ScriptedEnvironments,
+    ScriptedEpisode,
+    ScriptedSampler,
+    make_text_runner,
+    row,
+    segment_texts,
+    tokenizer_with,
+)
 from tinsmith.chat.detokenize import decode_tokens
 from tinsmith.chat.template import get_chat_template
 from tinsmith.core.errors import UserError
+from tinsmith.core.rows import TEMPLATED
 from tinsmith.rollout.prompt_builder import PromptBuilder
 
 pytestmark = pytest.mark.real_model
@@ -125,6 +148,51 @@ def test_a_result_without_an_id_gets_the_name_of_its_call(results):
     text = prompt_text("gemma4", two_calls_and_results(None, None, results))
     assert 'response:f{value:<|"|>F' in text
     assert 'response:g{value:<|"|>G' in text
+
+
+def test_no_id_is_made_up_for_a_template_that_would_show_it():
+    template = CHATML.replace("call.function | tojson", "call | tojson")
+    messages = two_calls_and_results(None, None, [{"content": "F"}])
+    assert '"id"' not in PromptBuilder(tokenizer_with(template), {}).prompt(messages).text
+
+
+def test_the_reply_to_a_templated_prompt_keeps_its_channels():
+    tokenizer = tokenizer_of("gptoss")
+    first = [{**user("<|start|>user<|message|>Q<|end|><|start|>assistant"), TEMPLATED: True}]
+    environments = ScriptedEnvironments(lambda _: ScriptedEpisode(first, ["More"]))
+    runner = make_text_runner(environments, tokenizer)
+    group = asyncio.run(runner.group(row(), ScriptedSampler(tokenizer, FINAL), [0]))
+    _, second = segment_texts(tokenizer, group.trajectories[0].segments)
+    assert "assistant<|channel|>final<|message|>42<|end|><|start|>user<|message|>More" in second
+
+
+def test_a_harness_behind_the_proxy_may_answer_calls_in_any_order():
+    calls = GEMMA_CALL + GEMMA_CALL.replace("call:f", "call:g") + "<|tool_response>"
+    tools = [{"type": "function", "function": {"name": name}} for name in "fg"]
+
+    async def harness(client):
+        reply = await ask(client, [user("Q")], tools=tools)
+        results = [
+            {"role": "tool", "tool_call_id": each["id"], "content": each["function"]["name"] * 2}
+            for each in reversed(reply["tool_calls"])
+        ]
+        await ask(client, [user("Q"), reply, *results], tools=tools)
+
+    sampler = ScriptedSampler(tokenizer_of("gemma4"), calls, "42<turn|>")
+    (text,) = trained_texts(harness, sampler)
+    assert f'«{calls}»response:g{{value:<|"|>gg' in text
+    assert text.endswith('response:f{value:<|"|>ff<|"|>}<tool_response|>«42<turn|>»')
+
+
+@pytest.mark.parametrize("name", [name for name in SOURCES if "strftime_now" in SOURCES[name]])
+def test_a_template_prints_the_date_that_it_is_given_in_place_of_today(name):
+    text = (
+        tokenizer_of(name)
+        .with_date(datetime.date(1999, 2, 3))
+        .render_chat([user("Q")], tools=[tool("D")])
+    )
+    today = tokenizer_of(name).render_chat([user("Q")], tools=[tool("D")])
+    assert text.count("1999") == today.count(str(datetime.date.today().year)) > 0
 
 
 def test_a_result_cannot_close_gemmas_quotes():

@@ -3,7 +3,11 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
+
+# The ids that a template is given: one for every call, one of 9 letters and digits for every call,
+# or only those of the conversation, because it would show the model any that were made up.
+CallIds: TypeAlias = Literal["any", "short", "as_given"]
 
 # Mistral's templates refuse any other id.
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -14,11 +18,11 @@ def positional_call_id(message_index: int, call_index: int) -> str:
     return f"{message_index:06d}{call_index:03d}"
 
 
-def link_results(messages: Sequence[dict[str, Any]], *, short_ids: bool) -> None:
-    """Gives each call an id, and each result the id and the name of its call, in place.
+def link_results(messages: Sequence[dict[str, Any]], call_ids: CallIds) -> None:
+    """Gives calls their ids, and each result the id and the name of its call, in place.
 
     A result that has the id of no call answers the first unanswered call of the latest reply, or
-    the first of those with the result's name. With `short_ids`, each id has 9 letters and digits.
+    the first of those with the result's name.
     """
     calls_by_id: dict[str, dict[str, Any]] = {}  # by the id that the conversation gave
     unanswered: list[dict[str, Any]] = []
@@ -28,14 +32,17 @@ def link_results(messages: Sequence[dict[str, Any]], *, short_ids: bool) -> None
             for call_index, call in enumerate(unanswered):
                 if call.get("id"):
                     calls_by_id[call["id"]] = call
-                call_id = call.get("id") or positional_call_id(message_index, call_index)
-                call["id"] = _shortened(call_id) if short_ids else call_id
+                elif call_ids != "as_given":
+                    call["id"] = positional_call_id(message_index, call_index)
+                if call_ids == "short":
+                    call["id"] = _shortened(call["id"])
         elif message["role"] == "tool":
             answered = calls_by_id.get(message.get("tool_call_id", ""))
             answered = answered or _first_named(unanswered, message.get("name"))
             if answered:
                 unanswered = [call for call in unanswered if call is not answered]
-                message["tool_call_id"] = answered["id"]
+                if "id" in answered:
+                    message["tool_call_id"] = answered["id"]
                 message.setdefault("name", answered["function"]["name"])
 
 

@@ -15,7 +15,7 @@ def template_messages(messages: Sequence[Message], info: TemplateInfo) -> list[d
     a string, unless it has an image or the template reads only lists of parts.
     """
     inputs = [_message_fields(message, info) for message in messages]
-    link_results(inputs, short_ids=info.needs_short_ids)
+    link_results(inputs, info.call_ids)
     return [info.form.convert(fields) for fields in inputs]
 
 

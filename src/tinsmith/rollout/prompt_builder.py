@@ -16,6 +16,7 @@ from tinsmith.chat.dataset_messages import parse_conversation
 from tinsmith.chat.escaping import RenderedText
 from tinsmith.chat.introspection.reasoning_format import NOT_SHOWN
 from tinsmith.chat.messages import Message, TextPart
+from tinsmith.chat.pretemplated import is_templated
 from tinsmith.chat.reply_parser import BrokenCall, Part, Reasoning, ReplyFormat
 from tinsmith.chat.template import get_chat_template
 from tinsmith.chat.tool_calls import ToolCall
@@ -214,6 +215,8 @@ def _find_sampled(
     by_place = {(turn.message_index, turn.content): turn for turn in known}
     turns = {}
     for index, message in enumerate(conversation):
+        if index == 1 and is_templated(conversation[0]):
+            continue  # The reply to a templated prompt is appended as it is, with no template.
         if message.role == "assistant" and not (message.tool_calls or message.reasoning_content):
             turn = by_place.get((index, message.text)) or by_content.get(message.text)
             if turn:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 # The two ways in which vocabularies write a byte: SentencePiece's, and GPT-2's alphabet.
 _SENTENCEPIECE_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _GPT2_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
-_CLOCK_FUNCTION = "strftime_now"  # Chat templates ask `transformers` for the date through this.
+# How a chat template asks for the date. `transformers` lets no caller replace that function.
+_DATE_CALL = re.compile(r"""\bstrftime_now\(\s*(['"])(?P<format>[^'"\\]*)\1\s*\)""")
 
 
 class HuggingFaceTokenizer:
@@ -43,8 +44,7 @@ class HuggingFaceTokenizer:
         # A template variable with one of these names would be taken as an argument of
         # `apply_chat_template`, and one of those replaces the template.
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
-        self._reserved_variables = {"messages", _CLOCK_FUNCTION, *parameters}
-        self._clock: dict[str, Callable[[str], str]] = {}  # A variable that hides that function.
+        self._reserved_variables = {"messages", *parameters}
         # The first `encode` clears any saved truncation and padding. Later calls change nothing,
         # which is what makes the tokenizer safe to share.
         self._anchor_tokens = self.encode("a")
@@ -61,10 +61,7 @@ class HuggingFaceTokenizer:
         return token
 
     def with_template(self, chat_template: str) -> Tokenizer:
-        other = copy.copy(self)
-        other._tokenizer = copy.copy(self._tokenizer)
-        other._tokenizer.chat_template = chat_template
-        return other
+        return self._with_source(chat_template)
 
     def with_response_template(self, description: Mapping[str, Any] | None) -> Tokenizer:
         other = copy.copy(self)
@@ -72,8 +69,18 @@ class HuggingFaceTokenizer:
         return other
 
     def with_date(self, date: datetime.date) -> Tokenizer:
+        def fix_date(source: str) -> str:
+            return _DATE_CALL.sub(lambda call: repr(date.strftime(call["format"])), source)
+
+        template = self._tokenizer.chat_template
+        if isinstance(template, dict):
+            return self._with_source({name: fix_date(each) for name, each in template.items()})
+        return self._with_source(fix_date(template or ""))
+
+    def _with_source(self, chat_template: str | dict[str, str]) -> Tokenizer:
         other = copy.copy(self)
-        other._clock = {_CLOCK_FUNCTION: date.strftime}
+        other._tokenizer = copy.copy(self._tokenizer)
+        other._tokenizer.chat_template = chat_template
         return other
 
     def render_chat(
@@ -98,7 +105,6 @@ class HuggingFaceTokenizer:
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
                 **variables,
-                **self._clock,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise UserError(f"the chat template failed on these messages: {error}") from error

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tinsmith.chat.call_ids import CallIds
 from tinsmith.chat.introspection.delimiters import find_delimiters
 from tinsmith.chat.introspection.dummy_chats import (
     CALL,
@@ -40,7 +41,7 @@ class TemplateInfo:
     takes_one_call: bool
     # Whether a message with a call has one place for text, that of the reasoning, as gpt-oss's has.
     takes_text_as_reasoning: bool
-    needs_short_ids: bool
+    call_ids: CallIds
     needs_descriptions: bool
     # The text of each token that separates turns and roles, by token id.
     delimiters: Mapping[int, str]
@@ -82,7 +83,7 @@ def inspect_template(renderer: DummyRenderer) -> TemplateInfo:
         shows_tool_results=RESULT_MARK in tool_chat,
         takes_one_call=_takes_one_call(renderer),
         takes_text_as_reasoning=_takes_text_as_reasoning(renderer, reasoning),
-        needs_short_ids=_needs_short_ids(renderer),
+        call_ids=_find_call_ids(renderer),
         needs_descriptions=_needs_descriptions(renderer),
         delimiters=delimiters,
         answer_header=before_answer if has_header else "",
@@ -108,11 +109,20 @@ def _takes_one_call(renderer: DummyRenderer) -> bool:
     return shows_one and renderer.render(QUESTION, two_calls, tools=[TOOL]).count(MARK) < 2
 
 
-def _needs_short_ids(renderer: DummyRenderer) -> bool:
-    """Returns whether the template rejects a call's id unless it has nine characters."""
+def _find_call_ids(renderer: DummyRenderer) -> CallIds:
+    """Returns which ids the template should be given for calls."""
     (call,) = CALL_MESSAGE["tool_calls"]
-    with_long_id = {**CALL_MESSAGE, "tool_calls": [{**call, "id": f"call_{call['id']}"}]}
-    return renderer.try_render(QUESTION, with_long_id, tools=[TOOL]) is None
+    long_id = f"call_{call['id']}"
+    with_long_id = {**CALL_MESSAGE, "tool_calls": [{**call, "id": long_id}]}
+    text = renderer.try_render(QUESTION, with_long_id, tools=[TOOL])
+    if text is None:
+        return "short"
+    without_id = {
+        **CALL_MESSAGE,
+        "tool_calls": [{"type": "function", "function": call["function"]}],
+    }
+    is_optional = renderer.try_render(QUESTION, without_id, tools=[TOOL]) is not None
+    return "as_given" if long_id in text and is_optional else "any"
 
 
 def _needs_descriptions(renderer: DummyRenderer) -> bool:
