@@ -59,6 +59,7 @@ nav:
       - Training on a server: remote.md
       - The cookbook: cookbook.md
       - Export: export.md
+      - A checkpoint's files: checkpoint-files.md
       - Agents:
           - Tools: agents.md
           - Your own harness: harnesses.md

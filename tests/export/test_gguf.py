@@ -177,6 +177,7 @@ def test_ollama_builds_the_prompts_of_real_templates_unless_the_export_says_othe
     plain = [chat("Hi"), chat("1", "2", "3", "4", "Fünf {{ . }}", system="Be brief.")]
     padded = [chat(" Hi\n"), chat("One\t", "\nTwo ", "Three", system=" Be brief.\n")]
     limited = {}
+    prompts = {}  # By the Go template, which many models share.
     for name, source in real_templates.SOURCES.items():
         tokenizer = with_template(source)
         try:
@@ -184,17 +185,20 @@ def test_ollama_builds_the_prompts_of_real_templates_unless_the_export_says_othe
         except UserError:
             limited[name] = "no Modelfile"
             continue
-        install(ollama, template.source)
+        if template.source not in prompts:
+            install(ollama, template.source)
+            prompts[template.source] = [ollama.prompt("other", each) for each in plain + padded]
         limits = " ".join(template.limits)
         if "keeps spaces" in limits:
             limited[name] = "spaces"
         renderer = DummyRenderer(tokenizer)
-        for messages in plain if "keeps spaces" in limits else plain + padded:
+        chats = plain if "keeps spaces" in limits else plain + padded
+        for messages, prompt in zip(chats, prompts[template.source], strict=False):
             expected = renderer.render(*messages, add_generation_prompt=True)
             if messages[0]["role"] == "system" and "refuses a system message" in limits:
                 limited[name] = "system"
                 expected = None
-            assert ollama.prompt("other", messages) == expected, name
+            assert prompt == expected, name
     assert limited == {}, (len(real_templates.SOURCES), str(limited))
 
 

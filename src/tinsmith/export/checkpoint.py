@@ -198,7 +198,7 @@ class _ExportWriter:
         tokenizer = write_config_and_tokenizer(self._base, self._chat, self._config_folder)
         contents = self._describe(tokenizer)
         if llama_cpp:
-            check_convertible(llama_cpp, self._config_folder, self._chat, self._scratch)
+            check_convertible(llama_cpp, self._config_folder, self._chat)
         if self._repository:
             self._repository.create()
 
@@ -216,7 +216,7 @@ class _ExportWriter:
         if llama_cpp:
             logger.info("Converting to GGUF with llama.cpp")
             name = options.push or contents.base_name
-            gguf = write_gguf(llama_cpp, model, self._chat, name, self._scratch, self._output)
+            gguf = write_gguf(llama_cpp, model, dtype, self._chat, name, self._output)
         return dataclasses.replace(
             contents, merge=report, gguf=gguf, has_safetensors=has_safetensors
         )

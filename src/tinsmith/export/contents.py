@@ -48,7 +48,8 @@ class ExportContents:
         if self.manifest.base_quantization:
             remarks.append(
                 f"It was trained on the base in {self.manifest.base_quantization}, and is another "
-                "model on the 16-bit base. For vLLM, export it with `--merge`."
+                "model on the 16-bit base. For vLLM, or if it has experts, export it with "
+                "`--merge`."
             )
         elif self.manifest.spec.train_unembed:
             remarks.append(

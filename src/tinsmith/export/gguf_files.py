@@ -34,25 +34,25 @@ class GgufFiles:
     ollama_limits: list[str]  # A sentence on each way in which Ollama departs from training.
 
 
-def check_convertible(llama_cpp: LlamaCpp, model: Path, chat: ChatFormat, scratch: Path) -> None:
+def check_convertible(llama_cpp: LlamaCpp, model: Path, chat: ChatFormat) -> None:
     """Raises `UserError` unless llama.cpp takes the config and tokenizer in `model`.
 
     It needs no weights, so it can come before a merge.
     """
-    with _converter_input(model, chat, scratch) as (folder, _):
+    with _converter_input(model, chat) as (folder, _):
         model_files.set_weights_format(folder, "float32", untied=False)
         llama_cpp.convert_vocabulary(folder, folder / "vocabulary.gguf")
 
 
 def write_gguf(
-    llama_cpp: LlamaCpp, model: Path, chat: ChatFormat, name: str, scratch: Path, output: Path
+    llama_cpp: LlamaCpp, model: Path, dtype: str, chat: ChatFormat, name: str, output: Path
 ) -> GgufFiles:
     """Writes the model in the folder `model` to `output`, as a GGUF file with its Modelfile."""
     file = output / f"model-{llama_cpp.gguf_type}.gguf"
-    with _converter_input(model, chat, scratch) as (folder, tokenizer):
+    with _converter_input(model, chat) as (folder, tokenizer):
         for weights in model.glob("model*.safetensors*"):
             link_or_copy(weights, folder / weights.name)
-        llama_cpp.convert(folder, file, name)
+        llama_cpp.convert(folder, file, name, dtype)
     try:
         text, limits = _modelfile(file, model, tokenizer)
     except UserError as error:
@@ -62,14 +62,12 @@ def write_gguf(
 
 
 @contextlib.contextmanager
-def _converter_input(
-    model: Path, chat: ChatFormat, scratch: Path
-) -> Iterator[tuple[Path, Tokenizer]]:
+def _converter_input(model: Path, chat: ChatFormat) -> Iterator[tuple[Path, Tokenizer]]:
     """Yields a copy of the model's config and tokenizer that is fit for llama.cpp."""
     tokenizer = read_tokenizer(model)
     if tokenizer is None:
         raise UserError("--gguf needs a tokenizer, and the base model has none")
-    with tempfile.TemporaryDirectory(dir=scratch) as temporary:
+    with tempfile.TemporaryDirectory(dir=model) as temporary:
         # The converter puts parts of the folder's name into the file.
         folder = Path(temporary, "model")
         folder.mkdir()

@@ -18,6 +18,7 @@ QUANTIZED_TYPES = (
     *("iq4_nl", "iq4_xs", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k"),
 )
 
+_EXACT_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 _CONVERTER = "convert_hf_to_gguf.py"
 _QUANTIZER = "llama-quantize"
 _CONVERTER_PACKAGES = ("gguf", "sentencepiece")
@@ -48,14 +49,15 @@ class LlamaCpp:
         """Converts all but the weights, which fails unless llama.cpp knows the model's kind."""
         self._convert(model, file, "--vocab-only")
 
-    def convert(self, model: Path, file: Path, name: str) -> None:
-        """Writes a Hugging Face model's folder as a GGUF file, in which it is called `name`."""
+    def convert(self, model: Path, file: Path, name: str, dtype: str) -> None:
+        """Writes a Hugging Face model of `dtype` as a GGUF file, in which it is called `name`."""
         if self._quantizer is None:
             self._convert(model, file, f"--model-name={name}", f"--outtype={self.gguf_type}")
             return
-        # A 16-bit file between the two programs would round twice.
         unquantized = model / "unquantized.gguf"
-        self._convert(model, unquantized, f"--model-name={name}", "--outtype=f32")
+        self._convert(
+            model, unquantized, f"--model-name={name}", f"--outtype={_EXACT_TYPES[dtype]}"
+        )
         _run(_QUANTIZER, [self._quantizer, str(unquantized), str(file), self.gguf_type])
         unquantized.unlink()
 

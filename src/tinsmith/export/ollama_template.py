@@ -32,7 +32,7 @@ _OTHER_CHATS = (
     ("usu", "suausuau"),
     ("ua", "uaua"),
 )
-_PADDING = " \n"
+_PADDING = "\n \n"
 
 # Ollama's templates have no function that trims, and no arithmetic. `len (slice . 1)` is the index
 # of the last byte.

@@ -51,8 +51,9 @@ class ExportSource:
         return dataclasses.replace(chat, template=template or chat.template, from_client=False)
 
     def served_base_model(self) -> str | None:
-        """Returns the name under which the checkpoint's server has its base, if it is on one."""
-        return self._remote.base_model() if self._remote else None
+        """Returns the folder or the OWNER/NAME under which a server has the checkpoint's base."""
+        name = self._remote.base_model() if self._remote else ""
+        return name if "/" in name else None  # A short name means nothing outside that server.
 
 
 def _find_weights(checkpoint: str) -> Path:
