@@ -150,6 +150,22 @@ def test_a_description_is_found_in_a_tokenizers_config(tmp_path):
     assert read_response_template(tmp_path / "tokenizer_config.json", "") == DESCRIPTION
 
 
+@pytest.mark.parametrize(("ending", "is_read"), [("", True), (r"\s*(?:</function>)?", False)])
+def test_stray_text_in_a_call_is_skipped_only_if_the_description_relies_on_that(
+    tmp_path, ending, is_read
+):
+    calls = copy.deepcopy(builtin_templates()["qwen3_coder"].description["fields"]["tool_calls"])
+    tags = r"<parameter=(?P<key>\w+)>\n(?P<value>.*?)\n</parameter>"
+    calls["content_args"]["tag_pattern"] = tags + ending
+    description = {"start_anchor": "<|turn|>assistant ", "fields": {"tool_calls": calls}}
+    template = XML.replace("'<think>\n'", "''")
+    tokenizer = save_and_load(byte_level(template), tmp_path).with_response_template(description)
+    reply_format = ReplyFormat(ChatTemplate(tokenizer).reply_syntax.with_tools)
+    text = "<tool_call><function=f>Oops<parameter=x>\na\n</parameter></function></tool_call>"
+    (call,) = ReplyParser(reply_format).push(text, "stop")
+    assert (call == ToolCall("f", {"x": "a"})) == is_read
+
+
 def test_markers_that_match_no_text_cannot_stall_the_parser():
     fields = {"reasoning": {"open_pattern": "(?=b)", "close_pattern": "(?=b)"}}
     template = ResponseTemplate({"start_anchor": ":", "fields": fields})

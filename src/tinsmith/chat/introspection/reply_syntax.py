@@ -121,12 +121,9 @@ class _Trial:
         One that `is_trusted` needs no sign that the model writes its markup for reasoning.
         """
         replies = self.replies
-        if template is None:
-            has_reasoning = False
-        else:
-            has_reasoning = (
-                template.has_reasoning if is_trusted else self.has_reasoning_of(template)
-            )
+        has_reasoning = False
+        if template and template.has_reasoning:
+            has_reasoning = is_trusted or self.has_reasoning_of(template)
         return (
             _reads(template, replies.answer),
             _reads(template, replies.call),
@@ -146,9 +143,8 @@ class _Trial:
 
     def as_strict_as_possible(self, template: ResponseTemplate) -> ResponseTemplate:
         """Allows stray text in a call only if the template was written to skip some."""
-        if _reads(template, self.replies.call) and _reads(template, self.replies.typed_call):
-            return template
-        return ResponseTemplate(template.description, allows_stray_text=True)
+        lenient = ResponseTemplate(template.description, allows_stray_text=True)
+        return max(template, lenient, key=self.score)
 
     def check(self, template: ResponseTemplate) -> None:
         """Raises `UserError` unless the template reads each kind of reply that is written."""
