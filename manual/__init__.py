@@ -1,1 +1,1 @@
-"""Builds the manual in docs/: the generator of its settings reference, and a hook for mkdocs."""
+"""Builds the manual in docs/: the generators of its references, and a hook for mkdocs."""

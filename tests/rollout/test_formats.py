@@ -186,13 +186,12 @@ def test_a_harness_behind_the_proxy_may_answer_calls_in_any_order():
 
 @pytest.mark.parametrize("name", [name for name in SOURCES if "strftime_now" in SOURCES[name]])
 def test_a_template_prints_the_date_that_it_is_given_in_place_of_today(name):
-    text = (
-        tokenizer_of(name)
-        .with_date(datetime.date(1999, 2, 3))
-        .render_chat([user("Q")], tools=[tool("D")])
-    )
-    today = tokenizer_of(name).render_chat([user("Q")], tools=[tool("D")])
-    assert text.count("1999") == today.count(str(datetime.date.today().year)) > 0
+    def render(tokenizer):
+        return tokenizer.render_chat([user("Q")], tools=[tool("D")])
+
+    tokenizer = tokenizer_of(name)
+    assert "1999" in render(tokenizer.with_date(datetime.date(1999, 2, 3)))
+    assert render(tokenizer.with_date(datetime.date.today())) == render(tokenizer)
 
 
 def test_a_result_cannot_close_gemmas_quotes():
