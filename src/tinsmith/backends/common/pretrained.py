@@ -35,7 +35,7 @@ _EXPLAINED_ERRORS = (
     StrictDataclassError,
 )
 # Loading raises these when it uses a bad value that nothing has checked.
-_UNCHECKED_VALUE_ERRORS = (TypeError, LookupError, AttributeError, ArithmeticError)
+_UNCHECKED_VALUE_ERRORS = (TypeError, LookupError, AttributeError, ArithmeticError, re.error)
 
 
 @contextlib.contextmanager
