@@ -24,8 +24,8 @@ _END = "end"
 _ROLES = {"s": "system", "u": "user", "a": "assistant"}
 # Each group of conversations, spelled by their roles, is expressed as a whole or not at all.
 _PLAIN_CHATS = ("u", "uau", "uauau")
+_SYSTEM_CHATS = ("su", "suau", "suauau")
 _OTHER_CHATS = (
-    ("su", "suau", "suauau"),
     ("au", "auau"),  # Ollama drops the oldest messages of a long chat, so a reply may come first.
     ("sau", "sauau"),
     ("uasu", "suauasuau"),
@@ -86,7 +86,8 @@ def go_template(tokenizer: Tokenizer, automatic_prefix: str = "") -> GoTemplate:
             otherwise = "{{ else }}" + actions[roles] + "{{ end }}"
             actions[roles] = switch + spell(roles, unthinking[roles]) + otherwise
     trimmed, otherwise_changed = _sort_roles_by_trimming(renderer, separators)
-    source = _write_template(actions, trimmed, "</think>" in tokenizer.chat_template)
+    has_think_tags = "</think>" in tokenizer.chat_template
+    source = _write_template(actions, trimmed, _moves_system_message(renderer), has_think_tags)
 
     limits = []
     if CALL.name in renderer.render(QUESTION, tools=[TOOL]):
@@ -105,7 +106,7 @@ def _find_separators(renderer: DummyRenderer, variables: Mapping[str, Any]) -> _
     separators = _extend_separators({}, renderer, _PLAIN_CHATS, variables)
     if not separators:
         return {}
-    for chats in _OTHER_CHATS:
+    for chats in (_SYSTEM_CHATS, *_OTHER_CHATS):
         separators = _extend_separators(separators, renderer, chats, variables)
     return separators
 
@@ -121,6 +122,8 @@ def _extend_separators(
     for chat in chats:
         messages = _dummy_messages(chat)
         rest = renderer.render(*messages, variables=variables, add_generation_prompt=True)
+        if messages[0]["role"] == "system" and _moves_system_message(renderer):
+            messages = [*messages[1:-1], messages[0], messages[-1]]
         texts = []
         for message in messages:
             before, content, rest = rest.partition(message["content"])
@@ -131,6 +134,13 @@ def _extend_separators(
             if MARK in text or extended.setdefault(roles, text) != text:
                 return known
     return extended
+
+
+def _moves_system_message(renderer: DummyRenderer) -> bool:
+    """Returns whether the system message goes before the last question, as in Mistral's formats."""
+    system, *turns = _dummy_messages("suau")
+    prompt = renderer.render(system, *turns, add_generation_prompt=True)
+    return prompt.find(system["content"]) > prompt.find(turns[1]["content"]) >= 0
 
 
 def _sort_roles_by_trimming(
@@ -170,16 +180,25 @@ def _role_pairs(messages: list[dict[str, str]]) -> list[tuple[str, str]]:
 
 
 def _write_template(
-    actions: Mapping[tuple[str, str], str], trimmed: list[str], has_think_tags: bool
+    actions: Mapping[tuple[str, str], str],
+    trimmed: list[str],
+    moves_system_message: bool,
+    has_think_tags: bool,
 ) -> str:
     """Returns the Go template, given the action that writes each separator."""
+    loop = []
+    if moves_system_message:
+        loop += [
+            '{{- if eq .Role "system" }}{{ continue }}{{ end }}',
+            '{{- if and $.System (eq .Role "user") (eq (len (slice $.Messages $index)) 1) }}',
+            *_branches(_actions_before("system", actions)),
+            '{{- template "trim" $.System }}' if "system" in trimmed else "{{- $.System }}",
+            '{{- $previous = "system" }}{{ end }}',
+        ]
     between = {}
-    at_end = {}
-    for (previous, role), action in actions.items():
-        if role == _END:
-            at_end[f'eq $previous "{previous}"'] = action
-        else:
-            between[f'and (eq $previous "{previous}") (eq .Role "{role}")'] = action
+    for role in _ROLES.values():
+        for condition, action in _actions_before(role, actions).items():
+            between[f'and ({condition}) (eq .Role "{role}")'] = action
     if (_START, "assistant") not in actions or ("system", "assistant") not in actions:
         # This is a reply whose question Ollama has dropped from a long chat, so it goes too.
         between['and (eq $previous "start" "system") (eq .Role "assistant")'] = "{{ continue }}"
@@ -188,18 +207,29 @@ def _write_template(
         is_trimmed = "eq .Role " + " ".join(f'"{role}"' for role in trimmed)
         trim = '{{ template "trim" .Content }}'
         content = "{{- if " + is_trimmed + " }}" + trim + "{{ else }}{{ .Content }}{{ end }}"
-    loop = [*_branches(between), content, "{{- $previous = .Role }}"]
+    loop += [*_branches(between), content, "{{- $previous = .Role }}"]
     if has_think_tags:
         loop.append(_THINK_TAGS)
     lines = [_TRIM] if trimmed else []
-    lines += ['{{- $previous := "start" }}', "{{- range .Messages }}"]
+    lines += ['{{- $previous := "start" }}', "{{- range $index, $_ := .Messages }}"]
     lines += [f"  {line}" for line in loop]
-    lines += ["{{- end }}", *_branches(at_end)]
+    lines += ["{{- end }}", *_branches(_actions_before(_END, actions))]
     return "\n".join(lines)
+
+
+def _actions_before(role: str, actions: Mapping[tuple[str, str], str]) -> dict[str, str]:
+    """Returns the actions that lead up to a role, by their condition on the previous role."""
+    return {
+        f'eq $previous "{previous}"': action
+        for (previous, following), action in actions.items()
+        if following == role
+    }
 
 
 def _branches(actions: Mapping[str, str]) -> list[str]:
     """Returns the lines that run the action of the first true condition, and otherwise fail."""
+    if not actions:
+        return [_FAIL]
     lines: list[str] = []
     for condition, action in actions.items():
         keyword = "else if" if lines else "if"
