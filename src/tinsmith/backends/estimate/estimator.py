@@ -1,4 +1,4 @@
-"""Makes the `MemoryEstimate` of a workload, given the options of the base models that it runs on."""
+"""Makes the `MemoryEstimate` of a workload, given the options of its base models."""
 
 import dataclasses
 import functools

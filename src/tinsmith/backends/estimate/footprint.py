@@ -201,7 +201,7 @@ class Footprint:
         sampling = cache
         # A cache that is never used only has to fit at start-up, since it bounds a row's length.
         if self.workload.samples:
-            sampling += sum(self._states) + self._copies + tables + self._graphs
+            sampling += sum(self._states) + self._copies + tables
         optimizer = self._optimizer(tokens)
         training = optimizer + activations + kept_cache + tables
         total = self._loaded + max(sampling, training)
@@ -272,32 +272,16 @@ class Footprint:
             for share in self.samplers
         )
 
-    @functools.cached_property
-    def _gpu_batches(self) -> list[tuple[PlannedModel, int]]:
-        """Each model that has a paged cache on a GPU, with the most sequences in its steps."""
-        batches = []
-        for share in self.samplers:
-            if share.model.is_packed and not self.device.on_cpu:
-                limits = cache_sizing.paged_step_limits(
-                    share.model, share.settings, self._available
-                )
-                batches.append((share.model, limits[0]))
-        return batches
-
     def _tables(self, tokens: int) -> int:
-        """Returns the bytes of the caches' tables of slots, which training cannot borrow."""
+        """Returns the bytes of a GPU's tables of cache slots, which training cannot borrow."""
         longest = tokens if self.workload.samples else 1
-        shapes = [table_shape(model, sequences, longest) for model, sequences in self._gpu_batches]
-        return sum(map(math.prod, shapes)) * torch.int32.itemsize
-
-    @functools.cached_property
-    def _graphs(self) -> float:
-        """The bytes that recorded decoding steps keep, which a cache then cannot grow into."""
-        size = 0.0
-        for model, sequences in self._gpu_batches:
-            sizes = model.activation_sizes
-            size += sequences * sizes.logit_bytes + sizes.dequantized_bytes
-        return size
+        entries = 0
+        for share in self.samplers:
+            model = share.model
+            if model.is_packed and not self.device.on_cpu:
+                rows, _ = cache_sizing.paged_step_limits(model, share.settings, self._available)
+                entries += math.prod(table_shape(model, rows, longest))
+        return entries * torch.int32.itemsize
 
     def _grown_cache(self) -> float:
         """Returns the bytes that the caches grow to, if every reply is as long as it may be."""

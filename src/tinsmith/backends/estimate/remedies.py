@@ -112,8 +112,9 @@ def _more_gpus(options: ModelOptions, footprint: Footprint) -> list[_Change]:
         if workload.samples and not (workload.is_server or options.inference_config):
             with_vllm.append(
                 change._replace(
+                    keys=f"{change.keys} inference_config.replicas=1",
                     options={"backend": "fsdp", "inference_config": {"replicas": 1}},
-                    remark=f"{remark}, if vLLM samples on others",
+                    remark=f"{remark}; vLLM needs others",
                 )
             )
     return plain + with_vllm

@@ -18,8 +18,14 @@ _FUSED_MLP_TENSORS = 3
 _PLAIN_MLP_TENSORS = 4
 _CLAMPED_MLP_TENSORS = 7  # As in gpt-oss.
 _PEAK_MLP_TENSORS = 5  # In the backward pass of a dense MLP, with the gradients.
+# With SiLU through autograd there are more, as the simulated device counts them: in a dense MLP,
+# further where gate and up are one matrix, and in an expert.
+_PEAK_SILU_TENSORS = 8
+_PEAK_JOINED_TENSORS = 2
+_PEAK_EXPERT_TENSORS = 9.8
 # In the backward pass, activations and their gradients come to these multiples of what was kept.
 _PEAK_OUTSIDE_MLP = 1.35
+_PEAK_OUTSIDE_UNFUSED_MLP = 1.5
 _PLAIN_PEAK = 1.7
 
 
@@ -33,8 +39,8 @@ class _Entries(NamedTuple):
 
 def activation_sizes(model: "TorchModel") -> ActivationSizes:
     """Returns the model's sizes. It reads no weight, so the model may be on the meta device."""
-    uses_kernels = model.fused and model.device.type == "cuda"
-    entries = _fused_entries(model) if uses_kernels else _plain_entries(model)
+    is_counted = model.device.type == "cuda" and (model.fused or _is_like_llama(model))
+    entries = _counted_entries(model) if is_counted else _plain_entries(model)
     num_layers = max(len(model.layers), 1)
     itemsize = model.dtype.itemsize
     has_experts = any(target.stack for target in model.targets)
@@ -50,12 +56,12 @@ def activation_sizes(model: "TorchModel") -> ActivationSizes:
     )
 
 
-def _fused_entries(model: "TorchModel") -> _Entries:
-    """Counts the tensors that the fused modules and the kernels save."""
+def _counted_entries(model: "TorchModel") -> _Entries:
+    """Counts the tensors that the modules of a layer like Llama's, and the kernels, save."""
     # A layer keeps each norm's input, and the inputs of the attention and of the MLP.
     others = 0
     for layer in model.layers:
-        num_norms = sum(type(child).__name__.endswith("Norm") for child in layer.children())
+        num_norms = sum(map(_is_norm, layer.children()))
         others += (num_norms + 2) * model.hidden_size
     # Attention keeps q and k before and after RoPE, v and its own output.
     for shape in model.attention_shapes.values():
@@ -65,7 +71,8 @@ def _fused_entries(model: "TorchModel") -> _Entries:
     is_clamped = model.config.model_type == "gpt_oss"
     expert_tensors = _CLAMPED_MLP_TENSORS if is_clamped else _PLAIN_MLP_TENSORS
     mlp = 0
-    mlp_peak = 0
+    mlp_peak = 0.0
+    dense_peak_tensors = _dense_peak_tensors(model)
     for target in model.targets:
         if not target.name.endswith("down_proj"):
             continue
@@ -73,11 +80,35 @@ def _fused_entries(model: "TorchModel") -> _Entries:
             outputs = _top_k(model) * target.out_features
             kept = _top_k(model) * expert_tensors * target.in_features + outputs
             mlp += kept
-            mlp_peak += kept + outputs
+            in_activation = _top_k(model) * _PEAK_EXPERT_TENSORS * target.in_features
+            mlp_peak += max(kept + outputs, 0 if is_clamped else in_activation)
         else:
             mlp += dense_tensors * target.in_features
-            mlp_peak += _PEAK_MLP_TENSORS * target.in_features
-    return _Entries(mlp + others, mlp_peak, _PEAK_OUTSIDE_MLP * others)
+            mlp_peak += dense_peak_tensors * target.in_features
+    if model.fused:
+        return _Entries(mlp + others, mlp_peak, _PEAK_OUTSIDE_MLP * others)
+    # A model's own norms keep their inputs in fp32, which takes twice as much.
+    in_norms = sum(map(_is_norm, model.modules.values())) * model.hidden_size
+    return _Entries(mlp + others + in_norms, mlp_peak, _PEAK_OUTSIDE_UNFUSED_MLP * others)
+
+
+def _dense_peak_tensors(model: "TorchModel") -> int:
+    """Returns how many tensors of its inner width a dense MLP's backward pass holds."""
+    if _has_fused_mlp(model) or not _is_like_llama(model):
+        return _PEAK_MLP_TENSORS
+    is_joined = any(name.endswith("gate_up_proj") for name in model.linears)
+    return _PEAK_SILU_TENSORS + (_PEAK_JOINED_TENSORS if is_joined else 0)
+
+
+def _is_like_llama(model: "TorchModel") -> bool:
+    """Returns whether a model takes the fast path, and its MLPs are gated by SiLU."""
+    has_silu = getattr(model.config, "hidden_act", None) == "silu"
+    has_down = any(target.name.endswith("down_proj") for target in model.targets)
+    return model.is_packed and has_silu and has_down
+
+
+def _is_norm(module: torch.nn.Module) -> bool:
+    return type(module).__name__.endswith("Norm")
 
 
 def _plain_entries(model: "TorchModel") -> _Entries:
