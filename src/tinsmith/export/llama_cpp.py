@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tinsmith.core.errors import UserError, reject_unknown, translate_os_errors
 from tinsmith.system.processes import process_group
@@ -82,11 +83,11 @@ class LlamaCpp:
 
 def _run(name: str, command: Sequence[str]) -> None:
     """Runs a program with no access to the Hub, and raises `UserError` with its last words."""
-    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     with (
         translate_os_errors(f"cannot run {name}"),
-        process_group(command, env=environment, **options) as process,
+        process_group(command, env=environment, stdin=subprocess.DEVNULL, **options) as process,
     ):
         output, _ = process.communicate()
     if process.returncode:
