@@ -19,7 +19,8 @@ _MAX_CHANGES = 4
 _LOWER_RANKS = (64, 32, 16, 8)
 _WORKER_COUNTS = (2, 4, 8, 16, 32, 64)
 
-# Returns the footprint of base models and their workload. It raises `UserError` if they conflict.
+# Returns the footprint of base models and their workload. It raises `UserError` if they conflict,
+# and `ValueError` if a model cannot be held as they ask.
 Measure = Callable[[Sequence[ModelOptions], Workload], Footprint]
 
 
@@ -134,7 +135,7 @@ def _try(
             models = _changed_models(models, change)
             workload = _changed_workload(workload, change)
         footprint = measure(models, workload)
-    except UserError:
+    except (UserError, ValueError):
         return None
     settings = [change.flags if workload.is_server else change.keys for change in changes]
     remarks = [change.remark for change in changes]
