@@ -102,7 +102,7 @@ def load_pretrained(name: str, dtype: Any, *, rounded_to_nf4: bool = False) -> P
     with construction_lock, translate_load_errors(name):
         config = read_config(name)
         if rounded_to_nf4 or published_quantization(config):
-            hf_model: PreTrainedModel = build_meta_model(name, dtype, with_vision=True)
+            hf_model = build_meta_model(name, dtype, with_vision=True)
             read_weights(hf_model, name, torch.device("cpu"), "nf4" if rounded_to_nf4 else "none")
             dequantize_model(hf_model)
             return hf_model
@@ -121,7 +121,7 @@ def load_pretrained(name: str, dtype: Any, *, rounded_to_nf4: bool = False) -> P
                     f"its files have scales, such as {key!r}, but its config names no quantisation. "
                     "Use the model that it was made from"
                 )
-    return hf_model
+    return hf_model  # type: ignore[no-any-return]
 
 
 def read_metadata(name: str) -> ModelMetadata:
