@@ -157,7 +157,11 @@ def test_the_dispatch_benchmark_runs(model_folder):
     assert "| 0.01 s |" in done.stdout, done.stderr
 
 
-@pytest.mark.parametrize("flags", [[], ["--quantization", "nf4"]], ids=["16 bits", "nf4"])
+@pytest.mark.parametrize(
+    "flags",
+    [[], pytest.param(["--quantization", "nf4"], marks=pytest.mark.gpu)],
+    ids=["16 bits", "nf4"],
+)
 def test_the_gpu_benchmark_prints_its_table_and_profiles_with_only_the_model_libraries(
     flags, tmp_path, device
 ):
