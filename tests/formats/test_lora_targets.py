@@ -62,6 +62,12 @@ def test_the_layers_are_those_that_peft_adapts(family, target_modules):
             (False, True, False),
         ),
         ("all-linear", {"train_attn": False}, "gate_proj up_proj down_proj", (False, True, False)),
+        (
+            "all-linear",
+            {"train_attn": False, "train_unembed": True},
+            "gate_proj up_proj down_proj lm_head",
+            (False, True, True),
+        ),
         (["lm_head"], {"train_attn": False, "train_mlp": False}, "lm_head", (False, False, True)),
     ],
 )

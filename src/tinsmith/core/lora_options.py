@@ -49,7 +49,8 @@ _PLAIN_NAME = re.compile(r"\w+(\.\w+)*")
 
 def _parse_target_modules(value: Any) -> list[str] | str:
     """Validates `target_modules`. Plain names with commas between them count as a list."""
-    if isinstance(value, str) and 0 < len(value) <= limits.MAX_TARGET_CHARACTERS:
+    is_text = isinstance(value, str) and value.isprintable()
+    if is_text and 0 < len(value) <= limits.MAX_TARGET_CHARACTERS:
         names = [name.strip() for name in value.split(",")]
         return names if all(map(_PLAIN_NAME.fullmatch, names)) else value
     is_list = isinstance(value, list | tuple | set) and all(isinstance(x, str) for x in value)
@@ -57,7 +58,7 @@ def _parse_target_modules(value: Any) -> list[str] | str:
         return sorted(value) if isinstance(value, set) else list(value)  # PEFT keeps a set.
     raise ValueError(
         'should be a list of names, a regular expression or "all-linear", '
-        f"of 1 to {limits.MAX_TARGET_CHARACTERS} characters, not {value!r:.80}"
+        f"of 1 to {limits.MAX_TARGET_CHARACTERS} printable characters, not {value!r:.80}"
     )
 
 

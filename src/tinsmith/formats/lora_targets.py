@@ -67,14 +67,17 @@ def _match_targets(
     targets = metadata.targets
     unreachable = _unreachable_matrices(metadata)
     names = [*unreachable, *(name for target in targets for name in _names_of(target))]
+    is_regex = isinstance(target_modules, str) and target_modules.lower() != ALL_LINEAR
     if isinstance(target_modules, tuple):
         matches = _match_suffixes(target_modules, names)
-    elif target_modules.lower() == ALL_LINEAR:
-        linears = {target.name for target in targets if target.group != "train_unembed"}
-        experts = {name for name in unreachable if "experts" in name.split(".")}
-        matches = {target_modules: linears | experts}
     else:
-        matches = {target_modules: _match_regex(target_modules, tuple(names))}
+        matches = {
+            target_modules: _match_regex(target_modules, tuple(names)) if is_regex else set()
+        }
+    for pattern in matches:
+        if pattern.lower() == ALL_LINEAR:
+            linears = {target.name for target in targets if target.group != "train_unembed"}
+            matches[pattern] = linears | {name for name in unreachable if ".experts." in name}
 
     matched_names = set().union(*matches.values())
     matched = [target for target in targets if _is_matched(target, matched_names)]
@@ -87,7 +90,7 @@ def _match_targets(
                 f"It reaches {_describe_layers(targets)}"
             )
         if not found:
-            raise UserError(_describe_miss(pattern, targets, is_regex=pattern is target_modules))
+            raise UserError(_describe_miss(pattern, targets, is_regex=is_regex))
         if found.isdisjoint(selected_names):
             group = next(each.group for each in matched if not found.isdisjoint(_names_of(each)))
             raise UserError(f"{pattern!r:.80} matches only layers that {group} = false leaves out")

@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import httpx
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
@@ -107,7 +106,7 @@ def _translate_errors(name: str) -> Iterator[None]:
         raise UserError(
             f"{name} has no {ADAPTER}. Weights in a pickle, such as a .bin file, are never opened"
         ) from error
-    except (OSError, ValueError, httpx.HTTPError) as error:
+    except Exception as error:  # The client passes on the errors of its several transports.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
             f"{name} is not a folder, and it cannot be downloaded from the Hub: {reason}"

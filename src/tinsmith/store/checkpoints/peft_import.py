@@ -214,7 +214,7 @@ def _convert_adapter(
         stacks.add(stack)
     modules_by_layer = _match_layers(factors, base)
     spec = _common_spec([own_specs[module] for module in modules_by_layer.values()])
-    tensors = {}
+    tensors: dict[str, LazyTensor] = {}
     for layer, module in modules_by_layer.items():
         ndim = 3 if module in stacks else 2  # A stack has the expert as a first axis.
         _check_shapes(module, factors, own_specs[module].rank, ndim)

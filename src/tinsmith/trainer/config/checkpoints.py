@@ -1,6 +1,7 @@
 """Completes a config's table from the checkpoints that it names, before it is validated."""
 
 import contextlib
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.store.checkpoints import hub
 from tinsmith.store.checkpoints.user_folder import named_base_model
 from tinsmith.store.run_folder.layout import check_is_folder, find_policy
+
+logger = logging.getLogger(__name__)
 
 
 def complete_from_checkpoints(table: dict[str, Any], stored: Mapping[str, Any] | None) -> None:
@@ -26,6 +29,7 @@ def complete_from_checkpoints(table: dict[str, Any], stored: Mapping[str, Any] |
     with error_prefix("the config lacks model, and checkpoint does not tell it"):
         model = stored.get("model") or _base_model_of(checkpoint)
     if model:
+        logger.info("The base model is %s, which the checkpoint names.", model)
         table["model"] = model
 
 

@@ -77,5 +77,4 @@ class LoraSettings(RefusesVariants):
             return tuple(dict.fromkeys([*targets, LM_HEAD] if self.train_unembed else targets))
         if targets is None or not self.train_unembed:
             return targets
-        # With the head, that is every layer of every group.
-        return None if targets.lower() == ALL_LINEAR else f"{targets}|{LM_HEAD}"
+        return (targets, LM_HEAD) if targets.lower() == ALL_LINEAR else f"{targets}|{LM_HEAD}"
