@@ -9,6 +9,7 @@ BIN := .venv/bin
 # longer than installing them, and few are ever imported.
 INSTALL ?= $(1) -m pip install --quiet --no-compile
 WITH_TRITON := PYTHONPATH=$(CURDIR)/.venv/triton $(BIN)/python
+CPU_BUILD := $(if $(filter Linux,$(shell uname)),=cpu*)
 
 .PHONY: demo test test-kernels test-vllm services harbor bench simulate lint docs
 
@@ -30,9 +31,10 @@ simulate: .venv/installed .venv/triton/installed
 test-vllm: .venv/installed
 	$(BIN)/pytest -m vllm tests/backends/vllm $(ARGS)
 
-# The tests of PostgreSQL, S3 and the sandbox start these programs themselves, and skip without them.
+# The tests of PostgreSQL, S3, the sandbox and GGUF start these programs themselves, and skip without them.
 services: .venv/services/installed $(if $(filter Linux,$(shell uname)),.venv/services/bin/bwrap)
 services: $(if $(shell command -v tmux),,.venv/services/bin/tmux)
+services: .venv/services/llama-installed .venv/services/bin/ollama
 
 # Harbor needs a newer Python than the rest. Its tests skip without it.
 harbor: .venv/harbor/installed
@@ -96,6 +98,18 @@ docs: .venv/installed
 
 .venv/services/bin/tmux: | .venv/services/installed
 	micromamba install --quiet --yes --prefix $(CURDIR)/.venv/services --override-channels --channel conda-forge tmux=3
+
+# Later builds on conda-forge leave out the converter.
+.venv/services/llama-installed: | .venv/services/installed
+	micromamba install --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge \
+		'llama.cpp=8646$(CPU_BUILD)'
+	touch $@
+
+# Apart from the rest, since it crashes with llama.cpp's libraries.
+.venv/services/bin/ollama: | .venv/services/installed
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/ollama --override-channels --channel conda-forge \
+		'ollama=0.24$(CPU_BUILD)'
+	ln -s ../../ollama/bin/ollama $@
 
 .venv/harbor/installed: tests/agents/harbor_plugins/requirements.txt
 	@$(HARBOR_PYTHON) -c '' || { echo 'Harbor needs Python 3.12: try make harbor HARBOR_PYTHON=PATH' >&2; exit 1; }
