@@ -150,6 +150,15 @@ def test_a_result_without_an_id_gets_the_name_of_its_call(results):
     assert 'response:g{value:<|"|>G' in text
 
 
+def test_calls_that_share_an_id_are_answered_in_order():
+    results = [{"tool_call_id": "0", "content": "F"}, {"tool_call_id": "0", "content": "G"}]
+    template = CHATML.replace("{{ m.content }}", "{{ m.name }}={{ m.content }}")
+    messages = two_calls_and_results("0", "0", results)
+    text = PromptBuilder(tokenizer_with(template), {}).prompt(messages).text
+    assert "f=F" in text
+    assert "g=G" in text
+
+
 def test_no_id_is_made_up_for_a_template_that_would_show_it():
     template = CHATML.replace("call.function | tojson", "call | tojson")
     messages = two_calls_and_results(None, None, [{"content": "F"}])

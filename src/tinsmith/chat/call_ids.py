@@ -24,22 +24,26 @@ def link_results(messages: Sequence[dict[str, Any]], call_ids: CallIds) -> None:
     A result that has the id of no call answers the first unanswered call of the latest reply, or
     the first of those with the result's name.
     """
-    calls_by_id: dict[str, dict[str, Any]] = {}  # by the id that the conversation gave
+    # By the id that the conversation gave. Some data sets give all of a reply's calls the same.
+    calls_by_id: dict[str, list[dict[str, Any]]] = {}
     unanswered: list[dict[str, Any]] = []
     for message_index, message in enumerate(messages):
         if message["role"] == "assistant":
             unanswered = list(message.get("tool_calls", ()))
+            calls_by_id |= {call["id"]: [] for call in unanswered if call.get("id")}
             for call_index, call in enumerate(unanswered):
                 if call.get("id"):
-                    calls_by_id[call["id"]] = call
+                    calls_by_id[call["id"]].append(call)
                 elif call_ids != "as_given":
                     call["id"] = positional_call_id(message_index, call_index)
                 if call_ids == "short":
                     call["id"] = _shortened(call["id"])
         elif message["role"] == "tool":
-            answered = calls_by_id.get(message.get("tool_call_id", ""))
-            answered = answered or _first_named(unanswered, message.get("name"))
+            with_id = calls_by_id.get(message.get("tool_call_id", ""), [])
+            answered = _first_named(with_id or unanswered, message.get("name"))
             if answered:
+                if len(with_id) > 1:
+                    with_id.remove(answered)
                 unanswered = [call for call in unanswered if call is not answered]
                 if "id" in answered:
                     message["tool_call_id"] = answered["id"]
