@@ -123,7 +123,7 @@ def _evaluation(contents: ExportContents, run: RunSummary | None) -> list[str]:
 
 
 def _describe_sources(sources: Sequence[str | None]) -> str:
-    names = [f"`{name}`" if name else "data that is not on the Hub" for name in sources]
+    names = [f"`{name}`" if name else "local data" for name in sources]
     return " and ".join(dict.fromkeys(names))
 
 
