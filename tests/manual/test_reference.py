@@ -9,6 +9,7 @@ from manual import reference, sections
 from manual.fields import default_of, fields_of, table_in, type_of
 from tinsmith.agents.registry import BUILT_INS as AGENTS
 from tinsmith.cli.data_flags import FlagSource
+from tinsmith.core.lora_options import MetadataOptions
 from tinsmith.core.options import BACKENDS
 from tinsmith.core.settings import Settings
 from tinsmith.envs.registry import BUILT_INS as ENVIRONMENTS
@@ -34,6 +35,7 @@ def test_every_agent_environment_backend_and_table_is_in_it():
     ]
     declared = {each for each in family(Settings) if each.__module__.startswith("tinsmith.")}
     declared.discard(FlagSource)  # a `DataSource` with no keys of its own
+    declared.discard(MetadataOptions)  # part of a request, which docs/models.md describes
     assert declared <= {base for each in shown for base in each.__mro__}
 
 

@@ -84,7 +84,9 @@ def _describe_variants(values: Mapping[str, Any]) -> Iterator[str]:
             yield f"{key} = {json.dumps(values[key], default=str):.80} is not offered: {reason}"
 
 
-class _MetadataOptions(RefusesVariants):
+class MetadataOptions(RefusesVariants):
+    """The options in a request's `user_metadata`, under PEFT's names."""
+
     lora_alpha: Alpha = DEFAULT_ALPHA
     use_rslora: bool = False
     target_modules: TargetModulesSetting | None = None
@@ -109,7 +111,7 @@ def parse_lora_entries(entries: Mapping[str, Any]) -> dict[str, Any]:
             )
     values = {key: _from_text(value) for key, value in entries.items()}
     given = {key: value for key, value in values.items() if value is not None}
-    options = _MetadataOptions.parse(given, "user_metadata")
+    options = MetadataOptions.parse(given, "user_metadata")
     return {_FIELDS_BY_KEY[key]: getattr(options, key) for key in options.model_fields_set}
 
 
