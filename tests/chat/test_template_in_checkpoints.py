@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from tests import serving, tiny
+from tests.paths import ROOT
 from tinsmith import evaluate, train
 from tinsmith.chat.template_file import read_template
 from tinsmith.core.errors import UserError
@@ -227,6 +228,11 @@ def test_chatml_is_named_in_a_run_and_an_export_even_beside_a_folder_of_that_nam
     assert (
         prompt_of(export(run().run_dir, tmp_path / "given", chat_template=Path("chatml"))) == PROMPT
     )
+
+
+def test_the_example_template_that_stored_runs_name_is_the_built_in():
+    example = ROOT / "examples" / "chatml_tools.jinja"
+    assert example.read_text() == read_template(Path("chatml"), "chat_template")
 
 
 def test_a_file_that_is_called_chatml_comes_before_the_built_in(tmp_path, monkeypatch):
