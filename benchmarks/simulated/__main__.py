@@ -140,11 +140,9 @@ def longest() -> None:
 
 
 def will_it_fit() -> None:
-    """Compares the estimate of `tinsmith check` with the counts, as "estimated / counted"."""
-    print(
-        "| Run | Card, GB | Peak, GB | Longest | Trains at it | Needs, GB | Within 15% of least |"
-    )
-    print("|---|--:|--:|--:|---|--:|---|")
+    """Compares the estimate of `tinsmith check` with the counts. A peak is estimated / counted."""
+    print("| Run | Card | Peak | Longest | Trains at it | Fails at | Needs | Is within 15% |")
+    print("|---|--:|--:|--:|---|--:|--:|---|")
     for case in estimate.CASES:
         print(estimate.compare(case), flush=True)
 

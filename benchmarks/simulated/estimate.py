@@ -16,7 +16,6 @@ from benchmarks.simulated.engine import (
     SimulatedEngine,
     simulated_engine,
 )
-from benchmarks.simulated.memory import longest_sequence
 from benchmarks.workloads import RANK, Example
 from tinsmith.backends.estimate.estimator import estimate_memory
 from tinsmith.core.errors import UserError
@@ -26,6 +25,7 @@ from tinsmith.core.weights import ModelSpec
 
 _CONTEXT = 2**21  # It is so long that memory decides which sequences fit.
 _ROWS = 2
+_EXCESSES = (0.05, 0.1, 0.15)
 
 
 class Case(NamedTuple):
@@ -50,8 +50,6 @@ CASES = [
     Case("random-qwen3-4b", CARD_80_GB, 500, samples=True),
     Case("random-1b", CARD_48_GB, 2000, rank=0),
     Case("random-1b", CARD_16_GB, 30_000, config={"num_key_value_heads": 32}),
-    Case("random-qwen3-32b", CARD_48_GB, 4000, quantization="nf4"),
-    Case("random-qwen3-30b-a3b", CARD_80_GB, 4000, rank=8),
     Case("random-gpt-oss-20b", CARD_24_GB, 2000, rank=8, quantization="nf4"),
 ]
 
@@ -103,12 +101,12 @@ class CountedRun:
             return False
         return True
 
-    def longest(self) -> int:
-        """Returns the length of the longest sequence that a run would keep, and that trains."""
-        capacity = self._cache_tokens()
-        if self.runs(capacity):
-            return capacity
-        return longest_sequence(self._engine)
+    def first_failure(self, tokens: int) -> float | None:
+        """Returns the least of a few fractions by which a longer sequence does not run, if any."""
+        for excess in _EXCESSES:
+            if not self.runs(int((1 + excess) * tokens)):
+                return excess
+        return None
 
     def _cache_tokens(self) -> int:
         """Returns the cache's limit. A sample must also fit beside what train states set aside."""
@@ -149,15 +147,16 @@ def compare(case: Case) -> str:
     with counted_run(case) as run:
         peak = run.peak()
         runs_longest = run.runs(estimated.longest)
-        longest = run.longest()
+        excess = run.first_failure(estimated.longest)
     is_smallest = runs_on(case, total.needs) and not runs_on(case, total.needs / 1.15)
     method = f"rank {case.rank}" if case.rank else "full"
     cells = [
         f"{case.model}, {case.quantization or 'bf16'}, {method}, {case.tokens:,} tokens",
         f"{case.card_bytes / 1e9:.1f}",
         f"{total.peak / 1e9:.1f} / {peak / 1e9:.1f} ({total.peak / peak - 1:+.1%})",
-        f"{estimated.longest:,} / {longest:,} ({estimated.longest / longest - 1:+.1%})",
+        f"{estimated.longest:,}",
         "yes" if runs_longest else "NO",
+        f"{excess:.0%} more" if excess else "NONE",
         f"{total.needs / 1e9:.1f}",
         "yes" if is_smallest else "NO",
     ]

@@ -163,7 +163,7 @@ class Footprint:
         activations = self._activations(*self.largest_pass()) if self.counts_activations else 0
         kept_cache = 0.0
         if self.counts_activations and self.model.is_packed:
-            loan = self._optimizer(tokens) + self._memory.with_margin(activations)
+            loan = self._optimizer(tokens) + self._memory.with_margin(self._loan(activations))
             kept_cache = min(cache, max(self._available - self._working_bytes - loan, 0))
         usage = self._usage(tokens, cache, activations, kept_cache)
         copy = self._packed_copy()
@@ -325,6 +325,12 @@ class Footprint:
         configured: int | None = self.share.settings.micro_batch_tokens
         reserved = self._state_bytes(accumulates=True)
         return configured or self._memory.pack_sizes(self._choices, reserved).budget
+
+    def _loan(self, activations: float) -> float:
+        """Returns what a pass borrows: all that is spare, up to what would save recomputing."""
+        tokens, _ = self.largest_pass()
+        spare = self._memory.spare(self._state_bytes(accumulates=True))
+        return max(min(self._memory.needed(tokens, self._choices[0]), spare), activations)
 
     def _activations(self, tokens: int, checkpointing: Checkpointing) -> float:
         return _ACTIVATION_SLACK * self._memory.needed(tokens, checkpointing)
