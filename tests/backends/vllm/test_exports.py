@@ -19,7 +19,8 @@ def train(folder, family):
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
     tokenizer.save_pretrained(base)
-    tiny.model(family, head_dim=32).save_pretrained(base)
+    # vLLM takes no attention head under 32 wide, and for Qwen2 it ignores `head_dim`.
+    tiny.model(family, hidden_size=128).save_pretrained(base)
     return base, train_on_chats(base, folder).run_dir
 
 
