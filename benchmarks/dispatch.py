@@ -14,7 +14,7 @@ from tinsmith.core.rows import Row
 from tinsmith.core.service import Service
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.local_service import LocalService
-from tinsmith.launch import open_engine
+from tinsmith.launch.engines import open_engine
 from tinsmith.rollout.groups import RolloutRunner
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.settings import RolloutSettings

@@ -4,7 +4,7 @@ import contextlib
 
 from tinsmith.core.options import ModelOptions
 from tinsmith.engine.local_service import LocalService
-from tinsmith.launch import open_engine
+from tinsmith.launch.engines import open_engine
 
 
 @contextlib.contextmanager

@@ -7,10 +7,10 @@ import threading
 from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 
-from tinsmith import launch
 from tinsmith.backends.common.host_memory import return_freed_memory
 from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
+from tinsmith.launch import inheritance, runs
 from tinsmith.system.descriptors import raise_descriptor_limit
 from tinsmith.trainer import run
 from tinsmith.trainer.check.report import CheckReport, CheckRequest, check
@@ -84,13 +84,13 @@ def resolve_config(
     """
     config = load_config(source, overrides, evaluating=evaluating, errors=errors)
     with contextlib.suppress(UserError):  # Opening the model reports it, with any other errors.
-        variables = launch.run_chat_format(config, evaluating=evaluating).variables
+        variables = inheritance.run_chat_format(config, evaluating=evaluating).variables
         if variables:
             rollout = config.rollout.model_copy(update={"chat_template_kwargs": variables})
             config = config.model_copy(update={"rollout": rollout})
     if config.quantization is None and not config.server:
         with contextlib.suppress(UserError):  # The check of the checkpoint reports it.
-            quantization = launch.inherited_quantization(config, evaluating=evaluating)
+            quantization = inheritance.inherited_quantization(config, evaluating=evaluating)
             config = config.model_copy(update={"quantization": quantization})
     use_module_path(config.module_path)
     raise_descriptor_limit()  # Each rollout may hold sockets and pipes.
@@ -100,14 +100,14 @@ def resolve_config(
 async def run_training(config: Config, *, quiet: bool = False) -> Run:
     """Trains on a resolved config, and shows the progress on standard output."""
     with Display(quiet=quiet) as display:
-        return await run.train(config, launch.models(config), display)
+        return await run.train(config, runs.models(config), display)
 
 
 async def run_check(config: Config, request: CheckRequest, errors: ErrorCollector) -> CheckReport:
     """Checks a resolved config, and shows the progress on standard error."""
     with Display(stderr=True) as display:
         display.on_phase("reading")
-        open_model = launch.models(config, memory=request.memory)
+        open_model = runs.models(config, memory=request.memory)
         return await check(config, open_model, request, errors, display.on_progress)
 
 
@@ -117,7 +117,7 @@ async def run_evaluation(config: Config, *, quiet: bool = False) -> MetricsRepor
         subject = config.checkpoint or f"the base model, {config.model}"
         display.console.print(f"Evaluating {subject}")
         display.on_phase("evaluating")
-        return await run.evaluate(config, launch.models(config, evaluating=True))
+        return await run.evaluate(config, runs.models(config, evaluating=True))
 
 
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:

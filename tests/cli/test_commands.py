@@ -323,7 +323,7 @@ def test_a_broken_chat_template_is_refused_before_a_model_is_looked_for(
 def test_skyrls_variable_names_the_database_and_minus_one_means_never(run, monkeypatch):
     captured = []
     monkeypatch.setattr(
-        "tinsmith.launch.serve", lambda models, options, ready: captured.append(options)
+        "tinsmith.launch.server.serve", lambda models, options, ready: captured.append(options)
     )
     monkeypatch.setenv("SKYRL_DATABASE_URL", "sqlite:///named.db")
     assert run("serve", "--session-timeout-sec", "-1", "--session-cleanup-interval-sec", "-1") == 0

@@ -11,10 +11,11 @@ import typer.main
 
 from manual.sections import AGENTS, BACKENDS, ENVIRONMENTS
 from tests.manual.pages import ROOT, commands, words
-from tinsmith import api, launch
+from tinsmith import api
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.cli.app import app
 from tinsmith.core.options import ModelOptions
+from tinsmith.launch import server
 from tinsmith.trainer.config.loading import load_config
 
 OPERATOR = re.compile(r"[();<>|&]+")
@@ -99,7 +100,7 @@ def _tinsmith(arguments):
     if arguments[0] in ("serve", "train", "eval"):
         with (
             contextlib.suppress(_Checked),
-            mock.patch.object(launch, "serve", serve),
+            mock.patch.object(server, "serve", serve),
             mock.patch.object(api, "resolve_config", resolve),
         ):
             found.main(arguments, standalone_mode=False)

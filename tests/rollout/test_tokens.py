@@ -28,7 +28,7 @@ from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.local_service import LocalService
 from tinsmith.inference.paged_scheduler import PagedScheduler
-from tinsmith.launch import open_engine
+from tinsmith.launch.engines import open_engine
 from tinsmith.rollout.trajectory import Trajectory
 
 ASKED = "<|turn|>user\nhi<|over|>\n<|turn|>assistant\n"

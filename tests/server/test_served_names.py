@@ -195,7 +195,7 @@ def test_a_folder_under_a_hub_name_is_known_by_it_and_its_checkpoints_outlast_it
 def choose(monkeypatch, tmp_path):
     """Returns a function that gives what the command would serve, or its error."""
     chosen = []
-    monkeypatch.setattr("tinsmith.launch.serve", lambda served, *_: chosen.append(served))
+    monkeypatch.setattr("tinsmith.launch.server.serve", lambda served, *_: chosen.append(served))
     monkeypatch.chdir(tmp_path)
 
     def choose(*arguments):

@@ -10,9 +10,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 import tinsmith
 from tests import reference, tiny
 from tests.backends.torch.quantization.helpers import load_with_bitsandbytes
-from tinsmith import launch
 from tinsmith.core.errors import UserError
 from tinsmith.export.checkpoint import ExportOptions, export_checkpoint
+from tinsmith.launch import runs
 
 ROWS = [{"prompt": "tin", "completion": "smith"}]
 
@@ -102,7 +102,7 @@ def test_a_published_4_bit_model_takes_its_peft_adapter_but_no_full_fine_tuning(
     adapted.save_pretrained(tmp_path / "adapter")
     assert eval_loss(sft_config(base), checkpoint=str(tmp_path / "adapter")) == loss_of(adapted)
 
-    monkeypatch.delattr(launch, "open_engine")
+    monkeypatch.delattr(runs, "open_engine")
     with pytest.raises(UserError, match="held in 4 bits, which full fine-tuning cannot use"):
         tinsmith.train(sft_config(base, lora={"rank": 0}, run_dir=str(tmp_path / "run")))
 
@@ -133,6 +133,6 @@ def test_a_teacher_has_the_runs_quantization_unless_it_has_its_own(
     ],
 )
 def test_what_cannot_go_with_nf4_is_refused_before_loading(keys, message, config, monkeypatch):
-    monkeypatch.delattr(launch, "open_engine")
+    monkeypatch.delattr(runs, "open_engine")
     with pytest.raises(UserError, match=message):
         tinsmith.train(config | {"quantization": "nf4"} | keys, progress=False)

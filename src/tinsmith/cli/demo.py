@@ -31,8 +31,9 @@ def demo(
     backend_config: flags.BackendConfig = "{}",
 ) -> None:
     """Teach a small model a task by RL, in a few minutes on a CPU."""
-    from tinsmith import api, launch
+    from tinsmith import api
     from tinsmith.cli.demo_display import DemoDisplay
+    from tinsmith.launch import runs
     from tinsmith.trainer.demo import demo_config
 
     folder = out.expanduser() if out else _first_unused_folder()
@@ -46,7 +47,7 @@ def demo(
     }
     with DemoDisplay() as display:
         config = api.resolve_config(demo_config(steps, seed), model_keys)
-        api.run_blocking(launch.demo(config, folder, display))
+        api.run_blocking(runs.demo(config, folder, display))
     print(f"The PEFT adapter is in {folder}")
     print(f"To see the curves and every reply: tinsmith dashboard {shlex.quote(str(folder))}")
 

@@ -149,12 +149,12 @@ def serve(
     ] = None,
 ) -> None:
     """Serve the Tinker API and the OpenAI API, for base models and for trained ones."""
-    from tinsmith import launch
     from tinsmith.chat.response_template import read_response_template
     from tinsmith.chat.template_file import read_template
     from tinsmith.cli.served_models import choose_models
     from tinsmith.core.limits import Limits
     from tinsmith.core.options import ModelOptions
+    from tinsmith.launch import server
 
     folder = flags.data_folder(data_dir)
     log.hide_path(str(folder), "data-dir")
@@ -186,7 +186,7 @@ def serve(
         inference_api_key=external_inference_api_key,
         ray_address=ray_address,
     )
-    options = launch.ServerOptions(
+    options = server.ServerOptions(
         host=host,
         port=port,
         data_dir=folder,
@@ -200,7 +200,7 @@ def serve(
         public_url=public_url,
     )
     served = choose_models(models or (), base_model or (), served_model_name or (), model_options)
-    launch.serve(served, options, functools.partial(_print_ready, folder))
+    server.serve(served, options, functools.partial(_print_ready, folder))
 
 
 def _print_ready(data_folder: Path, url: str, models: list[str], requires_key: bool) -> None:

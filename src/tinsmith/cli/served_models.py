@@ -11,7 +11,7 @@ from tinsmith.core.options import ModelOptions
 from tinsmith.core.weights import canonical_name
 from tinsmith.formats import model_files
 from tinsmith.formats.fingerprint import fingerprint_of
-from tinsmith.launch import CheckpointToServe, ServedModels
+from tinsmith.launch.server import CheckpointToServe, ServedModels
 from tinsmith.store.checkpoints import files, hub
 from tinsmith.store.checkpoints.pointer import server_path
 from tinsmith.store.checkpoints.user_folder import (

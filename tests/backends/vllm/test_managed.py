@@ -101,7 +101,7 @@ def assert_only_the_key_opens(url, server):
 def test_an_adapter_on_qwen2s_head_is_applied_as_an_adapter_and_every_route_needs_the_key(
     config, tmp_path, dtype, tied
 ):
-    from tinsmith.launch import open_engine
+    from tinsmith.launch.engines import open_engine
 
     folder = real_server.save_model(tmp_path, "qwen2", hidden_size=128, tie_word_embeddings=tied)
     models = Models(folder)
@@ -140,7 +140,7 @@ def test_an_adapter_on_qwen2s_head_is_applied_as_an_adapter_and_every_route_need
 
 
 def test_a_prompt_longer_than_vllms_default_step_is_sampled_on_a_cpu(config, tmp_path):
-    from tinsmith.launch import open_engine
+    from tinsmith.launch.engines import open_engine
 
     folder = real_server.save_model(tmp_path, max_position_embeddings=8192)
     sample_request = request(tiny.tokens(np.random.default_rng(0), 5000))
@@ -244,7 +244,7 @@ def test_a_run_learns_with_a_replica_on_each_of_two_hosts(model, config, tmp_pat
 
 @pytest.mark.parametrize("backend", ["torch", "fsdp"])
 def test_colocated_sampling_and_training_alternate_and_stay_exact(model, config, backend, device):
-    from tinsmith.launch import open_engine
+    from tinsmith.launch.engines import open_engine
 
     tolerance = 1e-4 if device == "cpu" else 0.15  # on a GPU vLLM runs in bfloat16
     models = Models(model)

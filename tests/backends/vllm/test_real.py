@@ -17,11 +17,11 @@ from tests.backends.vllm.fake_server import eventually
 from tests.conformance.models import Models
 from tests.conformance.sampler import PROMPT, SamplerSuite, request, tokens_of
 from tests.server import sdk
-from tinsmith import launch
 from tinsmith.backends.vllm.weight_sync import WeightSync
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.sampling import PromptScoring
+from tinsmith.launch.engines import open_engine
 
 pytestmark = pytest.mark.vllm
 
@@ -46,7 +46,7 @@ def engine_on(*servers, key=real_server.KEY):
     options = ModelOptions(
         str(servers[0].model), "cpu", inference_config=config, inference_api_key=key
     )
-    with launch.open_engine(options) as (engine, _):
+    with open_engine(options) as (engine, _):
         yield engine
 
 
@@ -182,7 +182,7 @@ def test_the_sdk_samples_what_it_trained_and_a_killed_server_misleads_nobody(
     options = ModelOptions(
         str(vllm.model), "cpu", inference_config=config, inference_api_key=real_server.KEY
     )
-    with launch.open_engine(options) as (engine, _):
+    with open_engine(options) as (engine, _):
         asyncio.run(check(engine))
     assert (vllm.adapters(), list(storage.iterdir())) == ([], [])
 

@@ -22,9 +22,9 @@ QUEUED_BYTES = 4_000_000
 
 
 def little_space_for_snapshots(_):
-    from tinsmith import launch
+    from tinsmith.launch import server
 
-    launch._SAMPLER_WEIGHTS_MEMORY_BYTES = launch._SAMPLER_WEIGHTS_DISK_BYTES = 100_000
+    server._SAMPLER_WEIGHTS_MEMORY_BYTES = server._SAMPLER_WEIGHTS_DISK_BYTES = 100_000
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from tinsmith.core.options import ModelOptions
 from tinsmith.core.training import AdamParams
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.local_service import LocalService
-from tinsmith.launch import open_engine
+from tinsmith.launch.engines import open_engine
 from tinsmith.rollout.trajectory import Segment
 from tinsmith.trainer.methods.sft import held_out_loss, train_step
 

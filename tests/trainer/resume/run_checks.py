@@ -1,6 +1,7 @@
 """Helpers for comparing runs, damaging their files, and asking where they would resume."""
 
-from tinsmith import api, launch
+from tinsmith import api
+from tinsmith.launch import runs
 from tinsmith.trainer.preflight import preflight
 
 # These measure the machine, or see the sampler's rounding, which varies with its batches.
@@ -23,7 +24,7 @@ def check(source, **overrides):
 
     async def run_checks():
         config = api.resolve_config(source, overrides)
-        async with preflight(config, launch.models(config), "check") as checked:
+        async with preflight(config, runs.models(config), "check") as checked:
             return checked.run.folder.resume_point.step
 
     return api.run_blocking(run_checks())

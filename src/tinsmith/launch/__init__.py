@@ -1,0 +1,1 @@
+"""Wires the parts together: builds an engine, a server or a run's models from options."""
