@@ -96,8 +96,8 @@ def load_model(
 def load_pretrained(name: str, dtype: Any, *, rounded_to_nf4: bool = False) -> PreTrainedModel:
     """Returns the whole `transformers` model on the CPU, with every weight as a plain tensor.
 
-    With `rounded_to_nf4`, the weights have the values that `--quantization nf4` gives them. It never
-    runs a pickle or remote code.
+    With `rounded_to_nf4`, the weights have the values that `--quantization nf4` gives them. It
+    never runs a pickle or remote code.
     """
     with construction_lock, translate_load_errors(name):
         config = read_config(name)
@@ -118,8 +118,8 @@ def load_pretrained(name: str, dtype: Any, *, rounded_to_nf4: bool = False) -> P
         for key in sorted(loading_info["unexpected_keys"]):
             if ".weight_scale" in key:  # Its weight would be used without it.
                 raise ValueError(
-                    f"its files have scales, such as {key!r}, but its config names no quantisation. "
-                    "Use the model that it was made from"
+                    f"its files have scales, such as {key!r}, but its config names no "
+                    "quantisation. Use the model that it was made from"
                 )
     return hf_model  # type: ignore[no-any-return]
 

@@ -68,7 +68,7 @@ def weight_bytes(model: Any, quantization: str | None) -> int:
 
 
 def _check_covers_layers(model: Any, quantized_names: list[str]) -> None:
-    """Raises `ValueError` if most weights are of a kind that we cannot quantise, as some experts."""
+    """Raises `ValueError` if most weights are of a kind that we cannot quantise."""
     others: dict[str, Tensor] = dict(model.named_parameters())
     num_quantized = sum(others.pop(name).numel() for name in quantized_names if name in others)
     head = model.get_output_embeddings()
@@ -78,6 +78,6 @@ def _check_covers_layers(model: Any, quantized_names: list[str]) -> None:
     if sum(parameter.numel() for parameter in others.values()) > num_quantized:
         largest = max(others, key=lambda name: others[name].numel())
         raise ValueError(
-            f"nf4 cannot hold most of its weights, such as {largest!r}, which are in neither linear "
-            "layers nor the usual stacks of experts. Leave out the quantization"
+            f"nf4 cannot hold most of its weights, such as {largest!r}, which are in neither "
+            "linear layers nor the usual stacks of experts. Leave out the quantization"
         )
