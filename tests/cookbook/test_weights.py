@@ -84,6 +84,7 @@ def assert_gives(model, expected):
         *[(family, {}) for family in ("qwen3", "smolvlm", "qwen3_vl", "qwen3_5")],
         ("llama", {"train_unembed": False}),
         ("qwen3_moe", {"train_mlp": False}),
+        ("llama", {"user_metadata": {"use_rslora": "true", "target_modules": "v_proj,up_proj"}}),
     ],
 )
 def test_both_tools_give_the_servers_logprobs(weights, download, tmp_path, family, options):

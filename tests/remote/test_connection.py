@@ -206,7 +206,7 @@ def test_a_folder_points_to_a_lasting_checkpoint_until_it_is_deleted(server, loc
         await training_client.save(folder)
         pointer = json.loads((folder / "tinker.json").read_text())
         path = pointer["path"]
-        assert (pointer["format_version"], pointer["server"]) == (1, server.url)
+        assert (pointer["format_version"], pointer["server"]) == (2, server.url)
         with server.http() as client:
             (listed,) = client.get(f"/training_runs/{path.split('/')[2]}/checkpoints").json()[
                 "checkpoints"
@@ -233,7 +233,7 @@ def test_a_folder_points_to_a_lasting_checkpoint_until_it_is_deleted(server, loc
             await service.create_sampling_client(str(folder))
         for change, words in [
             ({"server": "http://old"}, "saved on http://old"),
-            ({"format_version": 2}, "version 2"),
+            ({"format_version": 3}, "version 3"),
         ]:
             (folder / "tinker.json").write_text(json.dumps(pointer | change))
             with pytest.raises(UserError, match=words):

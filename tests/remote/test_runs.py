@@ -119,6 +119,17 @@ def test_lora_options_and_an_uploaded_adapter_train_and_resume_as_in_process(
     assert stored_paths(server) - before == {newest(remote.run_dir)}
 
 
+def test_an_uploaded_checkpoint_keeps_its_alpha_beside_rslora(sft_config, tmp_path):
+    sft_config["lora"] = {"rank": 4, "use_rslora": True}
+    first = tinsmith.train(sft_config, server=None, run_dir=tmp_path / "first")
+    sft_config |= {"checkpoint": first.run_dir, "steps": 2}
+    local = tinsmith.train(sft_config, server=None, run_dir=tmp_path / "local")
+    remote = tinsmith.train(sft_config)
+    for key in ("loss", "grad_norm"):
+        expected = [row[key] for row in local.metrics]
+        assert [row[key] for row in remote.metrics] == pytest.approx(expected, rel=1e-4)
+
+
 def test_an_uploaded_reference_is_uploaded_again_when_the_run_resumes(config, tmp_path):
     peft_adapters.save(tmp_path / "peft")
     config |= {"checkpoint": tmp_path / "peft", "lora": None, "algorithm": {"use_kl_loss": True}}

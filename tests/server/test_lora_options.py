@@ -40,7 +40,8 @@ def test_peft_loads_what_was_trained_and_sampled_and_listings_show_it(server, ht
     path = trained.save_state("a").result().path
     adapted = peft.PeftModel.from_pretrained(tiny.model(), sdk.folder_of(server, path))
     config = adapted.peft_config["default"]
-    assert (config.lora_alpha, config.use_rslora, len(config.target_modules)) == (5, True, 4)
+    assert len(config.target_modules) == 4
+    assert adapted.model.model.layers[0].mlp.up_proj.scaling["default"] == pytest.approx(5 / 8**0.5)
     tokens = sdk.EXAMPLE_TOKENS
     expected = reference.continuation_logprobs(adapted, tokens[:1], tokens[1:])
     sdk.assert_same(sdk.trainer_logprobs(trained), expected)

@@ -89,7 +89,7 @@ def test_every_kind_of_state_is_written_in_the_newest_format_and_comes_back(
     )
     assert (loaded.weights.spec, loaded.optimizer.steps) == (spec, 3)
     manifest = json.loads((tmp_path / "saved" / "tinsmith.json").read_text())
-    assert (manifest["format_version"], manifest["text_names"]) == (3, text_names)
+    assert (manifest["format_version"], manifest["text_names"]) == (4, text_names)
 
 
 @pytest.mark.filterwarnings("error:.*(missing adapter keys|no parameter was matched)")

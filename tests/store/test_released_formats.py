@@ -15,6 +15,7 @@ from tests.store.helpers import RELEASED, load_released_database
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.weights import ModelSpec
 from tinsmith.store.checkpoints.files import read_checkpoint
+from tinsmith.store.checkpoints.pointer import read_pointer
 from tinsmith.store.db import migrations
 from tinsmith.store.keys import KeyStore
 from tinsmith.store.store import Store
@@ -175,6 +176,14 @@ def test_format_4_opens_with_its_scale_targets_and_quantization(tmp_path, stored
     spec = read_stored(tmp_path, MANIFEST_4 % stored, "adapter_model.safetensors", factors, tensors)
     assert (spec.scale, spec.modules, spec.target_modules) == (3, ("m.q",), targets)
     assert read_checkpoint(tmp_path, optimizer=False).weights.base_quantization == "nf4"
+
+
+def test_a_pointer_of_format_1_opens(tmp_path):
+    (tmp_path / "tinker.json").write_text(
+        '{"format_version": 1, "path": "tinker://s:train:0/weights/best", "server": "http://a", '
+        f'"base_model": "org/base", "spec": {SPEC_1}}}'
+    )
+    assert read_pointer(tmp_path).spec == ModelSpec(2, 5, train_mlp=False, alpha=32)
 
 
 def test_keys_of_format_1_still_work(tmp_path):

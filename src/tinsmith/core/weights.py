@@ -139,6 +139,13 @@ def with_layers(spec: ModelSpec, layers: Mapping[str, LayerGroup]) -> ModelSpec:
     )
 
 
+def without_rslora(spec: ModelSpec) -> ModelSpec:
+    """Returns a spec of the same scale, for programs that always take that to be alpha / rank."""
+    if not spec.use_rslora:
+        return spec
+    return replace(spec, alpha=spec.scale * spec.rank, use_rslora=False)
+
+
 def stated_fields(spec: ModelSpec) -> dict[str, Any]:
     """Returns the fields that a spec does not leave open, by name."""
     unset = spec.unset if isinstance(spec, PartialSpec) else frozenset()

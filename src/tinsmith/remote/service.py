@@ -27,7 +27,7 @@ from tinsmith.remote.base_model import describe_base_model, find_served_model, h
 from tinsmith.remote.sampling_client import RemoteSamplingClient
 from tinsmith.remote.session import RefusedError, ServerSession, open_session, translate_sdk_errors
 from tinsmith.remote.training_client import RemoteTrainingClient, new_checkpoint_name
-from tinsmith.remote.uploads import AdapterUploads
+from tinsmith.remote.uploads import AdapterUploads, recorded_scaling
 from tinsmith.store.checkpoints.chat_files import chat_format_json
 from tinsmith.store.checkpoints.continuing import continued_spec
 from tinsmith.store.checkpoints.pointer import (
@@ -141,7 +141,9 @@ class RemoteService:
         """Returns a model that starts from the checkpoint, and what is known of its spec."""
         client = self._session.client
         if self._session.takes_lora_options:  # The server reconciles them with the checkpoint.
-            metadata = metadata | as_lora_entries(stated_fields(spec))
+            metadata = metadata | as_lora_entries(
+                recorded_scaling(checkpoint) | stated_fields(spec)
+            )
         with error_prefix(f"checkpoint {checkpoint}"), translate_sdk_errors(self._session.url):
             if optimizer and _has_local_weights(checkpoint):
                 raise UserError(

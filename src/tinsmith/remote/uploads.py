@@ -5,6 +5,7 @@ import logging
 import warnings
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import httpx
 import tinker
@@ -16,6 +17,7 @@ from tinsmith.formats.fingerprint import fingerprint_of
 from tinsmith.remote.base_model import hub_name_or_folder
 from tinsmith.remote.download import error_detail
 from tinsmith.remote.session import RefusedError, ServerSession, translate_sdk_errors
+from tinsmith.store.checkpoints import files
 from tinsmith.store.checkpoints.peft_import import check_has_weights, read_config_spec
 from tinsmith.store.checkpoints.user_folder import check_folder_base, presumed_spec
 from tinsmith.system import plugins
@@ -92,6 +94,18 @@ class AdapterUploads:
         with translate_sdk_errors(url):
             finished = await finishing
         return str(finished.tinker_path)
+
+
+def recorded_scaling(checkpoint: str) -> dict[str, Any]:
+    """Returns the `alpha` and `use_rslora` in a checkpoint's manifest, if it has one here.
+
+    An upload has only their result, the scale, so a model that starts from it must be given them.
+    """
+    folder = Path(checkpoint)
+    if not (folder / files.MANIFEST).is_file():
+        return {}
+    spec = files.read_manifest(folder).spec
+    return {"alpha": spec.alpha, "use_rslora": spec.use_rslora}
 
 
 def _quietly() -> AbstractContextManager[None]:

@@ -236,9 +236,11 @@ def test_a_run_folder_of_the_first_format_opens(tmp_path):
         [{"step": 1, "reward/mean": 0.5}],
     )
     assert find_policy(str(tmp_path)) == str(checkpoint / "policy")
+    folder.begin("", {})
+    assert (folder.manifest.format_version, folder.manifest.id) == (2, "ab")
     folder.close()
-    (tmp_path / "run.json").write_text('{"format_version": 2, "name": "ab"}')
-    with pytest.raises(UserError, match="format version 2"):
+    (tmp_path / "run.json").write_text('{"format_version": 3, "name": "ab"}')
+    with pytest.raises(UserError, match="format version 3"):
         RunFolder(tmp_path)
 
 

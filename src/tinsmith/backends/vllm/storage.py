@@ -17,7 +17,7 @@ import filelock
 
 from tinsmith.core.errors import translate_os_errors
 from tinsmith.core.training import Array
-from tinsmith.core.weights import ModelSpec
+from tinsmith.core.weights import ModelSpec, without_rslora
 from tinsmith.formats import peft_layout
 from tinsmith.formats.tensor_files import LazyTensor
 
@@ -80,11 +80,9 @@ class WeightStorage:
         adapts_head: bool = False,
     ) -> StoredWeights:
         """Writes an adapter in PEFT's format. `suffix` ends its name."""
-        # The scale is given as plain LoRA's, so that it does not rest on how vLLM treats rsLoRA.
-        plain = ModelSpec(spec.rank, alpha=spec.scale * spec.rank) if spec.use_rslora else spec
         with self._new_folder(suffix) as folder:
             lazy_tensors = {name: LazyTensor.of(array) for name, array in tensors.items()}
-            peft_layout.write_adapter(folder, self._base_model, plain, lazy_tensors)
+            peft_layout.write_adapter(folder, self._base_model, without_rslora(spec), lazy_tensors)
         return StoredWeights(folder, is_full_model=False, adapts_head=adapts_head)
 
     def write_full_model(

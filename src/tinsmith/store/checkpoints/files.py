@@ -30,6 +30,7 @@ from tinsmith.core.weights import (
     OptimizerState,
     Weights,
     lora_modules,
+    without_rslora,
 )
 from tinsmith.formats import checksums, peft_layout
 from tinsmith.formats.json_files import Versioned, read_versioned
@@ -331,7 +332,7 @@ def _write_weights(
         peft_layout.write_adapter(
             folder,
             base_model,
-            spec,
+            without_rslora(spec),  # tinker-cookbook's tools for weights ignore `use_rslora`.
             tensors,
             text_names=text_names,
             fingerprint=fingerprint,

@@ -1,15 +1,15 @@
 """A run's checkpoint folder that holds no weights, only their path on a Tinker server."""
 
 from pathlib import Path
-from typing import Literal
-
-from pydantic import BaseModel
 
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.weights import ModelSpec
 from tinsmith.formats import checksums
-from tinsmith.formats.json_files import read_versioned
+from tinsmith.formats.json_files import Versioned, read_versioned
 from tinsmith.system.files import atomic_folder, replace_file
+
+# Version 2 added the LoRA options of `spec`, and the description of replies in `chat`.
+FORMAT_VERSION = 2
 
 POINTER = "tinker.json"
 SCHEME = "tinker://"
@@ -18,10 +18,10 @@ SCHEME = "tinker://"
 _EDITABLE = ("server", "base_model")
 
 
-class CheckpointPointer(BaseModel):
+class CheckpointPointer(Versioned):
     """The content of `tinker.json`."""
 
-    format_version: Literal[1] = 1
+    format_version: int = FORMAT_VERSION
     path: str  # The checkpoint's `tinker://` path.
     server: str  # The URL of the server that it was saved on.
     base_model: str
@@ -46,7 +46,7 @@ def read_pointer(folder: Path) -> CheckpointPointer | None:
     file = folder / POINTER
     if not file.is_file():
         return None
-    pointer = read_versioned(file, CheckpointPointer, newest=1)
+    pointer = read_versioned(file, CheckpointPointer, FORMAT_VERSION)
     checksums.verify_json(file, _EDITABLE)
     return pointer
 

@@ -30,7 +30,9 @@ from tinsmith.store.journal.record_file import JournalRecord
 from tinsmith.system.files import PARTIAL_SUFFIX, fsync_path
 from tinsmith.system.permissions import PRIVATE_FOLDER
 
-FORMAT_VERSION = 2
+# Version 2 added whether a model has unsaved steps. Version 3 added a new model's LoRA options, and
+# the quantization of a session's base models.
+FORMAT_VERSION = 3
 
 _LOG = "log"
 

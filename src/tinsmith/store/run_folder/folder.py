@@ -194,6 +194,7 @@ class RunFolder:
         arguments are the fields of `RunManifest`.
         """
         manifest_fields = {
+            "format_version": FORMAT_VERSION,
             "inputs": dict(inputs),
             "steps": steps,
             "code": dict(code or {}),

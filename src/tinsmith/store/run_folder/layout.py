@@ -35,7 +35,9 @@ from tinsmith.store.checkpoints.user_folder import (
 )
 from tinsmith.store.run_folder.state import STATE
 
-FORMAT_VERSION = 1
+# Version 2 added the manifest's `date`. It also leaves those keys of `[lora]` that a checkpoint
+# decides out of the config, where an earlier release would take their defaults.
+FORMAT_VERSION = 2
 
 MANIFEST = "run.json"
 CONFIG = "config.toml"
