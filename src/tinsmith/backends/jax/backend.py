@@ -6,7 +6,6 @@ import numpy as np
 
 from tinsmith.backends.common.host_memory import peak_host_memory
 from tinsmith.backends.common.pretrained import translate_load_errors
-from tinsmith.backends.common.rounding import equal_up_to_rounding
 from tinsmith.backends.common.train_state import TrainStates
 from tinsmith.backends.jax.devices import is_out_of_memory
 from tinsmith.backends.jax.model.decoder import EMBEDDING_NAME, LM_HEAD_NAME
@@ -22,6 +21,7 @@ from tinsmith.core.protocols import Pause
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
 from tinsmith.formats.parameter_layout import ParameterLayout
+from tinsmith.formats.rounding import equal_up_to_rounding
 from tinsmith.losses.registry import resolve_loss
 
 

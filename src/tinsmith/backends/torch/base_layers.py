@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from tinsmith.backends.common.rounding import equal_up_to_rounding
 from tinsmith.backends.torch.model import TorchModel
 from tinsmith.core.training import Array
+from tinsmith.formats.rounding import equal_up_to_rounding
 
 
 class TorchLayers:
