@@ -11,6 +11,8 @@ from transformers.utils.chat_parsing import parse_response
 from tests.agents.tools.helpers import observed, played
 from tests.chat.real_templates import tokenizer_of, tool, user
 from tests.chat.test_reply_parser import parse
+from tests.rollout.proxy.harness import ask, trained_texts
+from tests.rollout.scripted import ScriptedSampler
 from tinsmith.chat.messages import Message, ToolSchema
 from tinsmith.chat.openai.chat_choice import ChatChoiceBuilder
 from tinsmith.chat.openai.schemas import ChatCompletionRequest
@@ -205,6 +207,70 @@ def test_gemma_takes_any_key_and_any_text_in_its_quotes():
     assert parse([text], format_of("gemma4")) == [ToolCall("web.get", arguments)]
 
 
+HEADER = "<|start|>assistant<|channel|>commentary"
+BARE_CALL = (
+    "<function=f>\n<parameter=x>\n12\n</parameter>\n<parameter=n>\n3\n</parameter>\n</function>"
+)
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "expected"),
+    [
+        ("harmony", f"{HEADER} to=functions.f<|channel|>commentary<|message|>{ARGUMENTS}", [F]),
+        ("harmony", f"{HEADER}<|channel|>analysis to=functions.f code<|message|>{ARGUMENTS}", [F]),
+        ("harmony", f"{HEADER} <|constrain|>json to=functions.f<|message|>{ARGUMENTS}", [F]),
+        ("harmony", " to=functions.g<|channel|>commentary to=functions.g json<|message|>{}", [G]),
+        ("harmony", " to=functions.g <|constrain|> json<|message|>{}", [G]),
+        ("harmony", f"{HEADER}<|channel|>analysis code<|message|>Hm.<|end|>So.", THOUGHT),
+        ("qwen3_coder", f"So.\n\n{BARE_CALL}\n</tool_call>", [Content("So."), F]),
+        ("qwen3_coder", f"{BARE_CALL}\n<function=g>\n</function>\n{BARE_CALL}", [F, G, F]),
+        ("qwen3_coder", f"<tool_call>\n{BARE_CALL}\n{BARE_CALL}\n</tool_call>", [F, F]),
+        ("qwen3_coder", f"{BARE_CALL}\n<tool_call>\n{BARE_CALL}\n</tool_call>", [F, F]),
+        ("qwen3_coder", f"Write {BARE_CALL}", [Content(f"Write {BARE_CALL}")]),
+        (
+            "mistral",
+            f"[TOOL_CALLS]f[ARGS]{ARGUMENTS}So.[TOOL_CALLS]g[ARGS]{{}}",
+            [F, Content("So."), G],
+        ),
+        ("mistral_nemo", '[TOOL_CALLS] [{"name": "g"}]\n\nSo.', [G, Content("\n\nSo.")]),
+        ("llama3", '<think>Hm.</think>\n{"name" : "g" , "arguments" : {}}', [Reasoning("Hm."), G]),
+        (
+            "gemma4",
+            '<|tool_call>call:g{a:None, b:{Content-Type:<|"|>None\x01<|"|>, c d:[None]}}<tool_call|>',
+            [ToolCall("g", {"a": None, "b": {"Content-Type": "None\x01", "c d": [None]}})],
+        ),
+        (
+            "deepseek_v4",
+            deepseek(
+                '<|DSML|function_calls><|DSML|invoke name="g">'
+                '<|DSML|parameter name="a" string="true">12</|DSML|parameter>'
+                '<|DSML|parameter name="b" string="false">12</|DSML|parameter>'
+                "</|DSML|invoke></|DSML|function_calls>"
+            ),
+            [ToolCall("g", {"a": "12", "b": 12})],
+        ),
+        (
+            "minicpm",
+            '<function name="g"><param name="a"><![CDATA[</function>]]></param></function>',
+            [ToolCall("g", {"a": "</function>"})],
+        ),
+    ],
+    ids=lambda value: value if value in FAMILIES else "",
+)
+def test_what_models_write_otherwise_than_their_templates_is_read(family, text, expected):
+    assert parse([text], format_of(family)) == parse(text, format_of(family)) == expected
+
+
+def test_llamas_python_tag_never_begins_an_answer():
+    text = '<|python_tag|>brave_search.call(query="a")'
+    (broken,) = parse(text, format_of("llama3"))
+    assert broken == BrokenCall(text, "malformed", broken.problem)
+
+
+def test_a_grader_is_shown_a_final_message_that_names_its_type():
+    assert strip_reasoning("<|channel|>final json<|message|>[1]") == "[1]"
+
+
 def test_llamas_json_is_an_answer_unless_it_has_the_shape_of_a_call():
     for text in ('{"name": "Bob", "age": 3}', 'Write {"name": "f", "parameters": {}}'):
         assert parse(text, format_of("llama3")) == [Content(text)]
@@ -274,6 +340,38 @@ def test_mistrals_own_ids_are_kept_and_its_list_is_cut_to_one_call_if_asked():
     assert first["id"] == "abc123xyz" != second["id"]
     only = complete("mistral_nemo", reply, parallel_tool_calls=False)["message"]["tool_calls"]
     assert only == [first]
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "rest"),
+    [
+        ("mistral_large_4", '[TOOL_CALLS]f[ARGS]{"x": "é"}', '[TOOL_CALLS]zq[ARGS]{"x": "b"}</s>'),
+        (
+            "mistral_nemo",
+            '[TOOL_CALLS][{"name": "f", "arguments": {"x": "é"}},',
+            ' {"name": "zq"}]</s>',
+        ),
+    ],
+)
+def test_calls_that_a_harness_was_not_sent_are_neither_trained_nor_shown_again(name, first, rest):
+    async def harness(client):
+        options = {"tools": [tool("Any.")], "parallel_tool_calls": False}
+        reply = await ask(client, [user("Q")], **options)
+        (call,) = reply["tool_calls"]
+        result = {"role": "tool", "tool_call_id": call["id"], "content": "A"}
+        await ask(client, [user("Q"), reply, result], **options)
+
+    texts = trained_texts(harness, ScriptedSampler(tokenizer_of(name), first + rest, "42</s>"))
+    assert f"«{first}»" in texts[0]
+    assert "é" in texts[-1]
+    assert texts[-1].endswith("«42</s>»")
+    assert "zq" not in "".join(texts)
+
+
+def test_a_request_for_one_call_does_not_stop_at_a_marker_that_also_ends_reasoning():
+    fields = {"messages": [user("Hi")], "tools": [tool("Any.")], "parallel_tool_calls": False}
+    request = ChatCompletionRequest.model_validate({"model": "m", **fields})
+    assert request.call_stops(get_chat_template(tokenizer_of("inkling")).reply_syntax) == ()
 
 
 def test_a_special_marker_that_is_spelled_with_ordinary_tokens_is_text():

@@ -107,6 +107,29 @@ def test_a_models_own_description_yields_to_one_that_keeps_a_string_as_it_is(tmp
 
 
 @pytest.mark.parametrize(
+    ("field", "change"),
+    [
+        ("reasoning_content", {"open_pattern": "<think>"}),
+        (
+            "tool_calls",
+            {"open_pattern": r"<tool_call>\s*<function=(?P<name>\w+)>(?:\s*</function>)?"},
+        ),
+        ("tool_calls", {"content_args": {"tag_pattern": r"=(?P<key>\w+)>\n(?P<value>.*?)\n</"}}),
+    ],
+    ids=["think tags anywhere", "only words as names", "skips a malformed argument"],
+)
+def test_a_models_own_description_yields_to_one_that_misreads_less(tmp_path, field, change):
+    own = copy.deepcopy(builtin_templates()["qwen3_coder"].description)
+    own["start_anchor"] = "<|turn|>assistant "
+    own["fields"][field] |= change
+    tokenizer = byte_level(XML)
+    tokenizer.response_template = own
+    loaded = save_and_load(tokenizer, tmp_path)
+    assert ChatTemplate(loaded.with_response_template(own)).reply_syntax.reads_calls
+    assert ChatTemplate(loaded).reply_syntax.name == "qwen3_coder"
+
+
+@pytest.mark.parametrize(
     ("description", "problem"),
     [
         (DESCRIPTION | {"start_anchor": "Assistant:"}, "its start_anchor is not in"),
@@ -132,6 +155,7 @@ def test_a_description_that_misreads_the_templates_replies_is_refused(
         (changed(tool_calls={"open_pattern": 5}), ""),
         (changed(tool_calls={"content": "yaml"}), "unknown content parser"),
         (changed(tool_calls={"content": "xml-inline"}), "needs a tag_pattern"),
+        (changed(tool_calls={"content_args": {"string_delims": ["'", "'"]}}), "list of pairs"),
         (changed(sources={"open": "<cite>"}), "its field 'sources' is not one of"),
         (changed(thinking={"open": "a", "close": "b"}), "only one of"),
         (changed(reasoning_content={"close": None}), "needs a close"),

@@ -78,6 +78,8 @@ class ReplyParser:
         # Trailing whitespace is held back, and is output only if more text follows it.
         self._pending_space: list[str] = []
         self._space_follows: Literal["text", "reasoning_marker", "call"] = "text"
+        self._num_read = -len(reply_format.prefill)
+        self.first_call_end: int | None = None  # an offset in the pushed text, once it is known
 
     def push(
         self, text: str, stop_reason: StopReason | None = None, tokens: Sequence[int] = ()
@@ -94,6 +96,7 @@ class ReplyParser:
         is_final = stop_reason is not None
         parts: list[Part] = []
         for event in self._scanner.scan(text, is_final=is_final) if self._scanner else [text]:
+            self._num_read += _length(event if isinstance(event, str) else event.marker)
             if isinstance(event, RegionStart):
                 self._open(event)
             elif isinstance(event, RegionEnd):
@@ -153,19 +156,31 @@ class ReplyParser:
         self._pending_space = []
         return space
 
-    def _finish_call(self, end: RegionEnd, *, cut_short: bool) -> Sequence[ToolCall | BrokenCall]:
+    def _finish_call(self, end: RegionEnd, *, cut_short: bool) -> Sequence[Part]:
         """Parses the region that has just ended, which in some formats holds several calls."""
-        assert self._format.template
+        template = self._format.template
+        assert template
         opener, *pieces = self._call_pieces
         body = "".join(pieces)
+        if self.first_call_end is None:
+            after_first_call = body[template.end_of_first_call(body) :]
+            num_after = _length(after_first_call + end.marker) if after_first_call else 0
+            self.first_call_end = self._num_read - num_after
         text = (self._take_pending_space() + opener + body + end.marker).replace(ESCAPE, "")
         self._space_follows = "text"
-        if cut_short:
+        calls_end = template.end_of_calls(body)
+        content = body[calls_end:].replace(ESCAPE, "")
+        if cut_short and not content.strip():
             problem = "the reply ran out of tokens before the call ended"
             return [BrokenCall(text, "cut_short", problem)]
         try:
-            calls = self._format.template.parse_calls(body, end.captures, self._format.schemas)
+            calls = template.parse_calls(body[:calls_end], end.captures, self._format.schemas)
         except ValueError as error:
             return [BrokenCall(text, "malformed", str(error))]
         self._space_follows = "call"
-        return calls
+        return [*calls, *self._add_text(content)]
+
+
+def _length(text: str) -> int:
+    """Returns the length that a text had before it was escaped."""
+    return len(text) - text.count(ESCAPE)

@@ -6,12 +6,20 @@ Those of the families that we know are the files in `response_templates/`.
 import functools
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tinsmith.chat.messages import REASONING_FIELDS
-from tinsmith.chat.tool_calls import ParameterSchemas, ToolCall, load_json, to_tool_call, typed
+from tinsmith.chat.tool_calls import (
+    ParameterSchemas,
+    ToolCall,
+    json_end,
+    load_json,
+    to_standard_json,
+    to_tool_call,
+    typed,
+)
 from tinsmith.core.errors import UserError, error_prefix, translate_os_errors
 
 if TYPE_CHECKING:
@@ -128,6 +136,23 @@ class ResponseTemplate:
         patterns = (self._reasoning.open_re, self._reasoning.close_re)
         return any(pattern.fullmatch(text) for pattern in patterns)
 
+    def end_of_calls(self, body: str) -> int:
+        """Returns where the calls end in their region's text.
+
+        A format with no closing marker, such as Mistral's, may go on with content after the JSON.
+        """
+        field = self._calls
+        assert field is not None
+        has_closer = field.close_re and not field.close_re.pattern.startswith("(?=")
+        return len(body) if has_closer or field.content != "json" else json_end(body)
+
+    def end_of_first_call(self, body: str) -> int:
+        """Returns where the first call ends in its region's text, which may be a list of them."""
+        assert self._calls is not None
+        if self._calls.content == "json" and body.lstrip().startswith("["):
+            return json_end(body, body.index("[") + 1)
+        return self.end_of_calls(body)
+
     def parse_calls(
         self, body: str, captures: Mapping[str, str], schemas: ParameterSchemas
     ) -> list[ToolCall]:
@@ -138,8 +163,12 @@ class ResponseTemplate:
         assert field is not None
         if "name" in field.open_re.groupindex and not captures.get("name"):
             raise ValueError("it does not begin with a tool's name")
-        if field.content == "json" and not field.content_args:
+        if field.content == "json":
+            quotes = field.content_args.get("string_delims", [])
+            if quotes or field.content_args.get("unquoted_keys"):
+                body = to_standard_json(body, quotes)
             body = json.dumps(load_json(body.replace(ESCAPE, "")))
+            field = replace(field, content_args={})
         elif field.content == "xml-inline" and not self.allows_stray_text:
             _refuse_stray_text(body, field.content_args["tag_pattern"])
         try:
@@ -173,6 +202,8 @@ class ResponseTemplate:
                 raise UserError(f"its field {name} is streamed, so it is text with no transform")
             if not isinstance(field.content_args, dict):
                 raise UserError(f"the content_args of its field {name} must be an object")
+            if field.content == "json":
+                _check_string_delims(field.content_args.get("string_delims", []))
             if field.content == "xml-inline":
                 _check_tag_pattern(field.content_args.get("tag_pattern"))
 
@@ -202,6 +233,15 @@ def read_response_template(file: Path, option: str) -> dict[str, Any]:
             raise UserError('it is not a JSON object with "fields", or a "response_template"')
         ResponseTemplate(description)
     return description
+
+
+def _check_string_delims(pairs: Any) -> None:
+    def is_pair(pair: Any) -> bool:
+        is_two = isinstance(pair, list | tuple) and len(pair) == 2
+        return is_two and all(isinstance(quote, str) and quote for quote in pair)
+
+    if not isinstance(pairs, list | tuple) or not all(map(is_pair, pairs)):
+        raise UserError("its string_delims must be a list of pairs of an opener and a closer")
 
 
 def _check_tag_pattern(pattern: Any) -> None:

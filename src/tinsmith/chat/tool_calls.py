@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -79,6 +79,35 @@ def load_json(text: str) -> Any:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"invalid JSON: {error}") from None
     return value
+
+
+def to_standard_json(text: str, quotes: Sequence[Sequence[str]]) -> str:
+    """Rewrites JSON that has bare keys, Python's constants, or strings between pairs of `quotes`.
+
+    Templates print any key bare, such as `Content-Type`, and `transformers` reads only words.
+    """
+    strings = [f"{re.escape(opener)}(.*?){re.escape(closer)}" for opener, closer in quotes]
+    not_a_quote = "".join(f"(?!{re.escape(opener)})" for opener, _ in quotes)
+    bare_key = rf'(?<=[{{,])\s*+((?:{not_a_quote}[^][{{}},:"])++)(?=:)'
+    pattern = "|".join([*strings, r'"(?:\\.|[^"\\])*+"', bare_key, *_PYTHON_TO_JSON])
+
+    def rewrite(match: re.Match[str]) -> str:
+        if match.lastindex is None:
+            return _PYTHON_TO_JSON.get(match[0], match[0])
+        string = match[match.lastindex]
+        is_key = match.lastindex > len(quotes)
+        return json.dumps(string.rstrip() if is_key else string, ensure_ascii=False)
+
+    return re.sub(pattern, rewrite, text, flags=re.DOTALL)
+
+
+def json_end(text: str, start: int = 0) -> int:
+    """Returns where the JSON value at `start` ends, or the text's length if there is none."""
+    start = len(text) - len(text[start:].lstrip())
+    try:
+        return json.JSONDecoder(strict=False).raw_decode(text, start)[1]
+    except (ValueError, RecursionError):
+        return len(text)
 
 
 def _convert_value(text: str, allowed_types: set[str]) -> Any:

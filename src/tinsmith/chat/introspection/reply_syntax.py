@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tinsmith.chat.detokenize import shared_start
 from tinsmith.chat.introspection.dummy_chats import QUESTION, DummyRenderer
@@ -17,6 +17,7 @@ from tinsmith.chat.introspection.dummy_replies import (
 )
 from tinsmith.chat.introspection.template_info import TemplateInfo
 from tinsmith.chat.messages import REASONING_FIELDS
+from tinsmith.chat.reply_parser import THINK
 from tinsmith.chat.response_template import (
     TOOL_CALLS,
     RegionEnd,
@@ -133,6 +134,10 @@ class _Trial:
             _reads(template, replies.unfinished_reasoning),
             has_reasoning,
             any(reply.is_read_by(template, to_the_end=True) for reply in replies.answer),
+            # A model's own description is often looser or narrower than ours in these ways.
+            _reads(template, [_with_punctuated_name(reply) for reply in replies.call]),
+            _reads(template, [_quoting_think_tag(reply) for reply in replies.answer]),
+            not (template and template.allows_stray_text),
         )
 
     def has_reasoning_of(self, template: ResponseTemplate) -> bool:
@@ -185,7 +190,9 @@ class _Trial:
         if any(start_of_any in reply.text for reply in others if not reply.calls):
             start_of_any = ""
         holds_both_calls = first_of_two.count(TOOL_NAME) > with_argument.count(TOOL_NAME)
-        end = "" if holds_both_calls else end.strip()
+        # Sampling stops at the end of a call, so that must not also be how reasoning or text ends.
+        ends_others = any(end in reply.text for reply in others if not reply.calls)
+        end = "" if holds_both_calls or ends_others else end.strip()
         return CallMarkup(start_of_any, start, start_with_arguments, end)
 
 
@@ -201,6 +208,17 @@ def _own_template(trial: _Trial) -> ResponseTemplate | None:
         logger.info("The model's own response template is not used: %s.", error)
         return None
     return template
+
+
+def _with_punctuated_name(reply: DummyReply) -> DummyReply:
+    name = "web-2.look_up"
+    calls = [replace(call, name=name) for call in reply.calls]
+    return replace(reply, text=reply.text.replace(TOOL_NAME, name), calls=calls)
+
+
+def _quoting_think_tag(reply: DummyReply) -> DummyReply:
+    content = f"{reply.content} {THINK} {reply.content}"
+    return replace(reply, text=reply.text.replace(reply.content, content), content=content)
 
 
 def _reads(template: ResponseTemplate | None, replies: Sequence[DummyReply]) -> bool:

@@ -35,13 +35,17 @@ class ChatChoiceBuilder:
         self._call_ids: list[str] = []  # those of the calls that have been sent
         self._is_first = True
         self.last_message: Json = {}  # the message or delta that `take` last returned
+        # Where the reply's text was cut, if only one call was wanted and the model went on.
+        self.cut_at: int | None = None
 
     def add(self, sampled: SampledToken) -> None:
         self._new_tokens.append(sampled)
         text = self._detokenizer.push(sampled.token, sampled.stop_reason)
         for part in self._parser.push(text, sampled.stop_reason, [sampled.token]):
             # In a format with nothing to stop at after a call, the model may have gone on.
-            if not (self._has_call and self._request.wants_one_call):
+            if self._has_call and self._request.wants_one_call:
+                self.cut_at = self._parser.first_call_end
+            else:
                 self._new_parts.append(part)
             self._has_call |= isinstance(part, ToolCall | BrokenCall)
 
@@ -51,6 +55,8 @@ class ChatChoiceBuilder:
         if not (self._new_parts or finish_reason or self._is_first):
             return None
         self.last_message = self._build_message(streaming=streaming)
+        if finish_reason and self.cut_at is not None:
+            finish_reason = "stop"
         if finish_reason == "stop" and self._call_ids:
             finish_reason = "tool_calls"
         choice: Json = {

@@ -30,7 +30,7 @@ _MARKUPS = (
     _reasoning_block("<|START_THINKING|>", "<|END_THINKING|>"),  # Cohere
     _Markup(re.escape("<|START_RESPONSE|>"), re.escape("<|END_RESPONSE|>")),  # Cohere's answer
     _Markup(  # gpt-oss's channels, and Muse's recipients
-        r"(?:<\|channel\|>final(?: ?<\|constrain\|>\w+)?| to=user)<\|message\|>",
+        r"(?:<\|channel\|>final\??(?:(?: ?<\|constrain\|> ?| )\w+)? ?| to=user)<\|message\|>",
         r"\A to=[\w.-]+ ?(?=<\|)|<\|(?:channel|start|end|return|eom|eot)\|>",
     ),
     _Markup(r"<\|content_text\|>", r"<\|(?:content_thinking|end_message)\|>"),  # Inkling

@@ -228,7 +228,7 @@ class EpisodeEndpoint:
             content = encoder.full_response(samples, usage)
             response = Response(content, media_type="application/json")
         sent_replies = [
-            SentReply.from_response(reply, choice.last_message)
+            SentReply.from_choice(reply, choice, tokenizer)
             for reply, choice in zip(replies, choices, strict=True)
         ]
         return _Completion(response, body, sent_replies)

@@ -4,17 +4,22 @@ A harness gets a reply parsed into content, reasoning and tool calls. Rendering 
 seldom give the text that the model wrote, and the sampled tokens could then not be reused.
 """
 
+import bisect
 import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from tinsmith.chat.detokenize import decode_tokens
 from tinsmith.chat.messages import Message
+from tinsmith.chat.openai.chat_choice import ChatChoiceBuilder
 from tinsmith.chat.reply_parser import END_THINK, THINK
+from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.rows import Messages
 from tinsmith.rollout.recorder import Reply
+from tinsmith.rollout.trajectory import Turn
 
 _INLINE_REASONING = re.compile(
     r"\s*<(?P<tag>think|thinking)>(?P<reasoning>.*?)</(?P=tag)>(?P<answer>.*)", re.DOTALL
@@ -29,9 +34,18 @@ class SentReply:
     message: Message
 
     @classmethod
-    def from_response(cls, reply: Reply, fields: Mapping[str, Any]) -> "SentReply":
-        """Pairs a reply with the `message` or `delta` of its choice."""
-        return cls(reply, Message.model_validate({"role": "assistant", "content": "", **fields}))
+    def from_choice(
+        cls, reply: Reply, choice: ChatChoiceBuilder, tokenizer: Tokenizer
+    ) -> "SentReply":
+        """Pairs a reply with the message of its choice, and drops what the choice left out."""
+        message = Message.model_validate(
+            {"role": "assistant", "content": "", **choice.last_message}
+        )
+        if choice.cut_at is not None:
+            # The text may have been cut within a list of calls, so later prompts get the fields.
+            turn = _cut_turn(reply.turn, choice.cut_at, tokenizer)
+            reply = replace(reply, turn=turn, message=_to_dict(message))
+        return cls(reply, message)
 
     def matches(self, message: Message) -> bool:
         """Returns whether a message is this reply, after the changes that harnesses often make.
@@ -119,6 +133,17 @@ class ReplyHistory:
             if sent in by_call_id or sent.message.text == message.text:
                 return sent
         return matching[0] if matching else None
+
+
+def _cut_turn(turn: Turn, num_characters: int, tokenizer: Tokenizer) -> Turn:
+    """Returns the turn as if sampling had stopped once its text had so many characters."""
+    tokens = turn.tokens.tolist()
+
+    def text_length(num_tokens: int) -> int:
+        return len(decode_tokens(tokenizer, tokens[:num_tokens]))
+
+    end = bisect.bisect_left(range(len(tokens)), num_characters, key=text_length)
+    return replace(turn, tokens=turn.tokens[:end], logprobs=turn.logprobs[:end], stop_reason="stop")
 
 
 def _prefix_digests(messages: Sequence[Message]) -> list[bytes]:
