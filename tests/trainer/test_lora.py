@@ -15,7 +15,10 @@ from tests import peft_adapters, tiny
 from tests.hub_stand_in import serving_hub
 from tests.trainer.resume.run_checks import check
 from tinsmith import UserError
+from tinsmith.core.options import ModelOptions
+from tinsmith.engine.named_checkpoint import read_named_checkpoint
 from tinsmith.export.checkpoint import ExportOptions, export_checkpoint
+from tinsmith.launch.engines import open_engine
 from tinsmith.store.checkpoints.files import read_manifest
 from tinsmith.trainer.config.loading import load_config
 
@@ -125,6 +128,67 @@ def test_a_trainers_adapter_trains_on_and_resumes_as_in_peft(sft, model_folder, 
     run = tinsmith.train(config)
     assert losses(tinsmith.train(run.run_dir, steps=4)) == peft_losses(model, 4)
     assert caplog.text.count("no dropout is applied") == 1
+
+
+def save_resized(folder, vocab_size, *, tied=True, **new_tokens):
+    """Saves an adapter as TRL does after a resize, and returns its base and its logits of `ROW`."""
+    model = tiny.model(tie_word_embeddings=tied)
+    tokenizer = tiny.tokenizer()
+    for part in (model, tokenizer):
+        part.save_pretrained(folder / "base")
+    tokenizer.add_special_tokens(new_tokens)
+    tokenizer.save_pretrained(folder / "peft")
+    model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(model, config)
+    adapted.save_pretrained(folder / "peft", save_embedding_layers=True)
+    start = {"model": folder / "base", "checkpoint": folder / "peft"}
+    return start, adapted(torch.tensor([peft_adapters.TOKENS])).logits[0, :-1].detach()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_adapter_with_a_new_pad_token_loads_unless_it_trained_the_embeddings(
+    sft, tmp_path, tied
+):
+    start, logits = save_resized(tmp_path, tiny.VOCABULARY + 8, tied=tied, pad_token="<|fill|>")
+    targets = torch.tensor(peft_adapters.TOKENS[1:])
+    expected = torch.nn.functional.cross_entropy(logits[:, : tiny.VOCABULARY], targets).item()
+    metrics = tinsmith.evaluate(sft, **start, eval={"data": [peft_adapters.ROW]})
+    assert metrics["eval/all/loss"] == pytest.approx(expected, abs=1e-5)
+
+    file = tmp_path / "peft/adapter_model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    for name in ("lm_head", "model.embed_tokens"):
+        key = f"base_model.model.{name}.weight"
+        save_file(tensors | {key: tensors[key] * 1.1}, file)
+        with pytest.raises(UserError, match=rf"{name}\.weight' differs from this base model's"):
+            check(sft, **start)
+
+
+def test_embeddings_may_be_cut_to_the_tokenizer_but_a_new_token_is_refused(sft, tmp_path):
+    start, _ = save_resized(tmp_path / "cut", len(tiny.tokenizer()))
+    assert check(sft, **start) == 0
+    start, _ = save_resized(tmp_path / "new", tiny.VOCABULARY, sep_token="<|sep|>")
+    with pytest.raises(UserError, match=r"its tokenizer has '<\|sep\|>' as token 262"):
+        check(sft, **start)
+
+
+def test_a_renamed_token_is_refused_only_if_the_template_writes_it(sft, tmp_path):
+    """Unsloth gives EOS the name of its template's end of turn."""
+    peft_adapters.save(tmp_path / "peft")
+    file = tmp_path / "peft/tokenizer_config.json"
+    renamed = {"added_tokens_decoder": {str(tiny.EOS): {"content": "<|im_end|>"}}}
+    file.write_text(json.dumps(renamed))
+    assert check(sft, checkpoint=tmp_path / "peft") == 0
+    template = tiny.tokenizer().chat_template.replace("<|end|>", "<|im_end|>")
+    file.write_text(json.dumps(renamed | {"chat_template": template}))
+    with pytest.raises(UserError, match=r"its tokenizer has '<\|im_end\|>' as token 0"):
+        check(sft, checkpoint=tmp_path / "peft")
+    with (
+        open_engine(ModelOptions(sft["model"], "cpu")) as (engine, _),
+        pytest.raises(UserError, match="its tokenizer has"),
+    ):
+        read_named_checkpoint("served", str(tmp_path / "peft"), engine)
 
 
 def test_another_alpha_than_the_adapters_is_honoured_from_the_same_function(sft, tmp_path):

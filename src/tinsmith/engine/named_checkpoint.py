@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tinsmith.core.chat_format import ChatFormat
+from tinsmith.core.errors import error_prefix
 from tinsmith.core.weights import Weights
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.local_service import read_weights
 from tinsmith.formats.checksums import checksum_of
+from tinsmith.store.checkpoints.vocabulary import check_added_tokens
 from tinsmith.store.run_folder.layout import find_policy, is_run_folder
 from tinsmith.store.run_folder.recorded_chat import recorded_chat
 
@@ -35,6 +37,9 @@ def read_named_checkpoint(name: str, source: str, engine: Engine) -> NamedCheckp
     folder = Path(find_policy(source) or source)
     if is_run_folder(Path(source)):
         logger.info("%s is the run's newest checkpoint, %s.", name, folder.parent.name)
+    if engine.tokenizer:
+        with error_prefix(f"checkpoint {folder}"):
+            check_added_tokens(folder, engine.tokenizer)
     weights = read_weights(engine, str(folder))
     weights = dataclasses.replace(weights, chat=_choose_chat(folder, engine.default_chat))
     checksums = [checksum_of(file) for file in sorted(folder.glob("*.safetensors"))]

@@ -11,7 +11,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 
@@ -21,6 +21,7 @@ from tinsmith.core.errors import UserError
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
 TEMPLATE = "chat_template.jinja"
+TOKENIZER = "tokenizer.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _NAMED_TEMPLATES = "additional_chat_templates"
@@ -147,6 +148,32 @@ def template_in_tokenizer_config(folder: Path) -> str | None:
     """Returns the template in `tokenizer_config.json`, which is where `transformers` 4 saved it."""
     template = _read_json(folder / _TOKENIZER_CONFIG).get("chat_template")
     return template if isinstance(template, str) else None
+
+
+class SavedTokenizer(NamedTuple):
+    """What a folder's JSON files say of its tokenizer. All is empty if it has none."""
+
+    added_tokens: dict[int, str]
+    pad_token: str | None
+    template: str
+
+
+def read_saved_tokenizer(folder: Path) -> SavedTokenizer:
+    """Reads a tokenizer's added tokens without loading it, or raises `UserError`."""
+    config = _read_json(folder / _TOKENIZER_CONFIG)
+    try:
+        # Only `transformers` 4 lists them in the config, and only a fast tokenizer has the other.
+        entries = dict(config.get("added_tokens_decoder") or {})
+        for entry in _read_json(folder / TOKENIZER).get("added_tokens") or []:
+            entries[entry["id"]] = entry
+        added_tokens = {int(token): str(entry["content"]) for token, entry in entries.items()}
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"the tokenizer's list of added tokens is damaged: {error!r}") from error
+    pad = config.get("pad_token")
+    file = folder / TEMPLATE
+    template = file.read_text("utf-8", "replace") if file.is_file() else config.get("chat_template")
+    pad_token = pad.get("content") if isinstance(pad, dict) else pad
+    return SavedTokenizer(added_tokens, pad_token, str(template or ""))
 
 
 def has_named_templates(folder: Path) -> bool:

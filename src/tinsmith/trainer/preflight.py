@@ -35,6 +35,7 @@ from tinsmith.trainer.data.stream import Splits, count_steps
 from tinsmith.trainer.resume.changes import Digests, reject_changes, take_digests
 from tinsmith.trainer.resume.starting_points import (
     StartingPoint,
+    check_tokenizer,
     find_starting_points,
     log_imported_adapter,
     trained_roles,
@@ -290,6 +291,7 @@ class _Preflight:
             if base_model:
                 with self.errors.collect():
                     spec = await base_model.check_checkpoint(point.checkpoint, point.spec)
+                    await plugins.call(check_tokenizer, point, base_model.tokenizer)
                     if spec:
                         self.specs[point.role] = spec
                         log_imported_adapter(point.checkpoint, spec)

@@ -120,7 +120,10 @@ def import_adapter(
     `path` is the checkpoint's `tinker://` path, and `fingerprint` is the base model's. Raises
     `UserError` if no checkpoint could compute exactly what the adapter does.
     """
-    with open_adapter(source, layers) as (spec, tensors), atomic_folder(folder) as partial:
+    with (
+        open_adapter(source, base_model, layers) as (spec, tensors),
+        atomic_folder(folder) as partial,
+    ):
         quantization = peft_layout.base_quantization(source)
         manifest = _write_weights(
             partial, base_model, fingerprint, quantization, spec, tensors, layers.text_names

@@ -20,7 +20,7 @@ from tinsmith.store.checkpoints.peft_import import check_config
 
 _NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@[^@\s]+)??(@(?P<revision>[^@\s]+))?")
 _COMMIT = re.compile("[0-9a-f]{40}")
-_SMALL_FILES = [CONFIG, *chat_files.NAMES, *model_files.TEMPLATE_PATTERNS]
+_SMALL_FILES = [CONFIG, model_files.TOKENIZER, *chat_files.NAMES, *model_files.TEMPLATE_PATTERNS]
 
 
 class NotAnAdapterError(UserError):

@@ -42,6 +42,7 @@ from tinsmith.store.checkpoints.expert_factors import (
     find_expert_modules,
     stack_factors,
 )
+from tinsmith.store.checkpoints.vocabulary import is_embedding, is_resized_copy
 
 T = TypeVar("T")
 
@@ -113,7 +114,7 @@ class _PeftLoraConfig(_PeftType):
 
 @contextlib.contextmanager
 def open_adapter(
-    folder: Path, base: BaseLayers
+    folder: Path, base_model: str, base: BaseLayers
 ) -> Iterator[tuple[ModelSpec, dict[str, LazyTensor]]]:
     """Yields the adapter's spec and its converted tensors, named and shaped as in `Weights`.
 
@@ -124,7 +125,7 @@ def open_adapter(
     check_has_weights(folder)
     with open_tensors(folder / ADAPTER) as stored:
         checksums.verify(folder / ADAPTER)
-        yield _convert_adapter(config, stored, base)
+        yield _convert_adapter(config, _drop_embeddings(stored, base_model, base), base)
 
 
 def check_has_weights(folder: Path) -> None:
@@ -255,6 +256,25 @@ def _join_experts(
     own = {name + end: factors.pop(name + end) for name in names for end in (LORA_A, LORA_B)}
     factors[stack + LORA_A], factors[stack + LORA_B] = stack_factors(modules, own)
     specs[stack] = _at_rank(spec, len(modules[0]) * spec.rank)
+
+
+def _drop_embeddings(
+    stored: Mapping[str, LazyTensor], base_model: str, base: BaseLayers
+) -> dict[str, LazyTensor]:
+    """Returns the tensors without the embeddings and the head that PEFT saves after a resize."""
+    kept = {}
+    for key, tensor in stored.items():
+        name = key.removeprefix(PREFIX)
+        module = name.rpartition(".")[0]
+        is_head = base.groups.get(module.removeprefix("language_model.")) == "train_unembed"
+        if not ((is_head or is_embedding(module)) and name.endswith((".weight", ".bias"))):
+            kept[key] = tensor
+        elif not is_resized_copy(name, tensor.load(), base_model):
+            raise UserError(
+                f"{ADAPTER}: {key!r:.200} differs from this base model's. "
+                "It was trained too, or the adapter was made for another model"
+            )
+    return kept
 
 
 def _extract_factors(stored: Mapping[str, LazyTensor], base: BaseLayers) -> dict[str, LazyTensor]:

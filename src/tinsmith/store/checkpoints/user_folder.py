@@ -43,7 +43,7 @@ def open_folder(
         return
     if optimizer:
         raise UserError("it is a PEFT adapter, which holds no optimizer state")
-    with open_adapter(folder, layers) as (spec, tensors):
+    with open_adapter(folder, base_model, layers) as (spec, tensors):
         arrays = {name: tensor.load() for name, tensor in tensors.items()}
         yield ModelState(Weights(spec, arrays, base_quantization=trained_quantization(folder)))
 

@@ -7,9 +7,11 @@ from pathlib import Path
 from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import error_prefix
 from tinsmith.core.lora_options import describe_spec
+from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.weights import ModelSpec
 from tinsmith.store.checkpoints.peft_import import read_dropout
 from tinsmith.store.checkpoints.user_folder import is_peft_adapter
+from tinsmith.store.checkpoints.vocabulary import check_added_tokens
 from tinsmith.store.run_folder.folder import RunFolder
 from tinsmith.store.run_folder.layout import fetch_checkpoint, find_intact_policy
 from tinsmith.trainer.config.schema import Config
@@ -70,6 +72,13 @@ def find_starting_points(
             points.append(StartingPoint("critic", None, spec))
     add("teacher", "teacher.checkpoint", config.teacher.checkpoint)
     return points
+
+
+def check_tokenizer(point: StartingPoint, tokenizer: Tokenizer) -> None:
+    """Raises `UserError` if the policy starts from an adapter that needs other tokens."""
+    if point.role == "policy" and point.checkpoint:
+        with error_prefix(f"checkpoint {point.checkpoint}"):
+            check_added_tokens(Path(point.checkpoint), tokenizer)
 
 
 def log_imported_adapter(checkpoint: str | None, spec: ModelSpec) -> None:
