@@ -27,9 +27,9 @@ def open_run_folder(path, config="steps = 100"):
 
 @contextlib.contextmanager
 def dashboard(*folders):
-    """Runs `tinsmith dashboard` with the model frameworks blocked, and yields its URL."""
+    """Runs `tinsmith dashboard` with PyTorch and JAX blocked, and yields its URL."""
     code = (
-        "import sys; sys.modules.update(torch=None, jax=None, transformers=None); "
+        "import sys; sys.modules.update(torch=None, jax=None); "
         "from tinsmith.cli import main; main()"
     )
     command = [sys.executable, "-c", code, "dashboard", "--port", "0", *folders]

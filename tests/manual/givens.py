@@ -71,15 +71,26 @@ def sandbox(request, model):
     Path("questions.csv").write_text('question,answer\nWrite add.,"assert add(1, 2) == 3"\n')
 
 
-def tinker(request, model):
+def _save_peft_adapter(model):
     base = transformers.AutoModelForCausalLM.from_pretrained(model)
     peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules="all-linear")).save_pretrained(
         "my-adapter"
     )
+
+
+def tinker(request, model):
+    _save_peft_adapter(model)
     return {"tinker": sdk, "model": model}
+
+
+def training(request, model):
+    _save_peft_adapter(model)
 
 
 GIVENS = {
     each.__name__: each
-    for each in (advisor, agents, dashboard, environments, jax, miniswe, models, sandbox, tinker)
+    for each in (
+        *(advisor, agents, dashboard, environments, jax, miniswe, models),
+        *(sandbox, server, tinker, training),
+    )
 }

@@ -30,13 +30,14 @@ class NotAnAdapterError(UserError):
 def is_hub_name(checkpoint: str, folder: Path = Path()) -> bool:
     """Returns whether a checkpoint is named as a repository, and not as a path in `folder`.
 
-    A missing `runs/NAME` is a mistyped path if `runs` is there, and must not fetch a stranger's
-    adapter. A revision settles it the other way.
+    A missing `OWNER/NAME` is a mistyped path if `OWNER` is there or is `runs`, and must not fetch a
+    stranger's adapter. A revision settles it the other way.
     """
     match = _NAME.fullmatch(checkpoint)
     if not match or os.path.lexists(folder / checkpoint):
         return False
-    return bool(match["revision"]) or not os.path.isdir(folder / match["owner"])
+    is_local = match["owner"] == "runs" or os.path.isdir(folder / match["owner"])
+    return bool(match["revision"]) or not is_local
 
 
 def pin(name: str) -> str:
