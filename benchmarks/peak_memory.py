@@ -19,6 +19,20 @@ steps = 2
 batch_size = 1
 data.train = "rows.jsonl"
 """
+# `transformers` maps a 16-bit model's files, and the pages of the matrices that are copied to be
+# fused stay resident. They would flatter nf4, so in this program it reads the files and maps none.
+_TINSMITH = """
+import safetensors
+import transformers.modeling_utils
+
+from tinsmith.cli import main
+
+def read_without_mapping(file, **options):
+    return safetensors.safe_open(file, **options | {"backend": "pread"})
+
+transformers.modeling_utils.safe_open = read_without_mapping
+main()
+"""
 _ROWS = [
     {"prompt": "Name a metal.", "completion": "Tin."},
     {"prompt": "Name a tool.", "completion": "Shears."},
@@ -26,15 +40,12 @@ _ROWS = [
 
 
 def peak_of_run(overrides: list[str]) -> int:
-    """Returns the most bytes that a whole run has resident, from its imports to its checkpoint.
-
-    That includes the pages of any file that it has mapped.
-    """
+    """Returns the most bytes that a whole run has resident, from its imports to its checkpoint."""
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "run.toml")
         config.write_text(_CONFIG)
         Path(folder, "rows.jsonl").write_text("\n".join(map(json.dumps, _ROWS)))
-        command = [sys.executable, "-m", "tinsmith", "train", str(config), f"run_dir={folder}/run"]
+        command = [sys.executable, "-c", _TINSMITH, "train", str(config), f"run_dir={folder}/run"]
         process = subprocess.Popen([*command, *overrides], stdout=sys.stderr)
         _, status, usage = os.wait4(process.pid, 0)
     if status:

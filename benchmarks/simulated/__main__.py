@@ -150,7 +150,7 @@ def will_it_fit() -> None:
 def kernels(architectures: Sequence[int] = tuple(ARCHITECTURES)) -> None:
     """Compiles every kernel, and exits with an error if one spills or does not fit."""
     builds = []
-    for name, config in MODELS.items():
+    for name, config in MODELS:
         builds += compile_kernels(name, config, list(architectures))
     print("| Kernel | Builds | Most registers | Most spilled | Most shared memory |")
     print("|---|--:|--:|--:|--:|")

@@ -17,10 +17,11 @@ from benchmarks.workloads import Example
 # Each compute capability, with the most shared memory that a program can have on it.
 ARCHITECTURES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 # Between them, these models have dense MLPs and experts, heads of 128 and of 64, windows and sinks.
-MODELS = {
-    "random-qwen3-8b": {"num_hidden_layers": 1},
-    "random-gpt-oss-20b": {"num_hidden_layers": 2},
-}
+MODELS = [
+    ("random-qwen3-8b", {"num_hidden_layers": 1}),
+    ("random-gpt-oss-20b", {"num_hidden_layers": 2}),
+    ("random-gpt-oss-20b", {"num_hidden_layers": 1, "quantization": "nf4"}),
+]
 
 
 class KernelBuild(NamedTuple):

@@ -99,7 +99,7 @@ class ReferenceBackend:
         weights = Weights(self._spec, arrays(lambda parameter: parameter))
         return ModelState(weights, optimizer, arrays(gradient_of))
 
-    def export(self, model_id, *, optimizer):
+    def export(self, model_id, *, optimizer, copy=True):
         return self.snapshot(model_id, copy=True)
 
     def _forward(self, tokens, targets):

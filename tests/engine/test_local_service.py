@@ -5,6 +5,7 @@ import contextlib
 import gc
 import json
 import shutil
+import time
 import weakref
 
 import numpy as np
@@ -28,6 +29,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.weights import ModelSpec
 from tinsmith.inference.paged_scheduler import PagedScheduler
+from tinsmith.store.checkpoints.files import write_checkpoint
 from tinsmith.store.checkpoints.user_folder import check_folder_base
 
 
@@ -248,3 +250,27 @@ def test_old_weights_are_freed(service, in_flight):
 def test_the_context_is_what_the_cache_can_hold(model_folder):
     with local_service(model_folder, kv_cache_tokens=100) as small:
         assert small.info.context_length == 100
+
+
+def test_a_save_copies_no_state_and_a_later_step_waits_for_it(service, tmp_path, monkeypatch):
+    written = []
+
+    def slow_write(folder, base_model, state):
+        written.append(state.weights.tensors)
+        time.sleep(0.2)  # A step that did not wait would now change the weights.
+        write_checkpoint(folder, base_model, state)
+
+    async def run():
+        training_client = await service.create_training_client(SPEC)
+        await train(training_client)
+        before = await current_scores(training_client)
+        await asyncio.gather(training_client.save(tmp_path / "first"), train(training_client))
+        assert differ(await current_scores(training_client), before)
+        await training_client.save(tmp_path / "second")
+        return before
+
+    monkeypatch.setattr("tinsmith.engine.local_service.write_checkpoint", slow_write)
+    before = asyncio.run(run())
+    assert_close(frozen_scores(service, tmp_path / "first"), before)
+    first, second = written
+    assert all(np.shares_memory(first[name], second[name]) for name in first)

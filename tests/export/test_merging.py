@@ -12,7 +12,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests import reference, tiny
-from tests.backends.torch.quantization.helpers import edit_config, load_with_bitsandbytes
+from tests.backends.torch.quantization.files import edit_config
+from tests.backends.torch.quantization.helpers import load_with_bitsandbytes
 from tests.export.helpers import command, export, run_card, train_on_chats
 from tinsmith.backends.torch import merge
 from tinsmith.export.merging import sample_tokens

@@ -83,8 +83,11 @@ class Backend(Protocol):
     def step(self, model_id: str, params: AdamParams) -> OptimStepResult:
         """Applies the pending gradient with AdamW if it is finite, and clears it either way."""
 
-    def export(self, model_id: str, *, optimizer: bool) -> ModelState:
-        """Returns a copy of the weights, and perhaps the optimizer, that training won't change."""
+    def export(self, model_id: str, *, optimizer: bool, copy: bool = True) -> ModelState:
+        """Returns the weights, and perhaps the optimizer.
+
+        Without `copy`, the result is valid only until the model's next call.
+        """
 
     def snapshot(self, model_id: str, *, copy: bool) -> ModelState:
         """Returns the whole train state for `restore`, including the pending gradient.

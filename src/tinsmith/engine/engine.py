@@ -334,6 +334,11 @@ class Engine:
 
         return model.enqueue(run)
 
+    def save(self, model_id: str, write: Callable[[ModelState], None]) -> Awaitable[None]:
+        """Lets `write` read a model's state in place, while the model's later calls wait."""
+        model = self._model(model_id)
+        return model.enqueue(lambda: model.save(write))
+
     def write_weights(self, model_id: str) -> Awaitable[Path]:
         """Writes a model's weights to a scratch folder, which the caller must delete."""
         model = self._model(model_id)

@@ -101,10 +101,11 @@ class LocalTrainingClient:
         return LocalSamplingClient(self._engine, self._in_flight_weights)
 
     async def save(self, folder: Path) -> None:
-        state = await self._engine.export(self._model_id, optimizer=True)
-        state = state.with_chat(self._chat)
-        with translate_os_errors(f"cannot write to {folder}"):
-            await asyncio.to_thread(write_checkpoint, folder, self._engine.info.name, state)
+        def write(state: ModelState) -> None:
+            with translate_os_errors(f"cannot write to {folder}"):
+                write_checkpoint(folder, self._engine.info.name, state.with_chat(self._chat))
+
+        await self._engine.save(self._model_id, write)
 
 
 class LocalService:

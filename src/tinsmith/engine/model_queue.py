@@ -146,6 +146,14 @@ class ModelQueue:
             )
         return self._with_provenance(state)
 
+    async def save(self, write: Callable[[ModelState], None]) -> None:
+        """Calls `write` in a thread with the weights and the optimizer, which a CPU does not copy."""
+        async with self.resident():
+            state = await self._device.call(
+                lambda: self._backend.export(self._model_id, optimizer=True, copy=False)
+            )
+            await asyncio.to_thread(write, self._with_provenance(state))
+
     async def write_weights(self) -> Path:
         """Writes the weights to a new scratch folder. Offloaded ones are linked, and not loaded."""
         assert self._pool is not None

@@ -125,6 +125,14 @@ def test_workers_divide_the_weights_and_the_optimizer_as_the_manual_says(saved):
     assert "activations are not estimated" in megatron.describe()
 
 
+@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+def test_workers_have_an_estimate_for_the_files_that_they_dequantise(saved, method):
+    model = saved(quantization_config={"quant_method": method})
+    options = ModelOptions(model, backend="fsdp", backend_config={"workers": 4})
+    estimate = estimate_memory([options], training(FULL), 80 * GB)
+    assert needs(estimate)["weights"] == 2 * PARAMETERS / 4
+
+
 def test_only_what_the_whole_device_could_not_admit_is_hopeless(saved):
     """A train state takes 20 bytes a parameter, and may have 70% of what the weights leave."""
     least = 2 * PARAMETERS + 20 * PARAMETERS / 0.7

@@ -15,6 +15,7 @@ from tests.backends.fsdp.helpers import (
     save_tiny_model,
 )
 from tests.backends.ray import memory
+from tests.backends.torch.quantization.files import publish_in_fp8
 from tests.backends.torch.torch_helpers import CROSS_ENTROPY, finish
 from tests.conformance.backend import STEP, batch
 from tinsmith.backends.fsdp import shards
@@ -136,6 +137,13 @@ def test_files_that_do_not_fit_their_config_are_refused(change, message, tmp_pat
     rewrite(save_tiny_model(tmp_path), change)
     with pytest.raises(UserError, match=f"cannot load base model .*{message}"), open_fsdp(tmp_path):
         pass
+
+
+def test_fp8_whose_blocks_straddle_the_shards(tmp_path):
+    settings = {"quant_method": "fp8", "weight_block_size": [24, 24]}
+    publish_in_fp8(tmp_path, "qwen3_moe", (24, 24), "_scale_inv", settings)
+    with open_fsdp(tmp_path, workers=2) as backend:
+        assert_as_one_process(backend, tmp_path)
 
 
 def test_a_4_bit_model_is_refused(tmp_path):

@@ -20,9 +20,14 @@ _M_MMAP_THRESHOLD = -3
 
 
 def keep_freed_memory() -> None:
-    """Stops glibc from returning freed activations to the system, only to fault them in again."""
+    """Stops glibc from returning freed activations to the system, only to fault them in again.
+
+    Call it once a model is loaded. What loading has freed is returned first, because the thread
+    that runs the model would not reuse it.
+    """
     if _has_glibc():
         libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
         libc.mallopt(_M_TOP_PAD, 2**26)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)

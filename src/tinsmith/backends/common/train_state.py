@@ -185,8 +185,8 @@ class TrainStates(abc.ABC, Generic[State]):
     def step(self, model_id: str, params: AdamParams) -> OptimStepResult:
         return self._states[model_id].step(params)
 
-    def export(self, model_id: str, *, optimizer: bool) -> ModelState:
-        return self._states[model_id].export(optimizer=optimizer)
+    def export(self, model_id: str, *, optimizer: bool, copy: bool = True) -> ModelState:
+        return self._states[model_id].export(optimizer=optimizer, copy=copy)
 
     def snapshot(self, model_id: str, *, copy: bool) -> ModelState:
         """Returns a model's whole state, with its pending gradient."""

@@ -79,8 +79,8 @@ class _Estimator:
         model = plan(first)
         if model.info.is_four_bit and not all(spec.is_lora for spec in workload.trained):
             raise UserError("full fine-tuning cannot train 4-bit weights")
-        if workers and model.has_quantized_files:
-            raise UserError("workers read no quantised files")
+        if workers and model.info.is_four_bit:
+            raise UserError("workers hold no 4-bit weights")
         if workers is None:
             shares = [share_of(plan(options), settings) for options in models]
             samplers = [

@@ -43,7 +43,6 @@ class PlannedModel(TorchModel):
             stored = read_config(name)
             hf_model = build_meta_model(name, dtype, with_vision=with_vision)
         self.has_vision_tower = with_vision and is_vision_model(stored)
-        self.has_quantized_files = bool(published_quantization(stored))
         self.has_tied_head = (
             hf_model.get_output_embeddings().weight is hf_model.get_input_embeddings().weight
         )
@@ -52,7 +51,8 @@ class PlannedModel(TorchModel):
         in_four_bits = is_four_bit(stored, quantization)
         # A config that names no dtype may have its files in any.
         has_same_dtype = stored.dtype in (None, dtype)
-        self.is_stored_as_used = has_same_dtype and not (in_four_bits or self.has_quantized_files)
+        is_quantized = in_four_bits or published_quantization(stored)
+        self.is_stored_as_used = has_same_dtype and not is_quantized
         _quantize(hf_model, quantization)
         config = hf_model.config.get_text_config()
         vocab_size = hf_model.get_output_embeddings().out_features

@@ -124,7 +124,8 @@ class RayBackend:
 
         return self._supervisor.call_with_recovery(log, step)
 
-    def export(self, model_id: str, *, optimizer: bool) -> ModelState:
+    def export(self, model_id: str, *, optimizer: bool, copy: bool = True) -> ModelState:
+        """Returns a copy whatever `copy` says."""
         log = self._replay_logs[model_id]
         kind: StateKind = "with_optimizer" if optimizer else "weights_only"
         state = self._supervisor.call_with_recovery(

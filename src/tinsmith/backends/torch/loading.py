@@ -41,6 +41,7 @@ from tinsmith.backends.torch.model import (
 from tinsmith.backends.torch.quantization.loading import read_weights
 from tinsmith.backends.torch.quantization.modules import dequantize_model, quantized_weights
 from tinsmith.backends.torch.quantization.plan import is_four_bit
+from tinsmith.backends.torch.quantization.weight import QuantizedWeight
 from tinsmith.backends.torch.self_check.fused_modules import fuse
 from tinsmith.backends.torch.self_check.model import ModelCheck, check_vision
 from tinsmith.backends.torch.vision import Vision
@@ -163,6 +164,8 @@ def wrap_model(
         vision_or_reason = _load_vision(hf_model, name) if with_vision else None
         model = model_class(hf_model, info)
         _choose_path(model, check)
+        if model.device.type == "cuda":
+            _enable_four_bit_kernel(model)
     except Exception as error:  # A model with an unexpected structure can fail in any way.
         raise UserError(
             f"base model {name!r} ({config.model_type}) is not supported: {error}"
@@ -226,6 +229,18 @@ def _set_up_fallback_path(
         logger.warning(
             "Install flash-linear-attention and causal-conv1d to make its linear attention faster."
         )
+
+
+def _enable_four_bit_kernel(model: TorchModel) -> None:
+    """Turns on bitsandbytes' fused product if it passes its check, on the merged matrices too."""
+    matrices = {
+        linear: linear.weight
+        for linear in (*model.linears.values(), *model.linear_groups(fused=True))
+        if isinstance(linear.weight, QuantizedWeight) and linear.weight.has_whole_blocks
+    }
+    if matrices and model.kernels.can_multiply(matrices.values()):
+        for linear in matrices:
+            linear.use_kernel = True
 
 
 def _limit_context_to_window(model: TorchModel) -> None:

@@ -28,7 +28,7 @@ from tinsmith.backends.common.stored_tensors import (
     check_shape,
     missing_tensor_error,
 )
-from tinsmith.backends.torch.quantization.stored import list_weights
+from tinsmith.backends.torch.quantization.stored import StackedExperts, list_weights
 
 
 @dataclass(frozen=True)
@@ -126,6 +126,8 @@ class ShardReader:
         sources = self._sources.get(target)
         if not sources:
             return []
+        if isinstance(sources[0].tensor, StackedExperts):
+            return [[expert] for expert in sources[0].tensor.parts.values()]
         if sources[0].pattern is None:
             return [[sources[0].tensor]]
         _, *concatenations = self._converter_of(sources).operations

@@ -7,12 +7,14 @@ import torch
 from tests import reference, tiny
 from tests.backends.torch import torch_helpers
 from tests.backends.torch.kernels.test_start_up_checks import Faulty
-from tests.backends.torch.quantization.helpers import load_with_bitsandbytes, round_experts
+from tests.backends.torch.quantization.helpers import bnb, load_with_bitsandbytes, round_experts
 from tests.backends.torch.test_parity import peft_gradient
 from tests.backends.torch.test_sampler import PROMPT, assert_own_logprobs, request
 from tinsmith.backends.torch.loading import load_model
+from tinsmith.backends.torch.lora.adapter import Routing
 from tinsmith.backends.torch.lora.grouped import Groups
 from tinsmith.backends.torch.quantization.weight import QuantizedWeight, quantize
+from tinsmith.backends.torch.self_check import kernels
 from tinsmith.backends.torch.self_check.kernels import KernelChecks, ModelShapes, check_rows_close
 
 pytestmark = pytest.mark.gpu
@@ -32,7 +34,7 @@ def test_the_fused_product_equals_dequantising_first(rows, dtype):
     x = normal(rows, 256).to(CUDA, dtype)
     bias = normal(128).to(CUDA, dtype)
     expected = x.float() @ weight.dequantize().float().T + bias.float()
-    check_rows_close("products", weight.linear(x, bias), expected)
+    check_rows_close("products", weight.linear(x, bias, use_kernel=True), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -57,6 +59,38 @@ def test_the_start_up_check_finds_a_fault_in_the_kernels_4_bit_part(monkeypatch)
     checks = KernelChecks("model")
     checks.enable(ModelShapes(CUDA, torch.bfloat16, 64, 700, [], has_four_bit_experts=True))
     assert "4-bit products differ" in checks.why_not("grouped_matmul")
+
+
+@pytest.mark.parametrize(
+    "is_wrong",
+    [
+        pytest.param(lambda rows, outputs: False, id="never"),
+        pytest.param(lambda rows, outputs: True, id="always"),
+        pytest.param(lambda rows, outputs: rows == 1, id="for one row"),
+        pytest.param(lambda rows, outputs: outputs == 2 * 96, id="for merged projections"),
+    ],
+)
+def test_a_wrong_fused_product_is_left_out(is_wrong, tmp_path, monkeypatch, caplog):
+    for name in kernels._CHECKS.keys() - {"bitsandbytes"}:
+        monkeypatch.setitem(kernels._CHECKS, name, lambda _: None)
+    matmul_4bit = bnb.matmul_4bit
+    faults = []
+
+    def faulty(x, codes, state, bias):
+        faults.append(is_wrong(len(x), state.shape[0]))
+        return matmul_4bit(x, codes, state, bias=bias) * (1.05 if faults[-1] else 1)
+
+    monkeypatch.setattr(bnb, "matmul_4bit", faulty)
+    tiny.model(num_hidden_layers=1).save_pretrained(tmp_path)
+    model = load_model(str(tmp_path), "cuda", "bfloat16", quantization="nf4")
+    is_sound = not is_wrong(1, 2 * 96)
+    assert model.fused
+    assert ("the bitsandbytes kernel failed" not in caplog.text) == is_sound
+    faults.clear()
+    with torch.no_grad():
+        for linear in model.linear_groups(fused=True):
+            linear(normal(1, linear.weight.shape[1]).to(CUDA, torch.bfloat16), Routing())
+    assert bool(faults) == is_sound
 
 
 @pytest.mark.usefixtures("unchecked_kernels")

@@ -70,11 +70,6 @@ def round_experts(model):
     return model
 
 
-def edit_config(folder, **keys):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | keys))
-
-
 def assert_trains_as(model, expected_model):
     """Compares our log-probabilities and gradients with PEFT's. Returns both sides' adapters."""
     rng = np.random.default_rng(0)

@@ -151,7 +151,7 @@ def test_one_4_bit_copy_is_all_that_training_and_sampling_keep(tmp_path, monkeyp
 
 
 def test_the_start_up_check_finds_a_wrong_4_bit_product(model_folder, monkeypatch):
-    def wrong_linear(weight, x, bias):
+    def wrong_linear(weight, x, bias, use_kernel):
         return torch.nn.functional.linear(x, weight.dequantize().flip(0), bias)
 
     monkeypatch.setattr(QuantizedWeight, "linear", wrong_linear)

@@ -1,18 +1,21 @@
 """Models whose files are quantised: by bitsandbytes, in FP8, and in formats that are refused."""
 
-import math
 import sys
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
-from tests import reference, tiny
+from tests import tiny
+from tests.backends.torch.quantization.files import (
+    edit_config,
+    is_projection,
+    publish_in_fp8,
+    rewrite,
+)
 from tests.backends.torch.quantization.helpers import (
     assert_trains_as,
     bnb,
-    edit_config,
     load_with_bitsandbytes,
     round_experts,
     through_nf4,
@@ -39,16 +42,11 @@ def publish_in_4_bits(folder, family="llama", **settings):
     return folder / "4bit"
 
 
-def rewrite(folder, change):
-    """Replaces each tensor of a saved model by those that `change(name, tensor)` returns."""
-    tensors = {}
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        tensors |= change(name, tensor)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-
-
-def is_projection(name):
-    return name.endswith("_proj.weight")
+def saved_in_4_bits(name, tensor):
+    """Returns the tensors as which bitsandbytes saves one."""
+    codes, state = bnb.functional.quantize_4bit(tensor.contiguous(), quant_type="nf4")
+    parts = state.as_dict(packed=True).items()
+    return {name: codes} | {f"{name}.{key}": part.clone() for key, part in parts}
 
 
 def four_bit_names(model):
@@ -89,11 +87,7 @@ def test_experts_that_were_published_one_by_one_are_stacked_in_4_bits(tmp_path, 
     """That is how version 4 of `transformers` saved them."""
 
     def quantize(name, tensor):
-        if not is_projection(name):
-            return {name: tensor}
-        codes, state = bnb.functional.quantize_4bit(tensor, quant_type="nf4")
-        parts = state.as_dict(packed=True).items()
-        return {name: codes} | {f"{name}.{key}": part.clone() for key, part in parts}
+        return saved_in_4_bits(name, tensor) if is_projection(name) else {name: tensor}
 
     tiny.model("qwen3_moe").save_pretrained(tmp_path)
     expected_model = round_experts(load_with_bitsandbytes(tmp_path))
@@ -103,6 +97,66 @@ def test_experts_that_were_published_one_by_one_are_stacked_in_4_bits(tmp_path, 
     stacks = expert_matrices(model.modules["model.layers.1.mlp.experts"])
     assert [type(stack) for stack in stacks.values()] == [QuantizedWeight] * 2
     assert "not its experts" not in caplog.text
+    assert_trains_as(model, expected_model)
+
+
+def test_unsloths_gpt_oss_has_a_linear_layer_for_each_expert(tmp_path):
+    """One layer's experts are skipped. Past ten, the experts' names sort out of order."""
+
+    def split(name, tensor):
+        if ".experts." not in name:
+            return {name.replace(".router.", ".router.linear."): tensor}
+        tensors = {}
+        for expert, values in enumerate(tensor):
+            prefix = f"{name.removesuffix('_bias')}s.{expert}"
+            if name.endswith("_bias"):
+                tensors[f"{prefix}.bias"] = values.clone()
+            elif "layers.0." in name:
+                tensors[f"{prefix}.weight"] = values.T.contiguous()
+            else:
+                tensors |= saved_in_4_bits(f"{prefix}.weight", values.T)
+        return tensors
+
+    expected_model = tiny.model("gpt_oss", num_local_experts=12, intermediate_size=64)
+    expected_model.save_pretrained(tmp_path)
+    round_experts(expected_model.model.layers[1])
+    rewrite(tmp_path, split)
+    edit_config(tmp_path, quantization_config=FOUR_BIT)
+    loaded = load_pretrained(str(tmp_path), torch.float32)
+    torch.testing.assert_close(loaded.state_dict(), expected_model.state_dict(), rtol=0, atol=0)
+    model = load_model(str(tmp_path), "cpu")
+    stacks = expert_matrices(model.modules["model.layers.1.mlp.experts"])
+    assert [type(stack) for stack in stacks.values()] == [QuantizedWeight] * 2
+    assert_trains_as(model, expected_model)
+
+
+def test_a_stack_of_experts_that_was_quantised_whole_loads_as_it_is(tmp_path):
+    def quantize(name, tensor):
+        return saved_in_4_bits(name, tensor) if tensor.ndim == 3 else {name: tensor}
+
+    expected_model = tiny.model("gpt_oss", intermediate_size=64)
+    expected_model.save_pretrained(tmp_path)
+    for stack in expected_model.parameters():
+        if stack.ndim == 3:
+            stack.data = through_nf4(stack.data)
+    rewrite(tmp_path, quantize)
+    edit_config(tmp_path, quantization_config=FOUR_BIT)
+    model = load_model(str(tmp_path), "cpu")
+    stacks = expert_matrices(model.modules["model.layers.1.mlp.experts"])
+    assert [type(stack) for stack in stacks.values()] == [QuantizedWeight] * 2
+    assert_trains_as(model, expected_model)
+
+
+def test_a_vision_model_in_many_files_keeps_its_tower_as_it_was_published(tmp_path):
+    """The settings are those of Unsloth's models, whose files have the layers' older names."""
+    tiny.save_grid_vision_model("qwen2_5_vl", tmp_path / "plain")
+    auto = transformers.AutoModelForImageTextToText
+    skipped = ["lm_head", "model.visual", "model.language_model.layers.1.mlp"]
+    settings = {"bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": skipped}
+    expected_model = load_with_bitsandbytes(tmp_path / "plain", auto=auto, **settings)
+    expected_model.save_pretrained(tmp_path / "4bit", max_shard_size="8KB")
+    model = load_model(str(tmp_path / "4bit"), "cpu", language_model_only=True)
+    assert len(four_bit_names(model)) == 2 * 7 - 3
     assert_trains_as(model, expected_model)
 
 
@@ -147,38 +201,6 @@ def test_an_8_bit_checkpoint_is_dequantised(model_folder, tmp_path):
     published.save_pretrained(tmp_path)
     expected = published.dequantize(torch.float32).state_dict()
     torch.testing.assert_close(load_pretrained(str(tmp_path), torch.float32).state_dict(), expected)
-
-
-def publish_in_fp8(folder, family, block_shape, scale_suffix, settings):
-    """Saves a tiny model in FP8 in `folder`, and its dequantised values in `folder / "plain"`."""
-    dequantized = {}
-
-    def quantize(name, tensor):
-        if not is_projection(name):
-            return {name: tensor}
-        height, width = (
-            block or size for block, size in zip(block_shape, tensor.shape, strict=True)
-        )
-        scales = torch.empty(math.ceil(len(tensor) / height), math.ceil(tensor.shape[1] / width))
-        codes = torch.empty(tensor.shape, dtype=torch.float8_e4m3fn)
-        dequantized[name] = torch.empty_like(tensor)
-        for row, column in torch.ones_like(scales).nonzero().tolist():
-            block = (
-                slice(row * height, (row + 1) * height),
-                slice(column * width, (column + 1) * width),
-            )
-            scales[row, column] = tensor[block].abs().max() / 448
-            codes[block] = (tensor[block] / scales[row, column]).to(codes.dtype)
-            dequantized[name][block] = codes[block].float() * scales[row, column]
-        is_scalar = block_shape == (None, None)
-        return {name: codes, name + scale_suffix: scales.squeeze() if is_scalar else scales}
-
-    for each in (folder, folder / "plain"):
-        tiny.model(family).save_pretrained(each)
-    rewrite(folder, quantize)
-    edit_config(folder, quantization_config=settings)
-    rewrite(folder / "plain", lambda name, tensor: {name: dequantized.get(name, tensor)})
-    return reference.pretrained(folder / "plain")
 
 
 def compressed(**weights):

@@ -66,7 +66,7 @@ class GroupedKernel:
         tile_inputs = min(block_size(inputs), max_tile_inputs)
         # A decoding step uses few of the experts, and so dequantises only the tiles that it reads.
         # With many rows, each tile would be dequantised many times over.
-        if has_few_rows and isinstance(weight, QuantizedWeight) and _has_whole_blocks(weight):
+        if has_few_rows and isinstance(weight, QuantizedWeight) and weight.has_whole_blocks:
             values = weight.codes
             four_bit_tables: tuple[Tensor | None, ...] = (weight.scales, weight.levels)
             weight_strides: tuple[int, ...] = (outputs * inputs, inputs, 1)
@@ -133,11 +133,6 @@ class GroupedKernel:
             TILE_ROWS=128 // left.itemsize,
             maxnreg=MAX_REGISTERS,
         )
-
-
-def _has_whole_blocks(weight: QuantizedWeight) -> bool:
-    """Returns whether each row of a 4-bit weight is a whole number of blocks."""
-    return not weight.is_transposed and weight.shape[-1] % weight.block_size == 0
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from torch import Tensor
 from tinsmith.backends.torch.internals import onednn_linear
 from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Adapter, LoRAFactors, Routing, WeightCopy
 from tinsmith.backends.torch.matmul import add_linear, add_outer, can_pack, linear, pack
-from tinsmith.backends.torch.quantization.weight import BaseWeight, base_linear, dense
+from tinsmith.backends.torch.quantization.weight import BaseWeight, QuantizedWeight, dense
 
 # LoRA's gradients are written straight into a buffer, so its factors are not autograd leaves. A
 # layer takes this leaf as a dummy input, which makes autograd call its backward pass all the same.
@@ -35,6 +35,7 @@ class LoRALinear:
         self.bias = bias
         self.output_sizes = list(output_sizes or [len(weight)])
         self.can_pack = isinstance(weight, Tensor) and can_pack(weight)
+        self.use_kernel = False  # Whether bitsandbytes' fused product has passed its check.
         self._packed: Tensor | None = None
         self._packed_a: Tensor | None = None
         self._packed_scale = 1.0
@@ -51,7 +52,7 @@ class LoRALinear:
             outputs: Sequence[Tensor] = _LoRALinearFunction.apply(x, anchor, self, loras)
             return outputs
         if self._packed is None or routing.copy is WeightCopy.ORIGINAL:
-            return self.add_adapters(x, self.split(base_linear(x, self.weight, self.bias)), routing)
+            return self.add_adapters(x, self.base_outputs(x), routing)
         if routing.copy is WeightCopy.PACKED:
             outputs = self.split(onednn_linear(x, self._packed, self.bias))
             return self.add_adapters(x, outputs, routing)
@@ -61,6 +62,12 @@ class LoRALinear:
                 low_rank.mul_(self._packed_scale)
             x = torch.cat([x, low_rank], 1)
         return self.split(onednn_linear(x, self._packed, self.bias))
+
+    def base_outputs(self, x: Tensor) -> Sequence[Tensor]:
+        """Returns each layer's output with no adapter, outside autograd."""
+        if isinstance(self.weight, QuantizedWeight):
+            return self.split(self.weight.linear(x, self.bias, use_kernel=self.use_kernel))
+        return self.split(linear(x, self.weight, self.bias))
 
     def factors_in(self, adapter: Adapter | None) -> list[LoRAFactors | None]:
         """Returns the adapter's factors for each layer, with None where it has none."""
@@ -208,7 +215,7 @@ class _LoRALinearFunction(torch.autograd.Function):
         layer: LoRALinear,
         loras: list[LoRAFactors | None],
     ) -> Any:
-        outputs = layer.split(base_linear(x, layer.weight, layer.bias))
+        outputs = layer.base_outputs(x)
         all_low_rank = _add_lora(x, outputs, loras)
         ctx.layer = layer
         ctx.loras = loras

@@ -105,16 +105,17 @@ def _read_tensors(model: PreTrainedModel, reader: ShardReader) -> Iterator[tuple
     """Yields each of the model's tensors that the files have, in 4 bits if it is stored so."""
     slices = {key: TensorSlice.full(tensor.shape) for key, tensor in model.state_dict().items()}
     for key, wanted in list(slices.items()):
-        weight = _read_four_bit(reader, key, wanted)
+        weight = _read_four_bit(reader, key, wanted, _is_transposed(_owner(model, key)[0]))
         if weight is not None:
-            weight = weight.mT if _is_transposed(_owner(model, key)[0]) else weight
             check_shape(key, tuple(weight.shape), wanted.full_shape)
             del slices[key]
             yield key, weight
     yield from reader.read(slices)
 
 
-def _read_four_bit(reader: ShardReader, key: str, wanted: TensorSlice) -> QuantizedWeight | None:
+def _read_four_bit(
+    reader: ShardReader, key: str, wanted: TensorSlice, is_transposed: bool
+) -> QuantizedWeight | None:
     """Returns a matrix or a stack of experts with the files' own codes, if it is all in 4 bits."""
     matrices: list[Any] = []
     for stored_parts in reader.stored_matrices(key, wanted):
@@ -124,12 +125,14 @@ def _read_four_bit(reader: ShardReader, key: str, wanted: TensorSlice) -> Quanti
         matrices.append(concatenate(parts) if len(parts) > 1 else parts[0])
     if not matrices:
         return None
-    first: QuantizedWeight = matrices[0]
-    if len(wanted.shape) == 2:
-        return first
-    codes = torch.stack([matrix.codes for matrix in matrices])
-    scales = torch.stack([matrix.scales for matrix in matrices])
-    return dataclasses.replace(first, codes=codes, scales=scales)
+    weight: QuantizedWeight = matrices[0]
+    if len(weight.shape) == 3:  # The stack was quantised whole, as the model keeps it.
+        return weight
+    if len(wanted.shape) == 3:
+        codes = torch.stack([matrix.codes for matrix in matrices])
+        scales = torch.stack([matrix.scales for matrix in matrices])
+        weight = dataclasses.replace(weight, codes=codes, scales=scales)
+    return weight.mT if is_transposed else weight
 
 
 def _like_placeholder(values: Tensor, placeholder: Tensor, device: torch.device) -> Tensor:

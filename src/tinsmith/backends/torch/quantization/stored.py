@@ -7,6 +7,8 @@ In the files, a quantised weight is a tensor of codes and one or more of scales.
 
 import json
 import math
+import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +29,9 @@ from tinsmith.backends.torch.quantization.weight import QuantizedWeight
 _FOUR_BIT_STATE = ".quant_state.bitsandbytes__"  # The quant type follows it.
 _FOUR_BIT_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _FP8_SCALE_SUFFIXES = ("_scale_inv", "_scale")  # Despite its name, the first multiplies too.
+# Unsloth's gpt-oss has a linear layer for each expert, and one inside each router.
+_UNSLOTH_EXPERT = re.compile(r"(.+\.experts\.(?:gate_up|down)_proj)s\.(\d+)\.(weight|bias)")
+_UNSLOTH_ROUTER = ".router.linear."
 _INT8_MAX = 127
 _EXPONENT_BIAS = 127
 
@@ -54,27 +59,31 @@ class QuantizedTensor(StoredTensor):
 
 @dataclass(frozen=True)
 class FourBitTensor(QuantizedTensor):
-    """A matrix as bitsandbytes saves it in nf4 or fp4, whose scales may be quantised too."""
+    """A matrix or a stack as bitsandbytes saves it in 4 bits. Its scales may be quantised too."""
 
     state: Mapping[str, Any]
 
     def read_quantized(self) -> QuantizedWeight:
-        """Returns the matrix with its codes as they are, and its scales in fp32."""
+        """Returns the weight with its codes as they are, and its scales in fp32."""
         block_size = self.state["blocksize"]
         quant_type = self.state["quant_type"]
         if block_size not in _FOUR_BIT_BLOCK_SIZES or quant_type not in ("nf4", "fp4"):
             raise ValueError(f"{self.key!r} is in {quant_type} with blocks of {block_size}")
-        outputs, inputs = self.shape
-        num_blocks = math.ceil(outputs * inputs / block_size)
+        *stack, outputs, inputs = self.shape
+        if stack and outputs * inputs % block_size:
+            raise ValueError(f"the experts of {self.key!r} share blocks of {block_size}")
+        num_values = math.prod(self.shape)
+        num_blocks = math.ceil(num_values / block_size)
         codes = self._read_part("codes").flatten().view(torch.uint8)
         scales = self._read_scales()
         # bitsandbytes' kernels would read past the end.
-        if len(codes) < math.ceil(outputs * inputs / 2) or scales.shape != (num_blocks,):
+        if len(codes) < math.ceil(num_values / 2) or scales.shape != (num_blocks,):
             raise ValueError(f"the codes and scales of {self.key!r} do not fit its {self.shape}")
         padding = num_blocks * block_size // 2 - len(codes)
         if padding:
             codes = torch.nn.functional.pad(codes, (0, padding))
-        codes = codes.view(num_blocks, -1)
+        codes = codes.view(*stack, -1, block_size // 2)
+        scales = scales.view(*stack, -1)
         return QuantizedWeight(codes, scales, (outputs, inputs), self.output_dtype, quant_type)
 
     def _read_scales(self) -> Tensor:
@@ -88,6 +97,15 @@ class FourBitTensor(QuantizedTensor):
 
     def _dequantize(self) -> Tensor:
         return self.read_quantized().dequantize()
+
+
+@dataclass(frozen=True)
+class StackedExperts(QuantizedTensor):
+    """gpt-oss's stack of biases or of [inputs, outputs] matrices. `parts` has each expert's."""
+
+    def _dequantize(self) -> Tensor:
+        stacked = torch.stack([self._read_part(role).to(self.output_dtype) for role in self.parts])
+        return stacked.transpose(1, -1)
 
 
 @dataclass(frozen=True)
@@ -164,7 +182,30 @@ def list_weights(name: str, config: Any, dtype: torch.dtype) -> dict[str, Stored
             weight = _take_fp8(tensors, key, dtype, _fp8_block_shape(config))
         if weight:
             tensors[weight.key] = weight
+    if method == BITSANDBYTES_4BIT and config.model_type == "gpt_oss":
+        return _from_unsloth_layout(tensors, dtype)
     return tensors
+
+
+def _from_unsloth_layout(
+    tensors: Mapping[str, StoredTensor], dtype: torch.dtype
+) -> dict[str, StoredTensor]:
+    """Returns gpt-oss's tensors with the names and the stacks that `transformers` gives them."""
+    renamed = {}
+    stacks: defaultdict[str, dict[int, StoredTensor]] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        match = _UNSLOTH_EXPERT.fullmatch(key)
+        if match:
+            projection, expert, kind = match.groups()
+            stacks[projection if kind == "weight" else f"{projection}_bias"][int(expert)] = tensor
+        else:
+            renamed[key.replace(_UNSLOTH_ROUTER, ".router.")] = tensor
+    for key, experts in stacks.items():
+        parts = {str(expert): experts[expert] for expert in sorted(experts)}
+        first = experts[min(experts)]
+        shape = (len(parts), *reversed(first.shape))
+        renamed[key] = StackedExperts(first.file, key, shape, first.dtype, parts, dtype)
+    return renamed
 
 
 def _take(tensors: dict[str, StoredTensor], key: str) -> StoredTensor:

@@ -27,8 +27,8 @@ _QUANTIZE_CHUNK_BLOCKS = {"cpu": 2**11, "cuda": 2**20}
 # cache, and be faulted in anew at each call.
 _CPU_CHUNK_VALUES = 2**21
 # For more rows than this, bitsandbytes has no fused product for a large matrix on any card.
-_MAX_FUSED_ROWS = 512
-_MAX_KERNEL_VALUES = 2**30  # Its CUDA kernels count values in 32 bits.
+MAX_FUSED_ROWS = 512
+_MAX_KERNEL_VALUES = 2**30  # Its usual CUDA kernel counts values in 32 bits.
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +64,11 @@ class QuantizedWeight:
     @property
     def block_size(self) -> int:
         return 2 * self.codes.shape[-1]
+
+    @property
+    def has_whole_blocks(self) -> bool:
+        """Whether each row is a whole number of blocks, as a kernel that reads the codes needs."""
+        return not self.is_transposed and self.shape[-1] % self.block_size == 0
 
     @property
     def nbytes(self) -> int:
@@ -115,13 +120,13 @@ class QuantizedWeight:
         values: Tensor = blocks.view(*stack, -1)[..., :num_values].unflatten(-1, self.matrix_shape)
         return values.mT if self.is_transposed else values
 
-    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor, bias: Tensor | None, *, use_kernel: bool = False) -> Tensor:
         """Returns `x @ weight.T + bias` for a matrix that is not a transpose, outside autograd.
 
-        For few rows on a GPU, bitsandbytes picks by card and shape between a product that reads the
-        codes directly, and dequantising first.
+        With `use_kernel` and few rows, bitsandbytes picks by card and shape between a product that
+        reads the codes directly, and dequantising first.
         """
-        if x.is_cuda and 0 < len(x) <= _MAX_FUSED_ROWS:
+        if use_kernel and 0 < len(x) <= MAX_FUSED_ROWS:
             y: Tensor = bitsandbytes().matmul_4bit(x, self.codes, self._state, bias=bias)
             return y
         if x.is_cuda or self.shape.numel() <= _CPU_CHUNK_VALUES:
@@ -171,13 +176,6 @@ BaseWeight: TypeAlias = Tensor | QuantizedWeight
 def dense(weight: BaseWeight) -> Tensor:
     """Returns a tensor as it is, and a 4-bit weight dequantised."""
     return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
-
-
-def base_linear(x: Tensor, weight: BaseWeight, bias: Tensor | None) -> Tensor:
-    """Returns `x @ weight.T + bias` outside autograd, for a weight in either form."""
-    if isinstance(weight, QuantizedWeight):
-        return weight.linear(x, bias)
-    return linear(x, weight, bias)
 
 
 def quantize(values: Tensor, dtype: torch.dtype, device: torch.device) -> QuantizedWeight:

@@ -1,4 +1,4 @@
-"""Checks the Triton kernels on the user's own device, in the model's own shapes.
+"""Checks the GPU kernels on the user's own device, in the model's own shapes.
 
 Each kernel is compared with its plain PyTorch implementation, which gets the same inputs in fp32.
 A check covers one operation and not a whole model, so even in bf16 rounding is far below any fault.
@@ -22,7 +22,7 @@ from tinsmith.backends.torch.device import device_guard, upload, upload_all
 from tinsmith.backends.torch.fused import ops
 from tinsmith.backends.torch.inference.sampling import sample, sample_with_kernel
 from tinsmith.backends.torch.lora.grouped import Groups
-from tinsmith.backends.torch.quantization.weight import quantize
+from tinsmith.backends.torch.quantization.weight import MAX_FUSED_ROWS, QuantizedWeight, quantize
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.training import Array
@@ -34,7 +34,7 @@ from tinsmith.packing.prefix_tree import plan_packs
 logger = logging.getLogger(__name__)
 
 KernelName: TypeAlias = Literal[
-    "elementwise", "grouped_matmul", "tree_attention", "paged_attention", "sampling"
+    "elementwise", "grouped_matmul", "tree_attention", "paged_attention", "sampling", "bitsandbytes"
 ]
 
 # The error allowed in any one row, as a fraction of its norm. bf16 rounds a number by up to 0.4%.
@@ -51,6 +51,7 @@ class ModelShapes(NamedTuple):
     vocab_size: int
     attention: Collection[AttentionShape]  # Empty for a model that keeps its own attention.
     has_four_bit_experts: bool = False
+    four_bit_matrices: Collection[QuantizedWeight] = ()
 
 
 class KernelChecks:
@@ -74,6 +75,11 @@ class KernelChecks:
         if kernel not in self._reasons:
             self._reasons[kernel] = self._check(kernel)
         return self._reasons[kernel]
+
+    def can_multiply(self, matrices: Collection[QuantizedWeight]) -> bool:
+        """Returns whether bitsandbytes' fused product is right for all of these matrices."""
+        self._shapes = self._shapes._replace(four_bit_matrices=matrices)
+        return not self._check("bitsandbytes")
 
     def _check(self, kernel: KernelName) -> str | None:
         shapes = self._shapes
@@ -226,6 +232,23 @@ def _check_four_bit_experts(inputs: _RandomInputs) -> None:
     check_rows_close("4-bit products", actual, expected)
 
 
+def _check_bitsandbytes(inputs: _RandomInputs) -> None:
+    """Checks each shape on several numbers of rows, by which bitsandbytes picks its kernel."""
+    matrices = inputs.shapes.four_bit_matrices
+    distinct = {(each.shape, each.quant_type, each.block_size): each for each in matrices}
+    for weight in distinct.values():
+        num_outputs, num_inputs = weight.shape
+        x = inputs.normal(MAX_FUSED_ROWS, num_inputs)
+        expected = weight.linear(x, None)
+        # A bias that is larger than the product would hide a fault in that.
+        bias = inputs.normal(num_outputs) * expected.std()
+        for rows in (1, 4, 7, 8, 23, 48, 128, 256, MAX_FUSED_ROWS):
+            product = weight.linear(x[:rows], None, use_kernel=True)
+            check_rows_close("4-bit products", product, expected[:rows])
+            biased = weight.linear(x[:rows], bias, use_kernel=True)
+            check_rows_close("4-bit products", biased, expected[:rows] + bias)
+
+
 def _grouped_products(
     groups: Groups, scales: Tensor, x: Tensor, a: Tensor, b: Tensor, bias: Tensor, low_rank: Tensor
 ) -> list[Tensor]:
@@ -327,4 +350,5 @@ _CHECKS: dict[KernelName, Callable[[_RandomInputs], None]] = {
     "tree_attention": _check_tree_attention,
     "paged_attention": _check_paged_attention,
     "sampling": _check_sampling,
+    "bitsandbytes": _check_bitsandbytes,
 }
