@@ -22,8 +22,8 @@ from tests.rollout.scripted import (
     user,
 )
 from tinsmith import evaluate, train
-from tinsmith.chat.messages import ToolSchema
-from tinsmith.chat.reply_parser import Content, ReplyFormat, ReplyParser
+from tinsmith.chat.messages import Message, ToolSchema
+from tinsmith.chat.reply_parser import Content, Reasoning, ReplyFormat, ReplyParser
 from tinsmith.chat.response_template import (
     ResponseTemplate,
     builtin_templates,
@@ -127,6 +127,21 @@ def test_a_models_own_description_yields_to_one_that_misreads_less(tmp_path, fie
     loaded = save_and_load(tokenizer, tmp_path)
     assert ChatTemplate(loaded.with_response_template(own)).reply_syntax.reads_calls
     assert ChatTemplate(loaded).reply_syntax.name == "qwen3_coder"
+
+
+def test_reasoning_that_is_cut_short_is_no_answer_under_a_models_own_description(tmp_path):
+    reasoning = {"open_pattern": "(?=.*?</think>)", "close": "</think>"}
+    tokenizer = hugging_face_tokenizer(
+        {"start_anchor": "<think>", "fields": {"thinking": reasoning}}
+    )
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role + '\n' + m.content.split('</think>')[-1] }}"
+        "<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>{{ 'assistant\n' }}<think>{% endif %}"
+    )
+    template = ChatTemplate(save_and_load(tokenizer, tmp_path))
+    prompt = template.prompt([Message.model_validate(user("Hi"))])
+    assert ReplyParser(prompt.reply_format).push("Maybe 5", "length") == [Reasoning("Maybe 5")]
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,8 @@ _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 # Tokenizers join such a last character with what follows, so a prompt should end before it.
 _START_OF_NAME_TOKEN = re.compile(r"(?<=\w)[=.:]\Z")
 _START_OF_ARGUMENTS_TOKEN = re.compile(r"</?\Z| ?(?<!\w)\{\Z")
+# Some chat templates never write reasoning, so they give no such reply of their own.
+_UNFINISHED_THOUGHT = DummyReply(prompt=THINK, text="Hm", reasoning="Hm")
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,7 @@ class _Trial:
             # A model's own description is often looser or narrower than ours in these ways.
             _reads(template, [_with_punctuated_name(reply) for reply in replies.call]),
             _reads(template, [_quoting_think_tag(reply) for reply in replies.answer]),
+            has_reasoning and _reads(template, [_UNFINISHED_THOUGHT]),
             not (template and template.allows_stray_text),
         )
 
