@@ -48,9 +48,10 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Writes the settings reference from the code, and then the site to build/docs.
-docs: .venv/installed
+# Writes the settings reference and the table of chat formats from the code, and then the site to build/docs.
+docs: .venv/installed .venv/trl-installed
 	$(BIN)/python -m manual.reference
+	$(BIN)/python -m manual.chat_formats
 	$(BIN)/mkdocs build --strict $(ARGS)
 
 # The demo needs none of the extras, so it does not wait for them.

@@ -36,7 +36,7 @@ TOOLS = [
     for name in ("get_weather", "get_tides")
 ]
 _ARGUMENTS = [{"city": 'São "Paulo"', "days": 3}, {"city": "12"}]
-_SYSTEM = {"role": "system", "content": "You have get_weather and get_tides."}
+SYSTEM = {"role": "system", "content": "Be brief."}
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,6 @@ class Support:
 
     # The variables that turn thinking on, if the template needs any.
     variables: Mapping[str, Any]
-    # Whether a system message has to describe the tools, because the template does not.
-    needs_system: bool
     reasoning: str
     tools: str
     text_beside_call: str
@@ -72,20 +70,15 @@ def exchange(*, reasoning: str = "", text: str = "", calls: int = 0) -> list[dic
     return [{"role": "user", "content": "Can I sail?"}, reply, *results]
 
 
-def with_system(messages: list[dict[str, Any]], needs_system: bool) -> list[dict[str, Any]]:
-    return [_SYSTEM, *messages] if needs_system else messages
-
-
 @functools.cache
 def support_of(name: str) -> Support:
     """Tries each feature on a template, and returns which of them Tinsmith refuses."""
     tokenizer = tokenizer_of(name)
     template = get_chat_template(tokenizer)
-    needs_system = template.info.shows_tool_calls and not template.info.shows_tools
 
     def refusal(variables: Mapping[str, Any], **parts: Any) -> str:
         tools = TOOLS if parts.get("calls") else []
-        messages = with_system(exchange(**parts), needs_system)
+        messages = [SYSTEM, *exchange(**parts)] if tools else exchange(**parts)
         try:
             tokenise(Conversation(messages, tools), tokenizer, train_on="all", variables=variables)
             if tools:
@@ -107,7 +100,6 @@ def support_of(name: str) -> Support:
         reading_calls = str(error)
     return Support(
         variables=variables,
-        needs_system=needs_system,
         reasoning=reasoning,
         tools=refusal(variables, calls=1),
         text_beside_call=refusal(variables, text="I will look.", calls=1),
@@ -125,15 +117,14 @@ def cells_of(name: str) -> tuple[str, ...]:
         reasoning = f"with `{switch}`"
     if support.tools:
         return "", reasoning, "refused", "", ""
-    tools = "in the system message" if support.needs_system else "yes"
+    tools = "in the system message" if template.info.example_call else "yes"
     if support.reading_calls:
         tools = "SFT only"
-    text = "as reasoning" if template.info.takes_text_as_reasoning else "yes"
     return (
         "" if support.reading_calls else f"`{template.reply_syntax.name}`",
         reasoning,
         tools,
-        "refused" if support.text_beside_call else text,
+        "refused" if support.text_beside_call else "yes",
         "refused" if support.two_calls else "yes",
     )
 

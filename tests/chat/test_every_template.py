@@ -11,6 +11,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.chat.real_templates import ALL_SOURCES, SOURCES, added_ids, segments_of, tokenizer_of
 from tests.rollout.scripted import ScriptedSampler, make_runner, row
+from tinsmith.chat import template_input
+from tinsmith.chat.dataset_messages import parse_conversation
 from tinsmith.chat.detokenize import decode_tokens
 from tinsmith.chat.reply_parser import Reasoning
 from tinsmith.chat.template import get_chat_template
@@ -20,13 +22,14 @@ from tinsmith.rollout.trajectory import Trajectory
 # isort: split
 # These need `trl`, without which `real_templates` has skipped the file.
 from manual import chat_formats
-from manual.chat_formats import TOOLS, exchange, support_of, with_system
+from manual.chat_formats import SYSTEM, TOOLS, exchange, support_of
 from manual.trl_templates import bos_and_eos
 
 pytestmark = pytest.mark.real_model
 
 # The tokens with which each family's models end an answer and a call, by their own documents.
 ENDS = {
+    "cohere": ("<|END_OF_TURN_TOKEN|>",) * 2,
     "deepseek": ("<\uff5cend▁of▁sentence\uff5c>",) * 2,
     "gemma4_v[26]": ("<turn|>", "<turn|>"),
     "gemma4": ("<turn|>", "<|tool_response>"),
@@ -37,6 +40,25 @@ ENDS = {
     "nemotron|qwen|smollm": ("<|im_end|>", "<|im_end|>"),
 }
 NEVER_SHOW_REASONING = re.compile(r"(deepseek_r1_distill|deepseekv3|gemma4)(_v\d)?")
+PREAMBLE = "I will look."
+# These templates drop or misplace the text before a call. Each has that text as its model writes
+# it, and the start of the call that follows.
+PREAMBLES = {
+    "diffusion_gemma|gemma4(?!_v[26])": (PREAMBLE, "<|tool_call>"),
+    "gptoss": (f"<|channel|>commentary<|message|>{PREAMBLE}<|end|><|start|>assistant", " to="),
+    "mistral_7b_v0_3": (f" {PREAMBLE}", "[TOOL_CALLS]"),
+    "mistral_nemo": (PREAMBLE, "[TOOL_CALLS]"),
+}
+
+
+def for_family(table, name):
+    return next((value for family, value in table.items() if re.match(family, name)), None)
+
+
+def without_preamble(name, text):
+    """Takes out a preamble that the template cannot write, if it stands just before its call."""
+    preamble, call_start = for_family(PREAMBLES, name) or ("", "")
+    return text.replace(preamble + call_start, call_start)
 
 
 def fullest_conversation(name):
@@ -48,16 +70,15 @@ def fullest_conversation(name):
 
     messages = exchange(reasoning=thought("First thought."), text="Yes.")
     if not support.tools:
-        one_text = get_chat_template(tokenizer_of(name)).info.takes_text_as_reasoning
         messages = exchange(
             reasoning=thought("First thought."),
-            text="" if support.text_beside_call or one_text else "I will look.",
+            text="" if support.text_beside_call else PREAMBLE,
             calls=1 if support.two_calls else 2,
         )
         messages += exchange(reasoning=thought("Second thought."), text="It is calm.")[1:]
     messages.append({"role": "user", "content": "And tomorrow?"})
     messages += exchange(reasoning=thought("Last thought."), text="Windy.")[1:]
-    return with_system(messages, support.needs_system)
+    return messages if support.tools else [SYSTEM, *messages]
 
 
 def turns_of(segments):
@@ -74,6 +95,8 @@ def as_its_users_write(name, message):
     """Returns a message as a program would give it to this template by itself."""
     message = dict(message)
     source = ALL_SOURCES[name]
+    if for_family(PREAMBLES, name) and "tool_calls" in message:
+        message["content"] = ""
     reasoning = message.get("reasoning_content")
     if reasoning and re.search(r"""reasoning_content|\.thinking\b|['"]reasoning['"]""", source):
         message |= {"reasoning": reasoning, "thinking": reasoning}
@@ -95,9 +118,24 @@ def as_its_users_write(name, message):
     return message
 
 
+def with_tools_described(name, messages, tools):
+    """Returns the messages with Tinsmith's system message, whose text another test checks."""
+    info = get_chat_template(tokenizer_of(name)).info
+    system, *_ = template_input.with_tools_described(*parse_conversation(messages, tools), info)
+    return [{"role": "system", "content": system.text}, *messages[1:]]
+
+
 def by_transformers(name, messages, tools, **options):
     """Returns the text that `transformers` renders, and the spans that it marks as generated."""
     bos, eos = bos_and_eos(name)
+    if tools and name.startswith("deepseekv3"):
+        messages = with_tools_described(name, messages, tools)
+    if tools and re.match("mistral_(7b_v0_3|nemo)", name) and messages[-1]["role"] != "user":
+        # The template would drop the system message, which Mistral's own library puts here.
+        system, *messages = messages
+        last = max(index for index, each in enumerate(messages) if each["role"] == "user")
+        content = f"{system['content']}\n\n{messages[last]['content']}"
+        messages[last] = {"role": "user", "content": content}
     (text,), spans = render_jinja_template(
         [[as_its_users_write(name, message) for message in messages]],
         tools=tools or None,
@@ -158,15 +196,15 @@ def test_a_conversation_is_trained_read_back_and_continued_exactly(name):
 
     # Each reply is trained once, after the template's own prompt, up to the end of its turn.
     stop_tokens = get_chat_template(tokenizer).stop_tokens
-    ends = next((ends for family, ends in ENDS.items() if re.match(family, name)), None)
+    ends = for_family(ENDS, name)
     for index, (context, reply) in zip(indices, turns, strict=True):
         prompt, _ = by_transformers(name, messages[:index], tools, add_generation_prompt=True)
-        assert decode_tokens(tokenizer, context) == prompt
+        assert without_preamble(name, decode_tokens(tokenizer, context)) == prompt
         assert [token in stop_tokens for token in reply] == [False] * (len(reply) - 1) + [True]
         if ends:
             assert decode_tokens(tokenizer, reply[-1:]) == ends["tool_calls" in messages[index]]
         if "_training" in name:
-            trained = decode_tokens(tokenizer, reply)
+            trained = without_preamble(name, decode_tokens(tokenizer, reply))
             assert_is_what_trl_marks(name, messages[: index + 1], tools, prompt, trained)
     if tools and support.reading_calls:
         return
@@ -196,7 +234,7 @@ def test_a_conversation_is_trained_read_back_and_continued_exactly(name):
     ("names", "reasoning", "text_beside_call", "two_calls"),
     [
         ("llama3_[12]", False, False, False),
-        ("mistral_(7b_v0_3|nemo)", False, False, True),
+        ("mistral_(7b_v0_3|nemo)", False, True, True),
         (r"mistral_(large|medium).*", True, True, True),
         ("gptoss", True, True, False),
         (r"(glm|gemma4|smollm3|nemotron|deepseekv4).*|deepseekv3(_v[256])?", True, True, True),

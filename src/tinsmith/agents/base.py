@@ -98,10 +98,6 @@ def check_template_shows_exchange(
     exchange = [{"role": role, "content": "text"} for role in roles]
     if tools and prompt_builder.template.info.shows_tool_calls:
         exchange[1] = dummy_chats.CALL_MESSAGE
-        if not (system or prompt_builder.template.info.shows_tools):
-            # Each row's system message has to describe the tools, and is checked with its row.
-            names = " ".join(tool["function"]["name"] for tool in tools)
-            system = [{"role": "system", "content": names}]
     try:
         prompt_builder.prompt([*system, *exchange], tools)
     except UserError as error:

@@ -22,7 +22,12 @@ from tinsmith.chat.length_check import (
 from tinsmith.chat.messages import Message, ToolSchema
 from tinsmith.chat.pretemplated import PretemplatedDetector, check_templated, is_templated
 from tinsmith.chat.reply_parser import ReplyFormat
-from tinsmith.chat.template_input import map_strings, template_messages, template_tools
+from tinsmith.chat.template_input import (
+    map_strings,
+    template_messages,
+    template_tools,
+    with_tools_described,
+)
 from tinsmith.core.errors import UserError
 from tinsmith.core.images import Image
 from tinsmith.core.protocols import Tokenizer
@@ -119,7 +124,7 @@ class ChatTemplate:
 
         self._check_messages(messages, tools)
         self.check_variables(variables)
-        inputs = template_messages(messages, self.info)
+        inputs = template_messages(with_tools_described(messages, tools, self.info), self.info)
         schemas = template_tools(tools, self.info)
         if max_tokens is not None:
             self._check_length_early(inputs, schemas, variables, add_generation_prompt, max_tokens)
@@ -128,10 +133,12 @@ class ChatTemplate:
 
         num_tools = len(tools) if self.info.shows_tools else 0
         dropped = self._dropped_content.find(inputs, num_tools, variables, add_generation_prompt)
-        for message_index, description in dropped:
-            if message_index not in already_shown:
-                place = "tools" if message_index is None else f"messages.{message_index}"
-                raise _not_shown_error(place, description)
+        num_added = len(inputs) - len(messages)  # a system message that describes the tools
+        for input_index, description in dropped:
+            if input_index is None or input_index < num_added:
+                raise _not_shown_error("tools", description)
+            if input_index - num_added not in already_shown:
+                raise _not_shown_error(f"messages.{input_index - num_added}", description)
         return rendered
 
     def reasoning_prefill(self, prompt: str) -> str:
@@ -213,10 +220,8 @@ class ChatTemplate:
         """Raises `UserError` for a kind of content that the template never shows."""
         self._require_template()
         info = self.info
-        if tools and not info.shows_tools:
-            if not info.shows_tool_calls:
-                raise _not_shown_error("tools", "tools to the model")
-            _check_described(tools, messages)
+        if tools and not (info.shows_tools or info.example_call):
+            raise _not_shown_error("tools", "tools to the model")
         for index, message in enumerate(messages):
             if info.reasoning is None and (message.reasoning_content or "").strip():
                 raise UserError(
@@ -254,7 +259,8 @@ class ChatTemplate:
                 if "text" in part:
                     part["text"] = self.escaper.escape_ending(part["text"])
         try:
-            text = self._tokenizer.render_chat(
+            text = self.info.form.render(
+                self._tokenizer,
                 messages,
                 tools=tools,
                 variables=variables,
@@ -295,7 +301,8 @@ class ChatTemplate:
         messages = map_strings(messages, truncate)
         tools = map_strings(tools, truncate)
         if total_characters > max_unchecked_bytes(max_tokens):
-            text = self._tokenizer.render_chat(
+            text = self.info.form.render(
+                self._tokenizer,
                 messages,
                 tools=tools,
                 variables=variables,
@@ -344,25 +351,6 @@ class ChatTemplate:
 def get_chat_template(tokenizer: Tokenizer) -> ChatTemplate:
     """Returns the tokenizer's `ChatTemplate`. The first call for a tokenizer is slow."""
     return ChatTemplate(tokenizer)
-
-
-def _check_described(tools: Sequence[ToolSchema], messages: Sequence[Message]) -> None:
-    """Raises `UserError` unless a system message names each tool.
-
-    DeepSeek-V3's templates write calls and results, and leave the tools to the system message.
-    """
-    texts = [message.text for message in messages if message.role in ("system", "developer")]
-    instructions = "\n".join(texts)
-    words = set(re.findall(r"[\w-]+", instructions))
-    for tool in tools:
-        name = tool.function.name
-        is_named = name in words if re.fullmatch(r"[\w-]+", name) else name in instructions
-        if not is_named:
-            raise UserError(
-                "tools: this model's chat template does not show tools to the model. Describe "
-                f"{name[:80]!r} in the system message, or name a Jinja file that shows them "
-                f"({_TEMPLATE_OPTIONS})"
-            )
 
 
 def _not_shown_error(place: str, description: str) -> UserError:

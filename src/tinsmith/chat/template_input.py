@@ -1,5 +1,6 @@
 """Converts messages and tools into the plain dicts that a particular chat template expects."""
 
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +27,30 @@ def template_tools(tools: Sequence[ToolSchema], info: TemplateInfo) -> list[dict
         for schema in schemas:
             schema["function"].setdefault("description", "")
     return schemas
+
+
+def with_tools_described(
+    messages: Sequence[Message], tools: Sequence[ToolSchema], info: TemplateInfo
+) -> Sequence[Message]:
+    """Returns the messages with the tools in the system message, if the template leaves them out.
+
+    The headings are those that DeepSeek gives for V3.1. A system message is added if none is first.
+    """
+    if not (tools and info.example_call):
+        return messages
+    sections = ["## Tools\nYou have access to the following tools:"]
+    for tool in tools:
+        function = tool.function
+        sections.append(f"### {function.name}\nDescription: {function.description or ''}")
+        sections.append(f"Parameters: {json.dumps(function.parameters, ensure_ascii=False)}")
+    sections.append(f"Write a call in exactly this format:\n{info.example_call}")
+    description = "\n\n".join(sections)
+    if not messages or messages[0].role not in ("system", "developer"):
+        return [Message.model_validate({"role": "system", "content": description}), *messages]
+    system, *others = messages
+    # `Message.text` puts another line break between the parts.
+    content = [*system.content, TextPart(type="text", text=f"\n{description}")]
+    return [system.model_copy(update={"content": content}), *others]
 
 
 def _message_fields(message: Message, info: TemplateInfo) -> dict[str, Any]:
@@ -65,12 +90,11 @@ def split_reasoning(message: Message, info: TemplateInfo) -> tuple[str | None, s
 def _assistant_fields(message: Message, info: TemplateInfo) -> dict[str, Any]:
     """Returns an assistant message's content, with its reasoning where the template reads it."""
     reasoning_format = info.reasoning
-    if reasoning_format is None or not (message.reasoning_content or reasoning_format.needs_split):
+    # A preamble goes around the template, which could then do nothing about reasoning in it.
+    needs_field = message.reasoning_content or (message.tool_calls and info.form.preamble)
+    if reasoning_format is None or not (needs_field or reasoning_format.needs_split):
         return {"content": info.strip_header_and_footer(message.text)}
     reasoning, answer = split_reasoning(message, info)
-    if message.tool_calls and info.takes_text_as_reasoning:
-        reasoning = "\n\n".join(text for text in (reasoning, answer) if text and text.strip())
-        answer = ""
     return reasoning_format.message_fields(reasoning, answer) if reasoning else {"content": answer}
 
 

@@ -6,7 +6,7 @@ The same goes for a tool call that the template spells otherwise than the model 
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 from tinsmith.chat.dataset_messages import parse_conversation
 from tinsmith.chat.escaping import RenderedText
 from tinsmith.chat.introspection.reasoning_format import NOT_SHOWN
-from tinsmith.chat.messages import Message, TextPart
+from tinsmith.chat.messages import Message, TextPart, ToolSchema
 from tinsmith.chat.pretemplated import is_templated
 from tinsmith.chat.reply_parser import BrokenCall, Part, Reasoning, ReplyFormat
 from tinsmith.chat.template import get_chat_template
@@ -23,7 +23,12 @@ from tinsmith.chat.tool_calls import ToolCall
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.rows import Messages
 from tinsmith.core.training import Array
-from tinsmith.rollout.sampled_messages import as_message, count_results, takes_calls_as_text
+from tinsmith.rollout.sampled_messages import (
+    as_message,
+    count_results,
+    one_call_each,
+    takes_calls_as_text,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,9 +120,7 @@ class PromptBuilder:
         for index, turn in sampled_turns.items():
             num_results = count_results(conversation, index)
             conversation[index] = self._sampled_message(turn, conversation[index], num_results)
-        rendered = template.render(
-            conversation, schemas, variables=self.variables, max_tokens=max_tokens
-        )
+        rendered = self._render(conversation, schemas, sampled_turns.keys(), max_tokens)
         call_prefill = template.tool_call_prefill(rendered.text, schemas, must_call)
         prefill = template.reasoning_prefill(rendered.text) + call_prefill.text
         reply_format = template.reply_format(schemas, prefill)
@@ -166,6 +169,32 @@ class PromptBuilder:
     def _takes_calls_as_text(self) -> bool:
         return takes_calls_as_text(self.template, self.variables)
 
+    def _render(
+        self,
+        conversation: Sequence[Message],
+        tools: Sequence[ToolSchema],
+        sampled_indices: Collection[int],
+        max_tokens: int | None,
+    ) -> RenderedText:
+        """Renders a conversation, in which the model's own replies are never refused.
+
+        Each was trained as it was sampled, so nothing is lost if the template leaves some out.
+        """
+        to_split = sampled_indices if self.template.info.takes_one_call else ()
+        messages: list[Message] = []
+        own_indices = set()
+        for index, group in enumerate(one_call_each(conversation, to_split)):
+            if index in sampled_indices:
+                own_indices.add(len(messages))
+            messages += group
+        return self.template.render(
+            messages,
+            tools,
+            variables=self.variables,
+            max_tokens=max_tokens,
+            already_shown=own_indices,
+        )
+
     def _sampled_message(self, turn: TokenizedTurn, message: Message, num_results: int) -> Message:
         """Returns a turn's reply in the form that the template needs, given that reply as text."""
         info = self.template.info
@@ -177,7 +206,10 @@ class PromptBuilder:
             needs_fields = never_shown and any(isinstance(part, Reasoning) for part in turn.parts)
         if turn.parts and (needs_fields or info.answer_header):
             message = as_message(turn.parts, num_results)
-        content = [TextPart(type="text", text=message.text.removeprefix(info.answer_space))]
+        text = message.text.removeprefix(info.answer_space)
+        if not (text or message.tool_calls or info.takes_empty_reply):
+            text = " "
+        content = [TextPart(type="text", text=text)]
         return message.model_copy(update={"content": content})
 
     def _as_rendered(
@@ -188,8 +220,11 @@ class PromptBuilder:
         `message` was rendered for the turn's reply, at `index`. Returns None if the template has
         changed more than the spelling, as by dropping the reasoning or rewriting the prompt.
         """
+        info = self.template.info
         is_in_place = index == turn.message_index
-        if not (is_in_place and message.tool_calls and self.template.info.ends.past_call_has_stop):
+        if not (is_in_place and message.tool_calls and info.ends.past_call_has_stop):
+            return None
+        if info.takes_one_call and len(message.tool_calls) > 1:
             return None
         if turn.is_prefix_of(rendered):
             return turn

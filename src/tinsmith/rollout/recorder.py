@@ -28,7 +28,8 @@ class OutOfContextError(UserError):
 class Reply:
     """One reply of the model. Its text and its message lack the token that ended the turn."""
 
-    # The text ends with the stop string, if one ended the reply.
+    # The text ends with the stop string, if one ended the reply. It has no markup around an answer
+    # that the template writes too, such as Cohere's `<|END_RESPONSE|>`.
     text: str
     # The message to put in the history, so that the sampled ids are kept. It may go a little
     # further than `text`, to the end of the stop string's last token.
@@ -179,7 +180,7 @@ class Recorder:
         prefill = prompt.reply_format.prefill
         parser = ReplyParser(prompt.reply_format)
         return Reply(
-            text=prefill + text_to_stop,
+            text=self.prompt_builder.template.info.strip_header_and_footer(prefill + text_to_stop),
             message={"role": "assistant", "content": prompt_and_reply.content},
             parts=parser.push(text_to_stop, sample.stop_reason, tokens.tolist()),
             turn=Turn(prompt.tokens, sample.tokens, sample.logprobs, sample.stop_reason),

@@ -6,7 +6,7 @@ a reply, and they get the reply's parts as fields.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tinsmith.chat.dataset_messages import parse_conversation
@@ -52,6 +52,23 @@ def count_results(messages: Sequence[Message], index: int) -> int:
     return sum(1 for _ in itertools.takewhile(lambda message: message.role == "tool", following))
 
 
+def one_call_each(messages: Sequence[Message], indices: Collection[int]) -> list[list[Message]]:
+    """Returns what stands for each message, for a template that takes one call in a message.
+
+    The replies at `indices` keep their first call. Each other call goes before its result, in a
+    message of its own.
+    """
+    groups = [[message] for message in messages]
+    for index in indices:
+        reply = messages[index]
+        num_results = count_results(messages, index)
+        groups[index] = [reply.model_copy(update={"tool_calls": reply.tool_calls[:1]})]
+        for number, call in enumerate(reply.tool_calls[1:], 1):
+            previous = groups[index + min(number, num_results)]
+            previous.append(Message(role="assistant", tool_calls=[call]))
+    return groups
+
+
 def takes_calls_as_text(template: ChatTemplate, variables: Mapping[str, Any]) -> bool:
     """Returns whether a call's own text, as a message's content, renders just as the call does.
 
@@ -77,6 +94,8 @@ def takes_calls_as_text(template: ChatTemplate, variables: Mapping[str, Any]) ->
         text = template.reasoning_prefill(prompt) + with_fields.text[len(prompt) : reply_end]
         reply = {"role": "assistant", "content": text}
         result = {"role": "tool", "content": dummy_chats.RESULT_MARK}
-        return render(dummy_chats.QUESTION, reply, result) == with_fields
+        # DeepSeek's templates write the results of a later round otherwise, if its call is text.
+        as_text = render(dummy_chats.QUESTION, *[reply, result] * 2)
+        return as_text == render(dummy_chats.QUESTION, *[call, dummy_chats.RESULT_MESSAGE] * 2)
     except UserError:
         return False

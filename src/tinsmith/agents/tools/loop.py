@@ -174,11 +174,23 @@ class ToolLoop:
         """Returns the episode's prompt with the latest summary at its end."""
         return list(add_instruction(self._episode.prompt, _RESUME_PREFIX + self._summary, ""))
 
+    def _with_summary_request(self, history: Messages) -> Messages:
+        """Returns the history and the request, which may have to be part of the last message.
+
+        Mistral's templates take no user's message after another, or after a tool's result.
+        """
+        *earlier, last = history
+        needs_reply = self._policy.prompt_builder.template.info.needs_reply_before_user
+        if not needs_reply or last["role"] == "assistant":
+            return [*history, _SUMMARY_REQUEST]
+        text = f"{message_text(last)}\n\n{_SUMMARY_REQUEST['content']}"
+        return [*earlier, {**last, "content": text}]
+
     async def _tokens_free_for_summary(self, history: Messages) -> int:
         """Returns how many tokens of the context a summary of this history could have."""
         max_context = self._policy.max_context
         try:
-            messages = [*history, _SUMMARY_REQUEST]
+            messages = self._with_summary_request(history)
             prompt = await self._policy.build_prompt(messages, self._toolbox.schemas)
         except TooLongError:
             return 0
@@ -193,7 +205,8 @@ class ToolLoop:
         history = await self._history_that_fits_summary()
         summary = ""
         with contextlib.suppress(OutOfContextError):
-            reply = await self._sample([*history, _SUMMARY_REQUEST], self._max_summary_tokens)
+            messages = self._with_summary_request(history)
+            reply = await self._sample(messages, self._max_summary_tokens)
             self.transcript += [_SUMMARY_REQUEST, reply.message]
             summary = "" if calls_in(reply.parts) else reply.content.strip()
         self._summary = summary or await asyncio.to_thread(self._fallback_summary)

@@ -4,7 +4,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tinsmith.chat.introspection.input_form import HERMES_CALL_START, CallsForm, InputForm
+from tinsmith.chat.detokenize import shared_start
+from tinsmith.chat.introspection.input_form import (
+    HERMES_CALL_START,
+    CallsForm,
+    InputForm,
+    with_system_in_last_question,
+)
+from tinsmith.chat.introspection.preamble import PreambleFormat
 from tinsmith.chat.tool_calls import ToolCall
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
@@ -48,6 +55,11 @@ RESULT_MESSAGE = {
     "content": RESULT_MARK,
 }
 
+_INSTRUCTION = "zqinstruction"
+_PREAMBLE = "zqpreamble"
+_HARMONY_REASONING = "<|channel|>analysis<|message|>"
+_HARMONY_PREAMBLE = ("<|channel|>commentary<|message|>", "<|end|><|start|>assistant")
+
 
 class DummyRenderer:
     """Renders dummy messages with a tokenizer's chat template.
@@ -63,6 +75,8 @@ class DummyRenderer:
             as_parts = InputForm(content_parts=True).convert(MARKED_QUESTION)
             self.form = InputForm(content_parts=MARK in self.render(as_parts))
         self.form = dataclasses.replace(self.form, calls=self._find_calls_form())
+        self.form = dataclasses.replace(self.form, preamble=self._find_preamble_format())
+        self.form = dataclasses.replace(self.form, system_in_last_question=self._loses_system())
 
     def render(self, *messages: Mapping[str, Any], **options: Any) -> str:
         """Returns the rendered conversation, or "" if the template rejects it."""
@@ -77,7 +91,8 @@ class DummyRenderer:
     ) -> str | None:
         """Returns the rendered conversation, or None if the template rejects it."""
         try:
-            return self.tokenizer.render_chat(
+            return self.form.render(
+                self.tokenizer,
                 [self.form.convert(message) for message in messages],
                 tools=tools,
                 variables=variables,
@@ -91,6 +106,19 @@ class DummyRenderer:
         tokens = self.tokenizer.encode(text)
         return [token for token in tokens if self.tokenizer.is_added_token(token)]
 
+    def leading_added_token(self, text: str) -> int | None:
+        """Returns the added token that the text begins with, or None if it begins otherwise."""
+        added_tokens = self.tokenizer.added_tokens
+        first_tokens = self.added_tokens_in(text)[:1]
+        leading = [token for token in first_tokens if text.startswith(added_tokens[token].text)]
+        return leading[0] if leading else None
+
+    def render_calls(self, message: Mapping[str, Any]) -> str:
+        """Returns the text of a message with calls, from where an answer would begin."""
+        answered = self.render(QUESTION, MARKED_ANSWER, tools=[TOOL])
+        called = self.render(QUESTION, message, tools=[TOOL])
+        return called.removeprefix(shared_start(answered, called))
+
     def _find_calls_form(self) -> CallsForm:
         """Returns the form in which the template shows a call, or the usual one if none helps."""
         if MARK in self.render(QUESTION, CALL_MESSAGE, tools=[TOOL]):
@@ -102,6 +130,31 @@ class DummyRenderer:
         instructions = self.render(QUESTION, tools=[TOOL])
         asks_for_hermes = HERMES_CALL_START in instructions and '"arguments"' in instructions
         return "in_text" if asks_for_hermes else "objects"
+
+    def _find_preamble_format(self) -> PreambleFormat | None:
+        """Returns how to write the text before a call, or None if that is left to the template."""
+        with_preamble = {**CALL_MESSAGE, "content": _PREAMBLE}
+        chat = self.render(QUESTION, with_preamble, RESULT_MESSAGE, tools=[TOOL])
+        opener, has_call, _ = self.render_calls(CALL_MESSAGE).partition(CALL.name)
+        if not has_call or RESULT_MARK not in chat:
+            return None
+        if _HARMONY_REASONING + _PREAMBLE in chat:
+            return PreambleFormat(opener, *_HARMONY_PREAMBLE)
+        if _PREAMBLE in chat.partition(RESULT_MARK)[0]:
+            return None
+        # Only a token of its own tells a call from the text before it. Llama's calls have none.
+        if self.leading_added_token(opener) is None:
+            return None
+        has_space = before_mark(self.render(QUESTION, MARKED_ANSWER)).endswith(" ")
+        return PreambleFormat(opener, before=" " if has_space else "")
+
+    def _loses_system(self) -> bool:
+        """Returns whether the system message is part of the question until a result follows."""
+        chat = [{**SYSTEM, "content": _INSTRUCTION}, QUESTION]
+        with_result = self.render(*chat, CALL_MESSAGE, RESULT_MESSAGE, tools=[TOOL])
+        if not with_result or _INSTRUCTION in with_result:
+            return False
+        return self.render(*chat) == self.render(*with_system_in_last_question(chat))
 
 
 def before_mark(text: str) -> str:

@@ -130,16 +130,10 @@ class _Writer:
         chat = self.renderer.render(_QUESTION, message, **options).partition(_QUESTION_MARK)[2]
         # The two may part within a tag, as `<think>` and `<tool_call>` do.
         shared = _PARTIAL_TAG.sub("", shared_start(prompt, chat))
-        text = self._up_to_stop(chat.removeprefix(shared))
+        text = self.info.ends.up_to_stop(self.renderer.tokenizer, chat.removeprefix(shared))
         if reasoning not in text or content not in text or text.count(TOOL_NAME) < len(calls):
             return []
         return [DummyReply(shared, text, reasoning, content, calls)]
-
-    def _up_to_stop(self, text: str) -> str:
-        """Returns the text before the first token at which sampling would stop."""
-        for token in self.info.ends.stop_tokens:
-            text = text.partition(self.renderer.tokenizer.added_tokens[token].text)[0]
-        return text
 
 
 def _to_openai(call: ToolCall) -> dict[str, Any]:

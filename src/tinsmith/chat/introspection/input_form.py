@@ -1,9 +1,14 @@
 """The ways in which chat templates differ over the form of the messages that they are given."""
 
+import functools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
+
+from tinsmith.chat.introspection.preamble import PreambleFormat
+from tinsmith.core.protocols import Tokenizer
+from tinsmith.core.rows import Messages
 
 HERMES_CALL_START = "<tool_call>"
 _HERMES_CALL_END = "</tool_call>"
@@ -20,6 +25,20 @@ class InputForm:
     # Whether the template reads a message's content only as a list of parts.
     content_parts: bool = False
     calls: CallsForm = "objects"
+    # How to write the text before a call, if the template cannot.
+    preamble: PreambleFormat | None = None
+    # Whether the template writes the system message within the user's last, but only if nothing
+    # follows that, as Mistral Nemo's does. It would be lost after a tool's result.
+    system_in_last_question: bool = False
+
+    def render(self, tokenizer: Tokenizer, messages: Messages, **options: Any) -> str:
+        """Renders messages that are in this form. The `options` are those of `render_chat`."""
+        if self.system_in_last_question and messages and messages[-1]["role"] == "tool":
+            messages = with_system_in_last_question(messages)
+        run_template = functools.partial(tokenizer.render_chat, **options)
+        if self.preamble:
+            return self.preamble.render(messages, run_template)
+        return run_template(messages)
 
     def convert(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a message in this form, given one whose calls have objects as arguments."""
@@ -33,6 +52,17 @@ class InputForm:
         if self.content_parts and isinstance(converted["content"], str):
             converted["content"] = [{"type": "text", "text": converted["content"]}]
         return converted
+
+
+def with_system_in_last_question(messages: Messages) -> Messages:
+    """Returns the messages with a first, system message moved to the start of the user's last."""
+    system, *others = messages
+    questions = [index for index, message in enumerate(others) if message["role"] == "user"]
+    if system["role"] != "system" or not questions:
+        return messages
+    question = others[questions[-1]]
+    others[questions[-1]] = {**question, "content": f"{system['content']}\n\n{question['content']}"}
+    return others
 
 
 def _with_json_arguments(call: Mapping[str, Any]) -> dict[str, Any]:

@@ -39,8 +39,12 @@ class TemplateInfo:
     shows_tool_calls: bool
     shows_tool_results: bool
     takes_one_call: bool
-    # Whether a message with a call has one place for text, that of the reasoning, as gpt-oss's has.
-    takes_text_as_reasoning: bool
+    takes_empty_reply: bool
+    # Whether the template rejects a user's message after another, or after a tool's result.
+    needs_reply_before_user: bool
+    # A call to show the model, if the template writes calls and leaves the tools to the system
+    # message, as DeepSeek-V3's does. Otherwise it is empty.
+    example_call: str
     call_ids: CallIds
     needs_descriptions: bool
     # The text of each token that separates turns and roles, by token id.
@@ -49,6 +53,9 @@ class TemplateInfo:
     answer_header: str
     # White space that the template writes before an answer, and that the model writes itself.
     answer_space: str
+    # The opener of a turn, if the template writes it between a result and a finished reply, and not
+    # in the prompt for that reply. The model never writes it.
+    reopener: str
     ends: TurnEnds
     image_token: int | None
 
@@ -73,22 +80,28 @@ def inspect_template(renderer: DummyRenderer) -> TemplateInfo:
     has_header = any(token in delimiters for token in renderer.added_tokens_in(before_answer))
     tool_chat = renderer.render(QUESTION, CALL_MESSAGE, RESULT_MESSAGE, tools=[TOOL])
     developer_chat = renderer.render({**MARKED_QUESTION, "role": "developer"}, QUESTION)
+    shows_tools = CALL.name in renderer.render(QUESTION, tools=[TOOL])
+    shows_tool_calls = MARK in tool_chat.replace(RESULT_MARK, "")
+    ends = find_turn_ends(renderer, reasoning, delimiters.keys())
     return TemplateInfo(
         source_words=source_words,
         reasoning=reasoning,
         form=renderer.form,
         has_developer_role="developer" in source_words and MARK in developer_chat,
-        shows_tools=CALL.name in renderer.render(QUESTION, tools=[TOOL]),
-        shows_tool_calls=MARK in tool_chat.replace(RESULT_MARK, ""),
+        shows_tools=shows_tools,
+        shows_tool_calls=shows_tool_calls,
         shows_tool_results=RESULT_MARK in tool_chat,
         takes_one_call=_takes_one_call(renderer),
-        takes_text_as_reasoning=_takes_text_as_reasoning(renderer, reasoning),
+        takes_empty_reply=bool(renderer.render(QUESTION, {**MARKED_ANSWER, "content": ""})),
+        needs_reply_before_user=_needs_reply_before_user(renderer),
+        example_call=_example_call(renderer, ends) if shows_tool_calls and not shows_tools else "",
         call_ids=_find_call_ids(renderer),
         needs_descriptions=_needs_descriptions(renderer),
         delimiters=delimiters,
         answer_header=before_answer if has_header else "",
         answer_space=before_answer if before_answer.isspace() else "",
-        ends=find_turn_ends(renderer, reasoning, delimiters.keys()),
+        reopener=_find_reopener(renderer),
+        ends=ends,
         image_token=_find_image_token(renderer),
     )
 
@@ -98,6 +111,14 @@ def _text_before_answer(renderer: DummyRenderer) -> str:
     prompt = renderer.render(QUESTION, add_generation_prompt=True)
     before_answer = before_mark(renderer.render(QUESTION, MARKED_ANSWER))
     return before_answer.removeprefix(prompt) if before_answer.startswith(prompt) else ""
+
+
+def _find_reopener(renderer: DummyRenderer) -> str:
+    question = renderer.render(QUESTION)
+    opener = renderer.render(QUESTION, add_generation_prompt=True).removeprefix(question)
+    chat = (QUESTION, CALL_MESSAGE, RESULT_MESSAGE)
+    prompt = renderer.render(*chat, add_generation_prompt=True)
+    return opener if renderer.render(*chat, MARKED_ANSWER).startswith(prompt + opener) else ""
 
 
 def _takes_one_call(renderer: DummyRenderer) -> bool:
@@ -131,14 +152,18 @@ def _needs_descriptions(renderer: DummyRenderer) -> bool:
     return renderer.try_render(QUESTION, tools=[tool]) is None
 
 
-def _takes_text_as_reasoning(renderer: DummyRenderer, reasoning: ReasoningFormat | None) -> bool:
-    """Returns whether the template writes the text beside a call just as it writes reasoning."""
-    if reasoning is None:
-        return False
-    with_text = renderer.render(QUESTION, {**CALL_MESSAGE, "content": RESULT_MARK}, tools=[TOOL])
-    with_reasoning = CALL_MESSAGE | reasoning.message_fields(RESULT_MARK, "")
-    is_same = with_text == renderer.render(QUESTION, with_reasoning, tools=[TOOL])
-    return is_same and RESULT_MARK in with_text
+def _needs_reply_before_user(renderer: DummyRenderer) -> bool:
+    after_user = renderer.render(QUESTION, QUESTION)
+    after_result = renderer.render(QUESTION, CALL_MESSAGE, RESULT_MESSAGE, QUESTION, tools=[TOOL])
+    return not (after_user and after_result)
+
+
+def _example_call(renderer: DummyRenderer, ends: TurnEnds) -> str:
+    """Returns a call with placeholders as the template writes it, without the end of the turn."""
+    (call,) = CALL_MESSAGE["tool_calls"]
+    function = {"name": "tool_name", "arguments": {"parameter": "value"}}
+    text = renderer.render_calls({**CALL_MESSAGE, "tool_calls": [{**call, "function": function}]})
+    return ends.up_to_stop(renderer.tokenizer, text).strip()
 
 
 def _find_image_token(renderer: DummyRenderer) -> int | None:

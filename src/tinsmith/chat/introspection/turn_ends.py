@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tinsmith.chat.introspection.dummy_chats import (
     CALL_MESSAGE,
     MARKED_ANSWER,
+    MARKED_QUESTION,
     QUESTION,
     RESULT_MARK,
     RESULT_MESSAGE,
@@ -15,6 +16,7 @@ from tinsmith.chat.introspection.dummy_chats import (
     after_mark,
 )
 from tinsmith.chat.introspection.reasoning_format import ReasoningFormat
+from tinsmith.core.protocols import Tokenizer
 
 # Llama ends a call of a built-in tool with the second, and may end any call so. Its templates write
 # that only if they are told of such tools, or never.
@@ -44,6 +46,12 @@ class TurnEnds:
         """The stop tokens other than `end_of_turn`."""
         return tuple(token for token in self.stop_tokens if token != self.end_of_turn)
 
+    def up_to_stop(self, tokenizer: Tokenizer, text: str) -> str:
+        """Returns the text before the first token at which sampling would stop."""
+        for token in self.stop_tokens:
+            text = text.partition(tokenizer.added_tokens[token].text)[0]
+        return text
+
 
 def find_turn_ends(
     renderer: DummyRenderer, reasoning: ReasoningFormat | None, delimiters: Collection[int]
@@ -60,9 +68,9 @@ def find_turn_ends(
     result_opener = None
     if answered and not after_answer:
         before_question = after_mark(renderer.render(QUESTION, MARKED_ANSWER, QUESTION))
-        user_opener = _leading_added_token(renderer, before_question)
+        user_opener = renderer.leading_added_token(before_question)
         result_turn = after_mark(renderer.render(QUESTION, MARKED_ANSWER, RESULT_MESSAGE))
-        result_opener = _leading_added_token(renderer, result_turn)
+        result_opener = renderer.leading_added_token(result_turn)
 
     candidates = [end_of_turn, user_opener, result_opener]
     if end_of_turn is not None:
@@ -92,15 +100,10 @@ def _find_answer_ending(
     added = list(itertools.takewhile(tokenizer.is_added_token, visible))
     if not added:
         return "", None
-    # A token that also ends the reasoning cannot be the one that ends the turn.
-    if len(added) > 1 and reasoning and added[0] in renderer.added_tokens_in(reasoning.after):
+    # A token is not the end of the turn if it also ends the reasoning, or if the token after it is
+    # the one that ends the user's turn, as with Cohere's `<|END_RESPONSE|>`.
+    ends_reasoning = reasoning and added[0] in renderer.added_tokens_in(reasoning.after)
+    end_of_question = renderer.leading_added_token(after_mark(renderer.render(MARKED_QUESTION)))
+    if len(added) > 1 and (ends_reasoning or added[0] != added[1] == end_of_question):
         return tokenizer.added_tokens[added[0]].text, added[1]
     return "", added[0]
-
-
-def _leading_added_token(renderer: DummyRenderer, text: str) -> int | None:
-    """Returns the added token that the text begins with, or None if it begins otherwise."""
-    added_tokens = renderer.tokenizer.added_tokens
-    first_tokens = renderer.added_tokens_in(text)[:1]
-    leading = [token for token in first_tokens if text.startswith(added_tokens[token].text)]
-    return leading[0] if leading else None

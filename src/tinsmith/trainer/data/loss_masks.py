@@ -174,12 +174,6 @@ class _TurnEncoder:
         reasoning_format = self._template.info.reasoning
         reasoning, answer = split_reasoning(message, self._template.info)
         reasoning = reasoning or ""
-        has_both = reasoning.strip() and answer.strip()
-        if has_both and message.tool_calls and self._template.info.takes_text_as_reasoning:
-            raise UserError(
-                f"messages.{len(history)}: the chat template does not show its content beside its "
-                "tool_calls, except as reasoning, and it has reasoning too. Keep one of the two"
-            )
         generation_prompt = self._render(
             history, add_generation_prompt=True, already_shown=self._encoded_indices
         )
@@ -264,7 +258,10 @@ class _TurnEncoder:
         than a finished turn has, or move the system prompt to the last user message.
         """
         if conversation.text.startswith(prompt.text):
-            return prompt, conversation.after(len(prompt.text))
+            reply = conversation.after(len(prompt.text))
+            reopener = self._template.info.reopener
+            is_reopened = history[-1].role == "tool" and reply.text.startswith(reopener)
+            return prompt, reply.after(len(reopener)) if is_reopened else reply
         # Stand-in messages show how the start of an open turn differs from that of a finished one.
         tokenizer = self._tokenizer
         open_text = self._template.render([_QUESTION], variables=self._variables).text
