@@ -1,6 +1,5 @@
 """The ways in which chat templates differ over the form of the messages that they are given."""
 
-import functools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -35,7 +34,10 @@ class InputForm:
         """Renders messages that are in this form. The `options` are those of `render_chat`."""
         if self.system_in_last_question and messages and messages[-1]["role"] == "tool":
             messages = with_system_in_last_question(messages)
-        run_template = functools.partial(tokenizer.render_chat, **options)
+
+        def run_template(inputs: Messages) -> str:
+            return tokenizer.render_chat(inputs, **options)
+
         if self.preamble:
             return self.preamble.render(messages, run_template)
         return run_template(messages)
