@@ -236,7 +236,7 @@ BARE_CALL = (
         ("llama3", '<think>Hm.</think>\n{"name" : "g" , "arguments" : {}}', [Reasoning("Hm."), G]),
         (
             "gemma4",
-            '<|tool_call>call:g{a:None, b:{Content-Type:<|"|>None\x01<|"|>, c d:[None]}}<tool_call|>',
+            '<|tool_call>call:g{a:None, b:{Content-Type:<|"|>None\x01<|"|>, c d:[None]}}',
             [ToolCall("g", {"a": None, "b": {"Content-Type": "None\x01", "c d": [None]}})],
         ),
         (

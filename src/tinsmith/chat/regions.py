@@ -78,7 +78,7 @@ class RegionScanner(ResponseParser):
         return watched
 
     def _can_grow(self, kind: str, field: ResponseTemplateField, m: Any) -> bool:
-        """Also holds back a match whose optional ending has begun to arrive, as `ab` of `a(bc)?`."""
+        """Also holds back a match whose optional ending has begun, as `ab` of `a(bc)?`."""
         if super()._can_grow(kind, field, m):
             return True
         return bool(_reaching_end(m.re).match(self._buffer, m.start(), partial=True))

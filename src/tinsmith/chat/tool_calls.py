@@ -57,7 +57,7 @@ def to_tool_call(value: Any) -> ToolCall:
 
 
 def typed(call: ToolCall, schemas: ParameterSchemas) -> ToolCall:
-    """Returns a call whose arguments were bare text, with the types that its tool's schema gives."""
+    """Returns a call whose arguments were bare text, with the types in its tool's schema."""
     schema = schemas.get(call.name, {})
     arguments = {}
     for spaced_key, value in call.arguments.items():

@@ -159,7 +159,7 @@ class _Trial:
         prompt = self.renderer.render(QUESTION, add_generation_prompt=True)
         if not template.has_anchor_in(prompt):
             raise UserError(
-                f"its start_anchor is not in the chat template's prompt, which ends {prompt[-60:]!r}"
+                f"its start_anchor is not in the template's prompt, which ends {prompt[-60:]!r}"
             )
         kinds = {"an answer": self.replies.answer, "reasoning": self.replies.reasoning}
         if template.has_calls:

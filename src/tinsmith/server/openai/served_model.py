@@ -1,4 +1,4 @@
-"""The model that an OpenAI request names: one that is served, or a checkpoint's `tinker://` path."""
+"""The model that an OpenAI request names: one that is served, or a `tinker://` checkpoint."""
 
 import dataclasses
 import functools
