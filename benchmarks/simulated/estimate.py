@@ -93,7 +93,7 @@ class CountedRun:
 
     def runs(self, tokens: int) -> bool:
         """Returns whether a run would keep sequences of this length, and can train on them."""
-        if tokens > self._cache_tokens():
+        if self._case.samples and tokens > self._cache_tokens():
             return False
         try:
             self._train(tokens, _ROWS)
@@ -110,9 +110,8 @@ class CountedRun:
 
     def _cache_tokens(self) -> int:
         """Returns the cache's limit. A sample must also fit beside what train states set aside."""
-        sampler = self._engine.sampler
         self._engine.model.memory_pool.rebalance()
-        return sampler.paged.cache.slots.limit if self._case.samples else sampler.capacity
+        return self._engine.sampler.paged.cache.slots.limit
 
     def _train(self, tokens: int, rows: int) -> None:
         self._engine.train([Example([row] * (tokens + 1)) for row in range(rows)])

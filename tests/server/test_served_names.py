@@ -11,11 +11,13 @@ import peft
 import pytest
 import tinker
 import torch
+from typer.testing import CliRunner
 
 from tests import needs, reference, serving, tiny
 from tests.hub_stand_in import serving_hub
 from tests.server import sdk
-from tinsmith import cli, train
+from tinsmith import UserError, cli, train
+from tinsmith.cli.app import app
 
 TEMPLATE = (
     "{{ greeting }}{% for message in messages %}[{{ message.role }}]{{ message.content }}<|end|>"
@@ -123,6 +125,43 @@ def test_a_named_model_is_not_mistaken_for_a_base_to_train(service):
         service.create_lora_training_client("grpo", rank=2).result()
     with pytest.raises(Exception, match="this server has 'grpo' and 'grpo-step-1'"):
         service.create_sampling_client(base_model="gpro").result()
+
+
+def test_a_run_on_the_server_is_told_to_name_the_base_and_the_weights(
+    server, trained, model_folder, tmp_path
+):
+    with pytest.raises(UserError, match=f"sampling only. Set model to .*{model_folder}"):
+        train_run("grpo", tmp_path / "refused", server=server.url)
+    train_run(model_folder, tmp_path / "run", server=server.url, checkpoint=str(trained.run))
+
+
+def test_a_full_fine_tune_and_its_export_are_prompted_and_scored_as_the_run_was(
+    model_folder, tmp_path
+):
+    template = tmp_path / "template.jinja"
+    template.write_text(TEMPLATE)
+    run = train_run(
+        model_folder,
+        tmp_path / "full",
+        lora={"rank": 0},
+        chat_template=str(template),
+        rollout={"chat_template_kwargs": {"greeting": "Hi. "}},
+    )
+    exported = tmp_path / "exported"
+    CliRunner().invoke(app, ["export", str(run), str(exported)], catch_exceptions=False)
+    tokens = sdk.EXAMPLE_TOKENS
+    with torch.no_grad():
+        plain = reference.pretrained(exported)
+        expected = reference.target_logprobs(plain, tokens[:-1], tokens[1:]).numpy()
+    with serving.serve(None, tmp_path / "data", run, exported) as server:
+        for name in ("full", "exported"):
+            assert openai_client(server).models.retrieve(name).id == name
+            assert prompt_of(server, name) == "Hi. [user]Why?<|end|>[assistant]"
+            echo = openai_client(server).completions.create(
+                model=name, prompt=tokens, max_tokens=0, echo=True, logprobs=0
+            )
+            logprobs = echo.choices[0].logprobs.token_logprobs[1:]
+            np.testing.assert_allclose(logprobs, expected, atol=1e-4)
 
 
 def test_a_restart_keeps_a_sampler_only_if_its_name_has_the_same_weights(trained, tmp_path):

@@ -2,6 +2,8 @@
 
 import json
 import re
+import sys
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -172,3 +174,50 @@ def test_a_model_that_the_estimate_cannot_handle_still_trains(config, monkeypatc
     monkeypatch.setattr(estimator, "PlannedModel", lambda *_: {}["num_attention_heads"])
     assert len(tinsmith.train(config, steps=1, progress=False).metrics) == 1
     assert "fit" not in caplog.text
+
+
+def test_a_remedy_that_contradicts_the_targets_is_left_out_and_the_estimate_is_kept(check):
+    result = check(*RL, "lora.rank=512", 'lora.target_modules=["q_proj","up_proj"]', "--memory=6")
+    assert result.exit_code == 1
+    assert "lora.rank=64" in result.stdout
+    assert "train_mlp" not in result.stdout
+
+
+def test_a_program_that_has_joined_a_cluster_is_not_judged_by_its_own_machine(
+    check, colossal, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(is_initialized=lambda: True))
+    result = check(*RL, f"model={colossal}", "backend=fsdp")
+    assert "Memory is not estimated: the workers are on a Ray cluster" in result.stdout
+
+
+def test_sft_keeps_training_rows_that_the_cache_cannot_hold_and_check_agrees(
+    check, config, model_folder, tmp_path, caplog
+):
+    def row(length):
+        reply = {"role": "assistant", "content": "y" * length}
+        return {"messages": [{"role": "user", "content": "x"}, reply]}
+
+    run = tinsmith.train(
+        {"model": str(model_folder), "run_dir": config["run_dir"], "method": "sft"},
+        batch_size=2,
+        data={"train": [row(10), row(200)]},
+        eval={"data": [row(11), row(201)]},
+        backend_config={"kv_cache_tokens": 50},
+        progress=False,
+    )
+    assert run.metrics[0]["tokens"] == 11 + 201  # Each reply has an end of turn.
+    assert "eval.data: dropped 1 of 2 rows" in caplog.text
+
+    result = check(*SFT, "backend_config.kv_cache_tokens=50", "--memory", "24")
+    assert "for sequences of up to 40,000 tokens" in result.stdout
+    assert result.exit_code == 0
+
+
+def test_only_the_held_out_rows_of_sft_count_in_the_cache(check, tmp_path):
+    """A token takes 2 x 8 layers x 8 heads x 128 x 2 bytes."""
+    with (tmp_path / "held_out.jsonl").open("w") as file:
+        print(json.dumps({"prompt": "z", "completion": "y" * 10_000}), file=file)
+    without = needs(check(*SFT, "--memory", "24"), "cache")
+    with_rows = needs(check(*SFT, "eval.data=held_out.jsonl", "--memory", "24"), "cache")
+    assert with_rows - without == pytest.approx(10_000 * 32_768 / 1e9, abs=0.05)

@@ -32,6 +32,8 @@ class Workload:
     samples: bool = True  # Whether the sampler is used, if only to score tokens.
     shortest: int = 1  # No sequence has fewer tokens.
     longest: int = 1  # The most tokens that a sequence can have.
+    # The most tokens in a held-out row, if the sampler sees only those and no training row.
+    longest_scored: int | None = None
     batch_tokens: int = 1  # The most distinct tokens in a step's batch.
     has_fixed_specs: bool = False  # Whether a checkpoint decides the rank and the layers.
     # Returns the setting that limits sequences to a length, or None if none would leave a run.
@@ -41,6 +43,10 @@ class Workload:
     @property
     def is_server(self) -> bool:
         return self.limit_length is None
+
+    def cached_tokens(self, tokens: int) -> int:
+        """Returns the tokens that a KV cache must hold, if no sequence has more than `tokens`."""
+        return min(tokens, self.longest_scored or tokens) if self.samples else 1
 
 
 class MemoryPart(NamedTuple):

@@ -139,6 +139,13 @@ class UnloadedModel:
     # Returns the memory that the work needs on the model's device, beside any teacher's, or else
     # the reason why that cannot be estimated. A model on a server has none.
     estimate_memory: Callable[[Workload], MemoryEstimate | str] | None = None
+    # The model's own context, if it is known. That of `info` is also within the KV cache's size.
+    full_context_length: int | None = None
+
+    @property
+    def training_context_length(self) -> int:
+        """The most tokens in a sequence that is trained on and never sampled or scored."""
+        return self.full_context_length or self.info.context_length
 
 
 # Opens a base model by its name.

@@ -90,10 +90,7 @@ def describe_model(options: ModelOptions) -> BaseModelInfo:
         from tinsmith.backends.vllm.settings import InferenceSettings
 
         InferenceSettings.from_mapping(options.inference_config).api_key(None)
-        return info
-    # One sample with its prompt must fit in the built-in sampler's KV cache.
-    cache_tokens = options.backend_config.get("kv_cache_tokens") or info.context_length
-    return replace(info, context_length=min(info.context_length, cache_tokens))
+    return info
 
 
 def read_metadata(name: str) -> ModelMetadata:

@@ -14,7 +14,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.service import ModelOpener, Service, UnloadedModel
-from tinsmith.core.weights import ModelSpec
+from tinsmith.core.weights import BaseModelInfo, ModelSpec
 from tinsmith.engine.local_service import LocalService, check_checkpoint
 from tinsmith.launch.engines import (
     describe_model,
@@ -112,7 +112,16 @@ async def _open_local_model(
                 check_checkpoint, checkpoint, spec, info.name, metadata_reader
             )
 
-        yield UnloadedModel(info, tokenizer, load, check, estimate)
+        sampled_info = _within_cache(info, options)
+        yield UnloadedModel(sampled_info, tokenizer, load, check, estimate, info.context_length)
+
+
+def _within_cache(info: BaseModelInfo, options: ModelOptions) -> BaseModelInfo:
+    """Limits the context to the built-in sampler's KV cache, which a whole sample must fit."""
+    cache_tokens = options.backend_config.get("kv_cache_tokens")
+    if options.inference_config or not cache_tokens:
+        return info
+    return replace(info, context_length=min(info.context_length, cache_tokens))
 
 
 def _model_options(config: Config, name: str, chat: ChatFormat) -> ModelOptions:

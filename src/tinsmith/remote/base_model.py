@@ -6,6 +6,7 @@ from pathlib import Path
 
 import huggingface_hub
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
+from tinker.types import SupportedModel
 
 from tinsmith.core.errors import UserError, error_prefix, reject_unknown
 from tinsmith.core.weights import BaseModelInfo, canonical_name
@@ -40,28 +41,31 @@ async def find_served_model(session: ServerSession, model: str) -> tuple[str, in
 
     Raises `UserError` if the server lists its models and this is not among them.
     """
-    context_lengths = await _list_models(session)
-    if not context_lengths:
+    listed = await _list_models(session)
+    if not listed:
         return model, None  # A wrong name will show when the first request is refused.
-    name = model if model in context_lengths else canonical_name(model)
+    name = model if model in listed else canonical_name(model)
     with error_prefix(session.url):
-        reject_unknown("model", [name], context_lengths)
-    return name, context_lengths[name]
+        reject_unknown("model", [name], listed)
+        # Under a Hub name, a model that is only for sampling has a tokenizer, and can be evaluated.
+        if listed[name].trainable is False and "/" not in name:
+            bases = " or ".join(repr(base) for base, each in listed.items() if each.trainable)
+            raise UserError(
+                f"{name!r} is a trained model, which is served for sampling only. Set model to its "
+                f"base model, {bases}, and checkpoint to the folder of its weights"
+            )
+    return name, listed[name].max_context_length
 
 
-async def _list_models(session: ServerSession) -> dict[str, int | None]:
-    """Returns each served model's context length by name, or nothing if the server has no list."""
+async def _list_models(session: ServerSession) -> dict[str, SupportedModel]:
+    """Returns the served models by name, or nothing if the server has no list."""
     try:
         with translate_sdk_errors(session.url):
             request = session.rest.get_server_capabilities()
             capabilities = await request.result_async(_LISTING_TIMEOUT_SECONDS)
     except (RefusedError, TimeoutError):
         return {}
-    return {
-        model.model_name: model.max_context_length
-        for model in capabilities.supported_models
-        if model.model_name
-    }
+    return {model.model_name: model for model in capabilities.supported_models if model.model_name}
 
 
 def hub_name_or_folder(name: str) -> str:

@@ -82,9 +82,12 @@ class PreflightResult:
     agent: Agent | None  # SFT has none.
     run: OpenedRun | None  # An evaluation has none, and nor has a check without a `run_dir`.
     specs: Mapping[str, ModelSpec]  # What the trained models will be, by role, where that is known.
+    is_sft: bool
 
     def context_length(self, key: DataKey) -> int:
         """Returns the context that these rows must fit. A teacher also reads the training rows."""
+        if key == "data.train" and self.is_sft:
+            return self.model.training_context_length
         if key == "data.train" and self.teacher:
             return min(self.model.info.context_length, self.teacher.info.context_length)
         return self.model.info.context_length
@@ -115,19 +118,25 @@ async def estimate_memory(
     """Returns the memory that the rows which are kept need, or why that cannot be estimated."""
     if checked.model.estimate_memory is None:
         return "the server's memory is not known"
-    key: DataKey = "eval.data" if command == "eval" else "data.train"
-    context_length = checked.context_length(key)
-    lengths = []
-    for rows in checked.data.eval if command == "eval" else checked.data.train:
-        lengths += [row.length for row in filter_by_length(config, key, rows, context_length).kept]
+    held_out = _kept_lengths(config, checked, "eval.data")
     if command == "eval":
-        workload = evaluation_workload(config, lengths, context_length)
+        workload = evaluation_workload(config, held_out, checked.context_length("eval.data"))
     else:
+        lengths = _kept_lengths(config, checked, "data.train")
+        context_length = checked.context_length("data.train")
         is_resumed = bool(checked.run and checked.run.folder.resume_point.step)
         workload = training_workload(
-            config, checked.specs, lengths, context_length, is_resumed=is_resumed
+            config, checked.specs, lengths, held_out, context_length, is_resumed=is_resumed
         )
     return await asyncio.to_thread(checked.model.estimate_memory, workload)
+
+
+def _kept_lengths(config: Config, checked: PreflightResult, key: DataKey) -> list[int]:
+    lengths = []
+    for rows in checked.data.eval if key == "eval.data" else checked.data.train:
+        filtered = filter_by_length(config, key, rows, checked.context_length(key))
+        lengths += [row.length for row in filtered.kept]
+    return lengths
 
 
 def reject_fewer_steps(folder: RunFolder, steps: int) -> None:
@@ -167,8 +176,9 @@ class _Preflight:
         if model:
             with self.errors.collect():
                 data = await self._measure_rows(rows, self._row_measurer(model, agent), progress)
+                is_sft = self.config.method == "sft"
                 result = PreflightResult(
-                    data, unread_columns, model, teacher, agent, run, self.specs
+                    data, unread_columns, model, teacher, agent, run, self.specs, is_sft
                 )
                 self._check_lengths(result)
         self.errors.raise_if_any()

@@ -19,6 +19,7 @@ from tests.backends.torch.torch_helpers import CROSS_ENTROPY, assert_same_tensor
 from tests.conformance.backend import STEP, assert_same_pass, assert_same_state, batch, train
 from tests.conformance.models import Models
 from tinsmith.backends.fsdp.rank import FsdpRank
+from tinsmith.backends.torch.training import chunks
 from tinsmith.backends.torch.training.memory import DeviceMemory
 from tinsmith.core.training import LossSpec
 from tinsmith.core.weights import ModelSpec, ModelState
@@ -168,3 +169,19 @@ def test_bfloat16_is_as_close_to_float32_as_in_one_process(family, device, tmp_p
             assert_same_tensors(
                 backend.export("a", optimizer=False).weights.tensors, weights.tensors, 0
             )
+
+
+def rank_with_short_chunks(*arguments):
+    chunks.CHUNK_TOKENS = 16
+    return FsdpRank(*arguments)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_one_replica_may_run_its_mlps_in_chunks_while_another_does_not(
+    model_folder, models, recompute
+):
+    settings = {"workers": 4, "tensor_parallel_size": 2, "gradient_checkpointing": recompute}
+    with open_fsdp_with_rank(rank_with_short_chunks, model_folder, **settings) as backend:
+        for rank in (2, 0):
+            data = unrelated_sequences(0, 41, 9)
+            assert_same_pass(backend, models.single, models.weights(rank=rank), data)

@@ -9,13 +9,18 @@ from tests.backends.torch.test_parity import peft_gradient
 from tests.backends.torch.test_sampler import assert_own_logprobs, request
 from tests.backends.torch.test_training import peak_bytes
 from tests.backends.torch.torch_helpers import (
+    CROSS_ENTROPY,
     assert_same_tensors,
+    finish,
     pass_and_gradient,
     random_weights,
 )
 from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.backends.torch.training import chunks
-from tinsmith.core.weights import ModelSpec, Weights
+from tinsmith.backends.torch.training.activations import activation_sizes
+from tinsmith.backends.torch.training.checkpointing import Checkpointing
+from tinsmith.backends.torch.training.memory import DeviceMemory
+from tinsmith.core.weights import ModelSpec, ModelState, Weights
 
 
 @pytest.fixture
@@ -97,3 +102,37 @@ def test_a_recomputed_mlp_holds_one_chunk_and_runs_no_more_often_than_a_whole_on
     monkeypatch.setattr(chunks, "CHUNK_TOKENS", 32)
     assert peak_bytes(model, 1, 256, gradient_checkpointing=True) < whole / 3
     assert rows == [256] * 2 + [32] * 16
+
+
+@pytest.mark.parametrize("rank", [4, 0])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_long_steps_of_the_sampler_between_layers_change_no_bit_of_the_gradient(
+    rank, recompute, data, short_chunks
+):
+    model = torch_helpers.base()
+    weights = random_weights(model, rank=rank)
+    _, expected = pass_and_gradient(model, weights, data, gradient_checkpointing=False)
+    sampler = torch_helpers.sampler(model)
+    others = [random_weights(model, 1), random_weights(model, 2, rank=0)]
+    lengths = []
+
+    def pause():
+        lengths.append(30 + len(lengths))
+        prompt = np.arange(lengths[-1])[::-1].copy()
+        torch_helpers.sample_all(sampler, (others[len(lengths) % 2], request(prompt, 1, 1)))
+
+    trainer = torch_helpers.backend(model, gradient_checkpointing=recompute)
+    trainer.restore("", ModelState(weights))
+    finish(trainer.forward_backward("", data, CROSS_ENTROPY, backward=True, pause=pause))
+    assert len(lengths) > len(model.layers)
+    assert_same_tensors(trainer.snapshot("", copy=True).gradient, expected, 0)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_cpu_expects_the_activations_that_a_pass_holds(recompute):
+    shape = {"hidden_size": 192, "intermediate_size": 512, "head_dim": 32}
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
+    model = wrap_model(tiny.model(num_hidden_layers=6, **shape, **heads), "deep")
+    memory = DeviceMemory(model.memory_pool, activation_sizes(model, with_margin=False))
+    counted = peak_bytes(model, 2, 400, gradient_checkpointing=recompute)
+    assert memory.needed(800, Checkpointing(recompute)) == pytest.approx(counted, rel=0.15)

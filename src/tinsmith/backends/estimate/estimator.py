@@ -11,6 +11,7 @@ from tinsmith.backends.estimate.planned_model import PlannedModel
 from tinsmith.backends.estimate.remedies import find_remedies
 from tinsmith.backends.estimate.shares import SETTINGS_CLASSES, ModelShare, share_of
 from tinsmith.backends.estimate.table import memory_parts
+from tinsmith.backends.ray import connection
 from tinsmith.backends.torch.device import choose_dtype
 from tinsmith.core.errors import UserError
 from tinsmith.core.memory import MemoryEstimate, Workload, gigabytes
@@ -26,10 +27,13 @@ def estimate_memory(
 
     The first model is the one that is trained. `size` is the bytes of a device to assume.
     """
-    if size is None and models[0].ray_address and models[0].backend != "torch":
+    has_workers = models[0].backend != "torch"
+    if size is None and has_workers and (models[0].ray_address or connection.is_connected()):
         return "the workers are on a Ray cluster. Give the size of their GPUs with --memory"
     try:
         return _Estimator(size).estimate(models, workload)
+    except UserError as error:  # The model refuses the settings, which loading it would report.
+        return str(error)
     except Exception as error:  # A model with an unexpected structure can fail in any way.
         logger.debug("The memory could not be estimated.", exc_info=True)
         cause = str(error).strip().partition("\n")[0]

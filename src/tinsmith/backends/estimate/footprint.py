@@ -103,7 +103,7 @@ class Footprint:
         if sum(self._states) > self._budget(self._available - self._tables(1)).usable():
             return "the optimizer may have only part of what the weights leave"
         try:
-            if tokens <= min(self.capacities(), default=tokens):
+            if self.workload.cached_tokens(tokens) <= min(self.capacities(), default=tokens):
                 return None
         except UserError:
             if self.share.settings.kv_cache_tokens:
@@ -148,7 +148,7 @@ class Footprint:
         # Each cache has an equal share, which must hold the sequence and what a step works in.
         caches = [
             cache_sizing.working_bytes(share.model, share.settings, self._available)
-            + tokens * cache_sizing.token_bytes(share.model)
+            + self.workload.cached_tokens(tokens) * cache_sizing.token_bytes(share.model)
             for share in self.samplers
         ]
         activations = 0.0
@@ -199,7 +199,7 @@ class Footprint:
         """Adds up sampling with this cache, and training beside the part of it that is kept."""
         tables = self._tables(tokens)
         sampling = cache
-        # A cache that is never used only has to fit at start-up, since it bounds a row's length.
+        # A cache that is never used only has to fit at start-up.
         if self.workload.samples:
             sampling += sum(self._states) + self._copies + tables
         optimizer = self._optimizer(tokens)
@@ -274,7 +274,7 @@ class Footprint:
 
     def _tables(self, tokens: int) -> int:
         """Returns the bytes of a GPU's tables of cache slots, which training cannot borrow."""
-        longest = tokens if self.workload.samples else 1
+        longest = self.workload.cached_tokens(tokens)
         entries = 0
         for share in self.samplers:
             model = share.model
@@ -298,7 +298,8 @@ class Footprint:
 
     def _budget(self, available: float, floor: float = 0) -> DeviceMemory:
         pool = _AssumedPool(self.device.torch_device, available, floor)
-        return DeviceMemory(pool, self.model.activation_sizes)
+        workers = getattr(self.share.settings, "world_size", 1)
+        return DeviceMemory(pool, self.model.activation_sizes, host_sharers=workers)
 
     @functools.cached_property
     def _memory(self) -> DeviceMemory:
@@ -333,4 +334,5 @@ class Footprint:
         return max(min(self._memory.needed(tokens, self._choices[0]), spare), activations)
 
     def _activations(self, tokens: int, checkpointing: Checkpointing) -> float:
-        return _ACTIVATION_SLACK * self._memory.needed(tokens, checkpointing)
+        expected = replace(self._memory, sizes=self.model.expected_activation_sizes)
+        return _ACTIVATION_SLACK * expected.needed(tokens, checkpointing)

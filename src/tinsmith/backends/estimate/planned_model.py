@@ -20,6 +20,7 @@ from tinsmith.backends.torch.quantization.plan import (
     weight_bytes,
 )
 from tinsmith.backends.torch.quantization.weight import QuantizedWeight
+from tinsmith.backends.torch.training.activations import activation_sizes
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, canonical_name
 from tinsmith.formats.parameter_layout import ParameterLayout
 
@@ -63,6 +64,7 @@ class PlannedModel(TorchModel):
         self.device = device
         self.layout = functools.cache(self._layout)
         self._predict_path()
+        self.expected_activation_sizes = activation_sizes(self, with_margin=False)
 
     def _layout(self, spec: ModelSpec) -> ParameterLayout:
         return ParameterLayout(spec, self.metadata)

@@ -1,5 +1,6 @@
 """Searches for the fewest changes of settings with which a workload fits."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -48,11 +49,13 @@ def find_remedies(
             if any(indices > fewer for fewer in found):
                 continue
             chosen = [kinds[index] for index in sorted(indices)]
+            shorten = None in chosen
             for changes in itertools.product(*filter(None, chosen)):
-                remedy = _try(models, footprint.workload, changes, measure, shorten=None in chosen)
-                if remedy:
-                    found[indices] = remedy
-                    break
+                with contextlib.suppress(UserError, ValueError):  # The settings may conflict.
+                    remedy = _try(models, footprint.workload, changes, measure, shorten=shorten)
+                    if remedy:
+                        found[indices] = remedy
+                        break
         if len(found) >= _ENOUGH_REMEDIES:
             break
     return list(found.values())[:_MAX_REMEDIES]
@@ -130,13 +133,10 @@ def _try(
     shorten: bool,
 ) -> Remedy | None:
     """Returns the remedy that makes these changes, or None if the work would still not fit."""
-    try:
-        for change in changes:
-            models = _changed_models(models, change)
-            workload = _changed_workload(workload, change)
-        footprint = measure(models, workload)
-    except (UserError, ValueError):
-        return None
+    for change in changes:
+        models = _changed_models(models, change)
+        workload = _changed_workload(workload, change)
+    footprint = measure(models, workload)
     settings = [change.flags if workload.is_server else change.keys for change in changes]
     remarks = [change.remark for change in changes]
     tokens = workload.longest

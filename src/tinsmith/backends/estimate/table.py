@@ -49,7 +49,7 @@ def _on_optimizer(footprint: Footprint) -> str:
 
 def _on_cache(footprint: Footprint, *, fits: bool) -> str:
     if not footprint.workload.samples:
-        return "unused, but a row that it could not hold is dropped"
+        return "set up at the start, and not used"
     return f"room for up to {min(footprint.capacities()):,} tokens" if fits else ""
 
 

@@ -30,7 +30,10 @@ class FsdpRank(TorchTrainStates):
         mesh = FsdpMesh(rank_info, settings.tensor_parallel_size)
         model = load_sharded(name, dtype, mesh)
         memory = DeviceMemory(
-            model.base.memory_pool, model.base.activation_sizes, mesh.count_workers_on_device()
+            model.base.memory_pool,
+            model.base.activation_sizes,
+            mesh.count_workers_on_device(),
+            mesh.count_workers_on_host(),
         )
         super().__init__(memory, mesh.all_reduce_sum)
         self.info = model.base.info

@@ -154,7 +154,8 @@ class MegatronRank(TorchTrainStates):
             other_peak_bytes=whole.other_peak_bytes / tp_size,
         )
         pool = memory_pool(self._collectives.device)
-        return DeviceMemory(pool, sizes, self._collectives.count_workers_on_device())
+        sharers = self._collectives.count_workers_on_device()
+        return DeviceMemory(pool, sizes, sharers, self._collectives.count_workers_on_host())
 
     def _plan_rounds(self, data: Sequence[Datum], sizes: PackSizes) -> list[list[Pack]]:
         """Returns the packs of each round. Every worker gets as many rounds, some perhaps empty."""

@@ -18,13 +18,13 @@ class Collectives:
 
     def count_workers_on_device(self) -> int:
         """Returns how many workers, this one included, use this worker's GPU or host memory."""
-        if self.device.type == "cuda":
-            device_id = str(torch.cuda.get_device_properties(self.device).uuid)
-        else:
-            device_id = socket.gethostname()
-        all_device_ids: list[str | None] = [None] * self.world_size
-        dist.all_gather_object(all_device_ids, device_id)
-        return all_device_ids.count(device_id)
+        if self.device.type != "cuda":
+            return self.count_workers_on_host()
+        return self._count_workers_with(str(torch.cuda.get_device_properties(self.device).uuid))
+
+    def count_workers_on_host(self) -> int:
+        """Returns how many workers, this one included, are on this worker's machine."""
+        return self._count_workers_with(socket.gethostname())
 
     def all_reduce_sum(self, number: float) -> float:
         return self._all_reduce(number, dist.ReduceOp.SUM)
@@ -37,6 +37,11 @@ class Collectives:
 
     def all_reduce_any(self, flag: bool) -> bool:
         return bool(self.all_reduce_max(flag))
+
+    def _count_workers_with(self, name: str) -> int:
+        all_names: list[str | None] = [None] * self.world_size
+        dist.all_gather_object(all_names, name)
+        return all_names.count(name)
 
     def _all_reduce(self, number: float, operation: dist.ReduceOp.RedOpType) -> float:
         tensor = torch.tensor([number], dtype=torch.float64, device=self.device)

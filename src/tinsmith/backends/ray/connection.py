@@ -95,6 +95,12 @@ def connect(address: str | None) -> Iterator[RayCluster]:
         _connection.release()
 
 
+def is_connected() -> bool:
+    """Returns whether this process is on a cluster, which `connect` would use with no address."""
+    ray = sys.modules.get("ray")  # Importing it takes a second, and no program connects without.
+    return bool(ray and ray.is_initialized())
+
+
 def _open(address: str | None, stack: contextlib.ExitStack) -> RayCluster:
     """Connects to Ray, and pushes what undoes that onto `stack`."""
     try:

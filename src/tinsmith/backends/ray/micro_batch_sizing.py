@@ -38,6 +38,10 @@ class MicroBatchSizing:
 
     def checkpointing(self, num_tokens: int) -> Checkpointing:
         """Returns the fastest choice that fits on every worker. This one has `num_tokens`."""
+        # Offloading makes no collective, so the workers may differ in that.
+        return self._memory.within_host(num_tokens, self._agreed_choice(num_tokens))
+
+    def _agreed_choice(self, num_tokens: int) -> Checkpointing:
         if len(self._choices) == 1:
             return self._choices[0]
         spare_bytes = self._memory.spare(self._reserved_bytes)

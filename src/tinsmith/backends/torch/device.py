@@ -205,10 +205,10 @@ def free_memory(device: torch.device) -> int:
     return int(unreserved + reserved - active - fragments)
 
 
-def free_pinnable_memory() -> int:
-    """Returns the host's free bytes, with the pinned ones that PyTorch keeps for reuse."""
+def free_pinnable_memory(sharers: int) -> int:
+    """Returns one process's part of the host's free bytes, with the pinned ones that it keeps."""
     pinned: int = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
-    return free_host_memory() + pinned
+    return free_host_memory() // sharers + pinned
 
 
 def peak_memory(device: torch.device) -> int:

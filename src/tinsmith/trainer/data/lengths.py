@@ -92,7 +92,7 @@ async def measure_example(example: Example, config: Config, model: UnloadedModel
             f"{example.origin}: input_ids has the token {max(example.input_ids)}, but the model's "
             f"end at {vocab_size - 1}. Tokenise the data with this model's tokenizer"
         )
-    context_length = model.info.context_length
+    context_length = model.training_context_length
     try:
         segments = loss_masks.tokenise(
             example,

@@ -50,7 +50,7 @@ class _SftMethod:
         self.rows_consumed = rows_consumed
         self._config = config
         self._policy = policy
-        context_length = service.info.context_length
+        context_length = checked.model.training_context_length
         sources = drop_long_rows(config, "data.train", checked.data.train, context_length)
         self._stream = RowStream(sources, config)
         self._held_out = _held_out_examples(config, checked, service)

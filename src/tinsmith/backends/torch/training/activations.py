@@ -37,13 +37,19 @@ class _Entries(NamedTuple):
     other_peak: float
 
 
-def activation_sizes(model: "TorchModel") -> ActivationSizes:
-    """Returns the model's sizes. It reads no weight, so the model may be on the meta device."""
-    is_counted = model.device.type == "cuda" and (model.fused or _is_like_llama(model))
+def activation_sizes(model: "TorchModel", *, with_margin: bool = True) -> ActivationSizes:
+    """Returns the model's sizes. It reads no weight, so the model may be on the meta device.
+
+    `with_margin` keeps them generous on a CPU, where running out of memory ends the process.
+    """
+    has_experts = any(target.stack for target in model.targets)
+    if model.device.type == "cuda":
+        is_counted = bool(model.fused) or _is_like_llama(model)
+    else:  # On a CPU, only the tensors of fused dense layers have been counted.
+        is_counted = _has_fused_mlp(model) and not (has_experts or with_margin)
     entries = _counted_entries(model) if is_counted else _plain_entries(model)
     num_layers = max(len(model.layers), 1)
     itemsize = model.dtype.itemsize
-    has_experts = any(target.stack for target in model.targets)
     return ActivationSizes(
         num_layers=num_layers,
         layer_bytes=entries.kept * itemsize / num_layers,
@@ -66,6 +72,8 @@ def _counted_entries(model: "TorchModel") -> _Entries:
     # Attention keeps q and k before and after RoPE, v and its own output.
     for shape in model.attention_shapes.values():
         others += (shape.heads + shape.kv_heads) * (2 * shape.key_dim + shape.value_dim)
+        if model.device.type == "cpu":  # There it works on copies of a pack's q, k, v and output.
+            others += (shape.heads + shape.kv_heads) * (shape.key_dim + shape.value_dim)
 
     dense_tensors = _FUSED_MLP_TENSORS if _has_fused_mlp(model) else _PLAIN_MLP_TENSORS
     is_clamped = model.config.model_type == "gpt_oss"

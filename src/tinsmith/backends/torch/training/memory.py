@@ -56,6 +56,7 @@ class DeviceMemory(MemoryBudget):
     pool: MemoryPool
     sizes: ActivationSizes
     sharers: int = 1  # The number of workers that use the same memory.
+    host_sharers: int = 1  # The number on this machine, which may all offload at once.
 
     @property
     def on_cpu(self) -> bool:
@@ -78,7 +79,13 @@ class DeviceMemory(MemoryBudget):
 
     def can_offload(self, tokens: int) -> bool:
         """Returns whether the host has the memory. Without it, the system would end the process."""
-        return self.offloaded(tokens) <= _USABLE_HOST_FRACTION * free_pinnable_memory()
+        free_bytes = free_pinnable_memory(self.host_sharers)
+        return self.offloaded(tokens) <= _USABLE_HOST_FRACTION * free_bytes
+
+    def within_host(self, tokens: int, checkpointing: Checkpointing) -> Checkpointing:
+        """Returns the same level, less any offloading for which the host lacks the memory."""
+        offload = checkpointing.offload and self.can_offload(tokens)
+        return checkpointing._replace(offload=offload)
 
     def choices(self, setting: bool | Literal["auto"]) -> list[Checkpointing]:
         """Returns the levels that `gradient_checkpointing` allows, from fastest to smallest."""

@@ -133,8 +133,7 @@ class MicroBatchRunner:
     ) -> bool:
         """Runs a micro-batch, and returns False if it runs out of memory."""
         checkpointing = self._choices[choice] if self._request.backward else NO_CHECKPOINTING
-        if checkpointing.offload and not self._memory.can_offload(micro_batch.tokens.size):
-            checkpointing = checkpointing._replace(offload=False)
+        checkpointing = self._memory.within_host(micro_batch.tokens.size, checkpointing)
         try:
             with self._memory.pool.using_loan(pause):
                 self._request.run(micro_batch, adapter, checkpointing, pause)
