@@ -53,6 +53,13 @@ def train_on_chats(base, folder, chats=(METAL,), template=CHATML, **keys):
     return train(config | keys, run_dir=str(folder / "run"), progress=False)
 
 
+def train_on_tokens(base, folder, **keys):
+    """Trains for one step on a row that needs no tokenizer, and returns the run's folder."""
+    row = {"input_ids": [5, 6, 7], "loss_mask": [0, 1, 1]}
+    config = {"model": str(base), "method": "sft", "steps": 1, "data": {"train": [row] * 8}}
+    return train(config | keys, run_dir=str(folder / "run"), progress=False).run_dir
+
+
 def code_blocks(folder, language):
     card = (folder / "README.md").read_text()
     return re.findall(rf"^```{language}\n(.*?)^```", card, re.DOTALL | re.MULTILINE)

@@ -12,11 +12,20 @@ import transformers
 from tests import needs, serving, tiny
 from tests.chat import real_templates
 from tests.export import local_runtimes
-from tests.export.helpers import CHATML, METAL, card_command, command, export, train_on_chats
+from tests.export.helpers import (
+    CHATML,
+    METAL,
+    card_command,
+    command,
+    export,
+    train_on_chats,
+    train_on_tokens,
+)
 from tinsmith.backends.common.tokenizer import HuggingFaceTokenizer
 from tinsmith.backends.torch import merge
 from tinsmith.chat.introspection.dummy_chats import DummyRenderer
 from tinsmith.core.errors import UserError
+from tinsmith.export import checkpoint
 from tinsmith.export.llama_cpp import LlamaCpp
 from tinsmith.export.ollama_template import go_template
 
@@ -160,6 +169,27 @@ def test_what_would_stop_the_conversion_is_found_before_the_merge(
     ]:
         assert re.search(message, command("export", run, tmp_path / "out", *flags))
         assert not (tmp_path / "out").exists()
+
+
+def test_an_adapted_head_that_llama_cpp_would_drop_is_refused(llama_cpp, tmp_path, monkeypatch):
+    import sentencepiece
+
+    base = tmp_path / "base"
+    tiny.model("gemma2").save_pretrained(base)
+    tiny.tokenizer().save_pretrained(base)
+    with (base / "tokenizer.model").open("wb") as file:  # The converter reads only this one.
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["Tin."]), model_writer=file, model_type="char", minloglevel=2
+        )
+    run = train_on_tokens(base, tmp_path, lora={"train_unembed": True})
+    words = ["export", run, tmp_path / "out", "--gguf", "f16", "--llama-cpp", llama_cpp]
+    with monkeypatch.context() as patch:
+        patch.delattr(merge, "Merger")
+        assert "llama.cpp ties the head of gemma2" in command(*words)
+    # The `gguf` package, by which that was foreseen, may be newer than the converter.
+    monkeypatch.setattr(checkpoint, "check_convertible", lambda *_: None)
+    assert "llama.cpp ties the head of gemma2" in command(*words)
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["base", "run"]
 
 
 def with_template(source):

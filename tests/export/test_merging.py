@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from unittest import mock
 
 import numpy as np
 import peft
@@ -14,7 +15,8 @@ from safetensors.torch import load_file, save_file
 from tests import reference, tiny
 from tests.backends.torch.quantization.files import edit_config
 from tests.backends.torch.quantization.helpers import load_with_bitsandbytes
-from tests.export.helpers import command, export, run_card, train_on_chats
+from tests.export.helpers import command, export, run_card, train_on_chats, train_on_tokens
+from tinsmith import train
 from tinsmith.backends.torch import merge
 from tinsmith.export.merging import sample_tokens
 from tinsmith.export.tokenizer import read_tokenizer
@@ -146,3 +148,41 @@ def test_a_model_that_cannot_be_scored_is_still_exported(hub_run, tmp_path, monk
     assert "could not be compared with the trained model" in caplog.text
     assert "log-probabilities" not in (out / "README.md").read_text()
     assert run_card(out)[0] == "Tin.\n"
+
+
+def test_a_16_bit_merge_of_a_vision_model_never_holds_it_in_fp32(tmp_path):
+    base = tmp_path / "base"
+    tiny.save_grid_vision_model("qwen3_vl", base)
+    tiny.tokenizer().save_pretrained(base)
+    transformers.AutoModelForImageTextToText.from_pretrained(base).bfloat16().save_pretrained(base)
+    config = json.loads((base / "config.json").read_text())
+    del config["dtype"]
+    config["text_config"]["dtype"] = "bfloat16"
+    (base / "config.json").write_text(json.dumps(config))
+    run = train_on_tokens(base, tmp_path)
+    with mock.patch.object(merge, "load_pretrained", wraps=merge.load_pretrained) as loads:
+        out = export(run, tmp_path / "out", "--merge", "--dtype", "bfloat16")
+    assert [call.args[1] for call in loads.call_args_list] == [torch.bfloat16]
+    assert "log-probabilities differ" in (out / "README.md").read_text()
+
+
+def test_a_critic_that_its_run_deletes_during_the_merge_is_still_exported(chat_base, tmp_path):
+    config = {
+        "model": str(chat_base),
+        "steps": 1,
+        "batch_size": 1,
+        "data": {"train": [{"prompt": "One?", "answer": "1"}]},
+        "environment": {"env_class": "answer"},
+        "rollout": {"max_tokens": 3, "n_samples_per_prompt": 2},
+        "algorithm": {"advantage_estimator": "gae"},
+    }
+    run = train(config, run_dir=str(tmp_path / "run"), progress=False).run_dir
+    (critic,) = run.glob("checkpoints/*/critic")
+    load_pretrained = merge.load_pretrained
+
+    def delete_and_load(*arguments, **options):
+        shutil.rmtree(critic.parent)
+        return load_pretrained(*arguments, **options)
+
+    with mock.patch.object(merge, "load_pretrained", delete_and_load):
+        assert (export(critic, tmp_path / "out", "--merge") / "value_head.safetensors").exists()

@@ -1,17 +1,21 @@
 """An export's card describes it, runs, and gives away nothing of the machine or the data."""
 
+import errno
 import json
+import os
 import shutil
 import tomllib
 
+import httpx
 import huggingface_hub
 import pytest
 import tomli_w
+import transformers
 from markdown_it import MarkdownIt
 
 from tests import tiny
 from tests.export.conftest import BASE
-from tests.export.helpers import METAL, export, run_card, train_on_chats
+from tests.export.helpers import METAL, export, run_card, train_on_chats, train_on_tokens
 from tinsmith import train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers)")
@@ -50,6 +54,52 @@ def test_the_card_has_the_hubs_metadata_and_its_code_gives_the_trained_reply(
     for key, value in {"steps": 20, "lora.rank": 8, "optimizer.learning_rate": 0.005}.items():
         assert f"| `{key}` | `{value}` |" in text
     assert run_card(out)[0] == "Tin.\n"
+
+
+def test_an_adapter_says_when_a_plain_pipeline_would_prompt_it_wrongly(
+    hub_run, chat_base, tmp_path, capsys
+):
+    out = export(hub_run, tmp_path / "out")
+    generate = transformers.pipeline("text-generation", model=str(out))
+    assert generate.tokenizer.chat_template == (chat_base / "chat_template.jinja").read_text()
+    assert "a chat format of its own" in capsys.readouterr().out
+    assert "a chat format of its own" in card_of(out).text
+
+    export(hub_run, tmp_path / "merged", "--merge")
+    export(train_on_tokens(chat_base, tmp_path), tmp_path / "plain")
+    assert "a chat format of its own" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fate", ["gone", "forbidden", "another model"])
+def test_an_adapter_needs_no_base_on_this_machine(chat_base, tmp_path, monkeypatch, caplog, fate):
+    base = shutil.copytree(chat_base, tmp_path / "base")
+    run = train_on_chats(base, tmp_path, steps=1).run_dir
+    stat = os.stat
+
+    def stat_as_another_user(path, **options):
+        if str(path).startswith(str(base)):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return stat(path, **options)
+
+    if fate == "gone":
+        shutil.rmtree(base)
+    elif fate == "forbidden":
+        monkeypatch.setattr(os, "stat", stat_as_another_user)
+    else:
+        tiny.model("qwen3").save_pretrained(base)
+    out = export(run, tmp_path / "out")
+    names = {file.name for file in out.iterdir()}
+    assert {"adapter_model.safetensors", "chat_template.jinja", "README.md"} <= names
+    assert "tokenizer.json" not in names
+    assert "Say where the base is with --base-model" in caplog.text
+
+
+def test_an_adapter_is_exported_when_the_hub_cannot_be_reached(hub_run, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise httpx.ProxyError("403 Forbidden")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    assert card_of(export(hub_run, tmp_path / "out")).data.base_model == BASE
 
 
 def test_the_evaluation_is_that_of_the_exported_step(chat_base, tmp_path):
@@ -117,6 +167,26 @@ def test_nothing_private_is_in_any_file(chat_base, tmp_path):
     ]
 
 
+def test_the_users_own_files_in_a_bases_folder_are_left_there(chat_base, tmp_path):
+    base = shutil.copytree(chat_base, tmp_path / "base")
+    code = {
+        "modeling.py": "from .layers import Layer",
+        "layers.py": "def load():\n    from . import kernels, modeling",
+        "kernels.py": "",
+    }
+    own = dict.fromkeys(["upload.py", "tokenizer_notes.md", "vocabulary.csv"], "secret")
+    for name, text in (code | own).items():
+        (base / name).write_text(text)
+    config = json.loads((base / "config.json").read_text())
+    config["auto_map"] = {"AutoModel": "modeling.Model"}
+    config["_name_or_path"] = "outputs/secret"
+    config["tower"] = {"weights_path": "s3://secret/tower", "data_dir": "data/secret/images"}
+    (base / "config.json").write_text(json.dumps(config))
+    out = export(train_on_tokens(base, tmp_path), tmp_path / "out", "--merge")
+    assert {file.name for file in out.glob("*.py")} == set(code)
+    assert [file.name for file in out.iterdir() if b"secret" in file.read_bytes()] == []
+
+
 def test_a_base_in_the_hubs_cache_is_named_as_on_the_hub(hub, tmp_path):
     run = train_on_chats(huggingface_hub.snapshot_download(BASE), tmp_path, steps=1).run_dir
     out = export(run, tmp_path / "out")
@@ -144,9 +214,7 @@ def test_the_code_runs_for_other_kinds_of_model(tmp_path, kind, flags):
         tiny.tokenizer().save_pretrained(base)
         (base / "chat_template.jinja").unlink()
     (base / "generation_config.json").unlink()
-    row = {"input_ids": [5, 6, 7], "loss_mask": [0, 1, 1]}
-    config = {"model": str(base), "method": "sft", "steps": 1, "data": {"train": [row] * 8}}
-    run = train(config, run_dir=str(tmp_path / "run"), progress=False).run_dir
+    run = train_on_tokens(base, tmp_path)
     out = export(run, tmp_path / "out", *flags)
     assert json.loads((out / "generation_config.json").read_text())["eos_token_id"] == [tiny.EOS]
     _, variables = run_card(out)

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -45,14 +46,52 @@ def test_a_repository_is_public_only_if_each_push_says_so(hub, hub_run, tmp_path
 def test_a_push_replaces_the_earlier_model_in_one_commit_and_keeps_other_files(
     hub, hub_run, tmp_path
 ):
-    others = {"notes.md": b"mine", "older/model.safetensors": b"mine too"}
-    earlier = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "old.gguf"]
+    others = dict.fromkeys(["tokenizer_notes.md", "older/model.safetensors", "old.gguf"], b"mine")
+    earlier = ["model-00001-of-00002.safetensors", "model.safetensors.index.json"]
     hub.commit("me/reused", others | dict.fromkeys(earlier, b"old") | {".gitattributes": b""})
     hub.uploads.private.add("me/reused")
     for number, flags in enumerate([[], ["--merge"], []], 2):
         out = export(hub_run, tmp_path / str(number), "--push", "me/reused", *flags)
         assert hub.files("me/reused")[1] == files_in(out) | others
         assert len(hub.commits["me/reused"]) == number
+
+
+def test_a_gguf_file_is_pushed_beside_other_types_and_the_whole_model(
+    hub, hub_run, tmp_path, caplog
+):
+    out = export(hub_run, tmp_path / "out", "--merge", "--push", "me/formats")
+    expected = files_in(out)
+    for name, has_modelfile in [("model-q8_0.gguf", True), ("model-q4_k_m.gguf", False)]:
+        folder = tmp_path / name
+        folder.mkdir()
+        shutil.copy(out / "README.md", folder)
+        (folder / name).write_text(name)
+        if has_modelfile:
+            (folder / "Modelfile").write_text(f"FROM ./{name}")
+        assert command("push", folder, "me/formats") == 0
+        expected[name] = name.encode()
+        assert hub.files("me/formats")[1] == expected | files_in(folder)
+    assert "another checkpoint: model.safetensors, model-q8_0.gguf" in caplog.text
+
+
+@pytest.mark.parametrize("written", ["from nothing", "into the card", "after the card"])
+def test_only_a_persons_readme_replaces_a_persons(hub, hub_run, tmp_path, caplog, written):
+    repository = f"me/{written.replace(' ', '-')}"
+    out = export(hub_run, tmp_path / "out", "--push", repository)
+    card = (out / "README.md").read_bytes()
+    readme = {
+        "from nothing": b"# Mine",
+        "into the card": card.replace(b"## Use", b"Mine.\n## Use"),
+        "after the card": card + b"Mine.",
+    }[written]
+    hub.commit(repository, files_in(out) | {"README.md": readme})
+    assert command("push", out, repository) == 0
+    assert hub.files(repository)[1] == files_in(out) | {"README.md": readme, "TINSMITH.md": card}
+    assert "has been edited, so it stays" in caplog.text
+
+    (out / "README.md").write_bytes(card + b"My second thoughts.")
+    assert command("push", out, repository) == 0
+    assert hub.files(repository)[1] == files_in(out)
 
 
 @pytest.mark.parametrize(

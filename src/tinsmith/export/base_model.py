@@ -36,19 +36,17 @@ def public_name(model: str) -> str:
 def copy_licence(model: str, output: Path) -> dict[str, str]:
     """Copies a model's licence files, and returns what its card's metadata says of the licence.
 
-    The result is empty if the card cannot be had.
+    The result is empty if those files cannot be had.
     """
-    folder = Path(model)
-    if not folder.is_dir():
-        try:
+    metadata = {}
+    # The Hub's client passes on the errors of its several transports, and a card may hold any text.
+    with contextlib.suppress(Exception):
+        folder = Path(model)
+        if not folder.is_dir():
             patterns = [CARD, *_LICENCE_FILES]
             folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
-        except Exception:  # The client passes on the errors of its several transports.
-            return {}
-    for pattern in _LICENCE_FILES:
-        for file in filter(Path.is_file, folder.glob(pattern)):
-            shutil.copyfile(file, output / file.name)
-    metadata = {}
-    with contextlib.suppress(Exception):  # A card may be missing, or hold any text.
+        for pattern in _LICENCE_FILES:
+            for file in filter(Path.is_file, folder.glob(pattern)):
+                shutil.copyfile(file, output / file.name)
         metadata = huggingface_hub.metadata_load(folder / CARD) or {}
     return {key: metadata[key] for key in _LICENCE_KEYS if isinstance(metadata.get(key), str)}

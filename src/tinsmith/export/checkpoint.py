@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,13 +116,13 @@ class _ExportWriter:
 
     def write(self, llama_cpp: LlamaCpp | None) -> ExportContents:
         spec = self._manifest.spec
+        if spec.value_head:  # A run that is still going may delete it during a long merge.
+            self._source.fetch(files.VALUE, self._output)
+            files.verify_file(self._output, self._manifest, files.VALUE)
         if self._options.merge or llama_cpp or not spec.is_lora:
             contents = self._write_model(llama_cpp)
         else:
             contents = self._write_adapter()
-        if spec.value_head:
-            self._source.fetch(files.VALUE, self._output)
-            files.verify_file(self._output, self._manifest, files.VALUE)
         licence = copy_licence(self._base, self._output)
         if "license" not in licence:
             logger.info("The base's licence was not found, so the card names none.")
@@ -170,16 +171,19 @@ class _ExportWriter:
 
     def _write_adapters_tokenizer(self) -> Tokenizer | None:
         """Writes the base's tokenizer, which only a base that the user named has to provide."""
-        if self._options.base_model:
-            recorded = self._manifest.base_fingerprint
-            with error_prefix("the checkpoint"):
-                check_fingerprint(
-                    self._trained_on, recorded, self._base, fingerprint_of(self._base)
-                )
-            return write_config_and_tokenizer(self._base, self._chat, self._config_folder)
+        recorded = self._manifest.base_fingerprint
         try:
-            return write_config_and_tokenizer(self._base, self._chat, self._config_folder)
+            # This machine may have another model at the path where a server has the base.
+            with error_prefix("the checkpoint"):
+                actual = fingerprint_of(self._base)
+                check_fingerprint(self._trained_on, recorded, self._base, actual)
+            with translate_os_errors(f"cannot copy the tokenizer of {self._base}"):
+                return write_config_and_tokenizer(self._base, self._chat, self._config_folder)
         except UserError as error:
+            if self._options.base_model:
+                raise
+            shutil.rmtree(self._config_folder)  # Half of a tokenizer is worse than none.
+            self._config_folder.mkdir()
             logger.warning("%s. Say where the base is with --base-model.", error)
             return None
 
@@ -197,8 +201,9 @@ class _ExportWriter:
             self._base_name = self._base
         tokenizer = write_config_and_tokenizer(self._base, self._chat, self._config_folder)
         contents = self._describe(tokenizer)
+        adapts_head = manifest.spec.is_lora and manifest.spec.train_unembed
         if llama_cpp:
-            check_convertible(llama_cpp, self._config_folder, self._chat)
+            check_convertible(llama_cpp, self._config_folder, self._chat, adapts_head)
         if self._repository:
             self._repository.create()
 
@@ -216,7 +221,7 @@ class _ExportWriter:
         if llama_cpp:
             logger.info("Converting to GGUF with llama.cpp")
             name = options.push or contents.base_name
-            gguf = write_gguf(llama_cpp, model, dtype, self._chat, name, self._output)
+            gguf = write_gguf(llama_cpp, model, dtype, self._chat, adapts_head, name, self._output)
         return dataclasses.replace(
             contents, merge=report, gguf=gguf, has_safetensors=has_safetensors
         )
@@ -224,7 +229,8 @@ class _ExportWriter:
     def _describe(self, tokenizer: Tokenizer | None) -> ExportContents:
         if tokenizer is None:
             logger.warning("The export has no tokenizer, as none was found in %s.", self._base)
-        is_plain = self._chat.plain_text and self._chat.end_of_turn is None
+        chat = self._chat
+        is_plain = chat.plain_text and chat.end_of_turn is None
         return ExportContents(
             self._manifest,
             public_name(self._base_name),
@@ -232,4 +238,5 @@ class _ExportWriter:
             has_tokenizer=tokenizer is not None,
             is_chat_model=bool(tokenizer and tokenizer.chat_template and not is_plain),
             is_vision_model=model_files.is_vision_model(self._config_folder),
+            has_own_format=bool(chat.template or chat.variables or chat.end_of_turn is not None),
         )

@@ -17,6 +17,7 @@ class ExportContents:
     has_tokenizer: bool
     is_chat_model: bool
     is_vision_model: bool
+    has_own_format: bool  # Whether the checkpoint records a chat template or stop tokens.
     merge: MergeReport | None = None  # None for an adapter.
     gguf: GgufFiles | None = None
     has_safetensors: bool = True
@@ -45,6 +46,12 @@ class ExportContents:
 
     def _adapter_remarks(self) -> list[str]:
         remarks = []
+        if self.has_own_format:
+            remarks.append(
+                "It records a chat format of its own, and `transformers.pipeline` and vLLM use the "
+                "base's unless they are told. Run it as its card shows, or export it with "
+                "`--merge`."
+            )
         if self.manifest.base_quantization:
             remarks.append(
                 f"It was trained on the base in {self.manifest.base_quantization}, and is another "

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tinsmith.chat.introspection.dummy_chats import QUESTION, DummyRenderer
 from tinsmith.chat.template import get_chat_template
@@ -17,10 +18,14 @@ from tinsmith.export.tokenizer import read_tokenizer
 from tinsmith.formats import model_files
 from tinsmith.system.files import link_or_copy
 
+if TYPE_CHECKING:
+    from gguf import GGUFReader
+
 MODELFILE = "Modelfile"
 
 # Ollama 0.24 has code of its own for the prompts of these architectures.
 _BUILT_INTO_OLLAMA = ("gemma4", "laguna", "nemotron_h", "nemotron_h_moe", "nemotron_h_omni")
+_HEAD = "output.weight"
 _SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p")
 
 
@@ -34,27 +39,50 @@ class GgufFiles:
     ollama_limits: list[str]  # A sentence on each way in which Ollama departs from training.
 
 
-def check_convertible(llama_cpp: LlamaCpp, model: Path, chat: ChatFormat) -> None:
+def check_convertible(
+    llama_cpp: LlamaCpp, model: Path, chat: ChatFormat, adapts_head: bool
+) -> None:
     """Raises `UserError` unless llama.cpp takes the config and tokenizer in `model`.
 
     It needs no weights, so it can come before a merge.
     """
+    import gguf
+
     with _converter_input(model, chat) as (folder, _):
         model_files.set_weights_format(folder, "float32", untied=False)
         llama_cpp.convert_vocabulary(folder, folder / "vocabulary.gguf")
+        architecture = _architecture(gguf.GGUFReader(folder / "vocabulary.gguf"))
+    always_tied = [
+        gguf.MODEL_ARCH_NAMES[kind]
+        for kind, tensors in gguf.MODEL_TENSORS.items()
+        if gguf.MODEL_TENSOR.OUTPUT not in tensors
+    ]
+    if adapts_head and architecture in always_tied:
+        raise _lost_head_error(architecture)
 
 
 def write_gguf(
-    llama_cpp: LlamaCpp, model: Path, dtype: str, chat: ChatFormat, name: str, output: Path
+    llama_cpp: LlamaCpp,
+    model: Path,
+    dtype: str,
+    chat: ChatFormat,
+    adapts_head: bool,
+    name: str,
+    output: Path,
 ) -> GgufFiles:
     """Writes the model in the folder `model` to `output`, as a GGUF file with its Modelfile."""
+    from gguf import GGUFReader
+
     file = output / f"model-{llama_cpp.gguf_type}.gguf"
     with _converter_input(model, chat) as (folder, tokenizer):
         for weights in model.glob("model*.safetensors*"):
             link_or_copy(weights, folder / weights.name)
         llama_cpp.convert(folder, file, name, dtype)
+    reader = GGUFReader(file)
+    if adapts_head and _HEAD not in {tensor.name for tensor in reader.tensors}:
+        raise _lost_head_error(_architecture(reader))  # The converter drops it without a word.
     try:
-        text, limits = _modelfile(file, model, tokenizer)
+        text, limits = _modelfile(reader, file.name, model, tokenizer)
     except UserError as error:
         return GgufFiles(file.name, llama_cpp.gguf_type, False, [f"It has no Modelfile: {error}."])
     (output / MODELFILE).write_text(text, encoding="utf-8")
@@ -89,15 +117,17 @@ def _match_special_tokens_to_template(folder: Path, tokenizer: Tokenizer) -> Non
         model_files.replace_eos(folder, stop_tokens[0], text)
 
 
-def _modelfile(file: Path, model: Path, tokenizer: Tokenizer) -> tuple[str, list[str]]:
+def _modelfile(
+    reader: "GGUFReader", file_name: str, model: Path, tokenizer: Tokenizer
+) -> tuple[str, list[str]]:
     """Returns a Modelfile and its limits. Raises `UserError` if Ollama cannot have the template."""
-    architecture, automatic_bos = _read_gguf(file)
-    template = go_template(tokenizer, tokenizer.decode(automatic_bos, special=True))
+    architecture = _architecture(reader)
+    template = go_template(tokenizer, tokenizer.decode(_automatic_bos(reader), special=True))
     limits = list(template.limits)
     if architecture in _BUILT_INTO_OLLAMA:
         limits = [f"It ignores the template, and uses its own format for {architecture}."]
     lines = [f"# A limit of Ollama: {limit}" for limit in limits]
-    lines += [f"FROM ./{file.name}", f'TEMPLATE """{template.source}"""']
+    lines += [f"FROM ./{file_name}", f'TEMPLATE """{template.source}"""']
     for token in sorted(model_files.eos_tokens_in(model)):
         stop = tokenizer.decode([token], special=True)
         if stop and stop.isprintable() and '"' not in stop:  # A Modelfile has no escapes.
@@ -111,12 +141,20 @@ def _modelfile(file: Path, model: Path, tokenizer: Tokenizer) -> tuple[str, list
     return "\n".join(lines) + "\n", limits
 
 
-def _read_gguf(file: Path) -> tuple[str, list[int]]:
-    """Returns a GGUF file's architecture, and the BOS token, if any, that it adds to prompts."""
-    from gguf import GGUFReader
+def _architecture(reader: "GGUFReader") -> str:
+    return str(reader.fields["general.architecture"].contents())
 
-    fields = GGUFReader(file).fields
-    adds_bos = fields.get("tokenizer.ggml.add_bos_token")
-    bos = fields.get("tokenizer.ggml.bos_token_id")
-    automatic_bos = [bos.contents()] if bos and adds_bos and adds_bos.contents() else []
-    return fields["general.architecture"].contents(), automatic_bos
+
+def _automatic_bos(reader: "GGUFReader") -> list[int]:
+    """Returns the BOS token, if any, that a GGUF file adds to prompts."""
+    adds_bos = reader.fields.get("tokenizer.ggml.add_bos_token")
+    bos = reader.fields.get("tokenizer.ggml.bos_token_id")
+    return [bos.contents()] if bos and adds_bos and adds_bos.contents() else []
+
+
+def _lost_head_error(architecture: str) -> UserError:
+    return UserError(
+        f"the checkpoint adapts the output head, and llama.cpp ties the head of {architecture} to "
+        "its embeddings, which would undo that. Export it with --merge alone, or train it with "
+        "train_unembed set to false"
+    )

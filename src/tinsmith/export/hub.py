@@ -4,7 +4,8 @@ import contextlib
 import fnmatch
 import logging
 import shlex
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import huggingface_hub
@@ -13,21 +14,21 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from tinsmith.core.errors import UserError
 from tinsmith.export.base_model import CARD, hub_name
 from tinsmith.export.gguf_files import MODELFILE
+from tinsmith.export.model_card import is_unedited_card
 from tinsmith.formats import model_files, peft_layout
 from tinsmith.store.checkpoints import chat_files
 from tinsmith.store.checkpoints.peft_import import read_base_model
 
 logger = logging.getLogger(__name__)
 
-# The files that make up a model. Any that an earlier upload left would be loaded with the new ones.
+_CARD_BESIDE_README = "TINSMITH.md"
+# The files of a Hugging Face model or an adapter. Old ones would be loaded with the new ones.
 _MODEL_FILE_PATTERNS = (
     *model_files.CONFIG_AND_TOKENIZER_PATTERNS,
     *chat_files.NAMES,
     peft_layout.CONFIG,
-    MODELFILE,
     "*.safetensors",
     "*.safetensors.index.json",
-    "*.gguf",
     "pytorch_model*.bin*",
     "adapter_model.bin",
 )
@@ -61,9 +62,15 @@ class HubRepository:
         try:
             with self._translating_errors():
                 # It may have been made public while the export was being written.
-                stale = [name for name in self._list_files() if _is_stale(name, files)]
-                if stale:
-                    logger.info("Replacing the earlier model, and so %s", ", ".join(stale))
+                existing = self._list_files()
+                if CARD in existing and self._would_lose_writing(files[CARD]):
+                    files[_CARD_BESIDE_README] = files.pop(CARD)
+                    logger.warning(
+                        "The repository's %s has been edited, so it stays. The new card is %s.",
+                        CARD,
+                        _CARD_BESIDE_README,
+                    )
+                stale = _find_stale([name for name in existing if name not in files], files)
                 additions = [huggingface_hub.CommitOperationAdd(*item) for item in files.items()]
                 deletions = [huggingface_hub.CommitOperationDelete(name) for name in stale]
                 self._api.create_commit(
@@ -77,6 +84,14 @@ class HubRepository:
                 f"{error}. The export is whole in {folder}. Try again with: {shlex.join(retry)}"
             ) from error
         return f"{self._api.endpoint}/{self.name}"
+
+    def _would_lose_writing(self, card: Path) -> bool:
+        """Returns whether a card that Tinsmith wrote would replace one that a person did."""
+        if not is_unedited_card(card):
+            return False
+        with tempfile.TemporaryDirectory() as cache:
+            existing = self._api.hf_hub_download(self.name, CARD, cache_dir=cache)
+            return not is_unedited_card(Path(existing))
 
     def _list_files(self) -> list[str]:
         """Returns the repository's files. Raises `UserError` if it is not as visible as asked."""
@@ -126,9 +141,31 @@ def _files_to_upload(folder: Path) -> list[str]:
     return sorted(path.as_posix() for path in visible)
 
 
-def _is_stale(name: str, new_files: dict[str, Path]) -> bool:
-    """Returns whether a repository's file is of an earlier model, and not one in a subfolder."""
-    return name not in new_files and any(
-        fnmatch.fnmatchcase(name, pattern) and name.count("/") == pattern.count("/")
-        for pattern in _MODEL_FILE_PATTERNS
-    )
+def _find_stale(old_files: list[str], new_files: Collection[str]) -> list[str]:
+    """Returns the old files that a program would load together with the new ones.
+
+    A GGUF file stands alone, so it neither replaces other weights nor is replaced by them.
+    """
+    stale = _matching(old_files, _CARD_BESIDE_README)
+    if _matching(new_files, "*.safetensors"):
+        stale += _matching(old_files, *_MODEL_FILE_PATTERNS)
+    if _matching(new_files, "*.gguf"):
+        stale += _matching(old_files, MODELFILE)
+    if stale:
+        logger.info("Replacing the earlier model, and so deleting %s", ", ".join(stale))
+    kept = [name for name in _matching(old_files, "*.gguf", "*.safetensors") if name not in stale]
+    if kept:
+        logger.warning("These stay, and may be of another checkpoint: %s", ", ".join(kept))
+    return stale
+
+
+def _matching(names: Collection[str], *patterns: str) -> list[str]:
+    """Returns the paths that match any of the patterns, in which `*` matches no `/`."""
+    return [
+        name
+        for name in names
+        if any(
+            fnmatch.fnmatchcase(name, pattern) and name.count("/") == pattern.count("/")
+            for pattern in patterns
+        )
+    ]

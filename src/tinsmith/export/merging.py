@@ -207,7 +207,9 @@ def _find_base(location: str, rounded_to_nf4: bool) -> BaseWeights:
 
     with _suggesting_base_model_flag(), translate_load_errors(location):
         config = read_config(location)
-    dtype = str(config.dtype or "float32").removeprefix("torch.")
+    # A vision model such as Qwen3.5 may state its dtype only for its language model.
+    stated_dtype = config.dtype or config.get_text_config().dtype
+    dtype = str(stated_dtype or "float32").removeprefix("torch.")
     return BaseWeights(location, dtype, rounded_to_nf4, published_quantization(config))
 
 

@@ -3,6 +3,7 @@
 Every name in it is of letters, digits and a few marks, and is set as code, so it is never markup.
 """
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from tinsmith.export.contents import ExportContents
 from tinsmith.export.run_summary import RunSummary
 from tinsmith.export.usage import pipeline_tag, usage
 from tinsmith.trainer.evaluation import OVERALL
+
+_CHECKSUM_START = "<!-- A push by Tinsmith replaces this card only while its checksum is "
 
 
 def write_card(
@@ -39,7 +42,19 @@ def write_card(
         "## Evaluation",
         *_evaluation(contents, run),
     ]
-    (folder / CARD).write_text("\n\n".join(filter(None, blocks)) + "\n", encoding="utf-8")
+    text = "\n\n".join(filter(None, blocks)) + "\n\n"
+    (folder / CARD).write_bytes(_with_checksum(text.encode()))
+
+
+def is_unedited_card(file: Path) -> bool:
+    """Returns whether a file is as `write_card` left it, so that nobody's own writing is in it."""
+    content = file.read_bytes()
+    return content == _with_checksum(content.rpartition(_CHECKSUM_START.encode())[0])
+
+
+def _with_checksum(text: bytes) -> bytes:
+    checksum = hashlib.sha256(text).hexdigest()[:16]
+    return text + f"{_CHECKSUM_START}{checksum} -->\n".encode()
 
 
 def _metadata(contents: ExportContents, run: RunSummary | None, licence: Mapping[str, str]) -> str:

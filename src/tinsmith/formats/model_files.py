@@ -29,12 +29,12 @@ _NAMED_TEMPLATES = "additional_chat_templates"
 TEMPLATE_PATTERNS = (TEMPLATE, _TOKENIZER_CONFIG, f"{_NAMED_TEMPLATES}/*")
 # The JSON files that may have a `chat_template` key.
 _JSON_WITH_TEMPLATE = (_TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
-_VOCABULARY_PATTERNS = ("tokenizer.*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+_VOCABULARY_PATTERNS = ("tokenizer.*", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 CONFIG_AND_TOKENIZER_PATTERNS = (
     CONFIG,
     GENERATION,
     *_VOCABULARY_PATTERNS,
-    "tokenizer*",
+    _TOKENIZER_CONFIG,
     "merges.txt",
     "added_tokens.json",
     _SPECIAL_TOKENS,
@@ -45,6 +45,10 @@ CONFIG_AND_TOKENIZER_PATTERNS = (
 # The code that `auto_map` names, for a program that does not know the model's type. Tinsmith only
 # copies it, and never runs it.
 _CODE_PATTERN = "*.py"
+_AUTO_MAP_MODULE = re.compile(r"(\w+)\.\w+")
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(?:(\w+)|\s+import\s+([\w, ]+))", re.MULTILINE)
+# Where `transformers` last loaded a model from. No program reads it back.
+_ORIGIN_KEYS = ("_name_or_path", "name_or_path")
 
 
 def find_model(name: str) -> Path:
@@ -56,18 +60,16 @@ def find_model(name: str) -> Path:
     patterns = [*CONFIG_AND_TOKENIZER_PATTERNS, _CODE_PATTERN]
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # The client passes on the errors of its several transports.
         raise UserError(f"cannot get the config and tokenizer of {name!r}: {error}") from error
 
 
 def copy_config_and_tokenizer(source: Path, target: Path) -> None:
     """Copies the files that a model's folder has beside its weights."""
-    patterns = list(CONFIG_AND_TOKENIZER_PATTERNS)
-    if any("auto_map" in _read_json(source / name) for name in (CONFIG, _TOKENIZER_CONFIG)):
-        patterns.append(_CODE_PATTERN)
     matches: set[Path] = set()
-    for pattern in patterns:
+    for pattern in CONFIG_AND_TOKENIZER_PATTERNS:
         matches.update(source.glob(pattern))
+    matches |= _own_code(source, [file for file in matches if file.match("*config.json")])
     for file in filter(Path.is_file, matches):
         copy = target / file.relative_to(source)
         copy.parent.mkdir(exist_ok=True)
@@ -222,12 +224,32 @@ def replace_eos(folder: Path, token: int, text: str) -> None:
             special_tokens["eos_token"] = text
 
 
+def _own_code(folder: Path, configs: list[Path]) -> set[Path]:
+    """Returns the modules that `auto_map` names or that those import, and no other script."""
+    modules = []
+    for config in configs:
+        modules += _AUTO_MAP_MODULE.findall(str(_read_json(config).get("auto_map")))
+    files: set[Path] = set()
+    while modules:
+        file = folder / f"{modules.pop()}.py"
+        if file.is_file() and file not in files:
+            files.add(file)
+            for module, names in _RELATIVE_IMPORT.findall(file.read_text("utf-8", "replace")):
+                modules += [module, *re.findall(r"\w+", names)]
+    return files
+
+
 def _drop_local_paths(config: dict[str, Any]) -> None:
     for key, value in list(config.items()):
         if isinstance(value, dict):
             _drop_local_paths(value)
-        elif key.endswith(("_path", "_file", "_dir")) and str(value).startswith(("/", "~", ".")):
+        elif key in _ORIGIN_KEYS or (key.endswith(("_path", "_file", "_dir")) and _is_place(value)):
             del config[key]
+
+
+def _is_place(value: Any) -> bool:
+    """Returns whether a value is a URL or a path, and not a Hub name or one of the model's files."""
+    return str(value).startswith(("/", "~", ".")) or ":" in str(value) or str(value).count("/") > 1
 
 
 def _set_template_defaults(folder: Path, variables: Mapping[str, Any]) -> None:
