@@ -147,7 +147,7 @@ class ModelQueue:
         return self._with_provenance(state)
 
     async def save(self, write: Callable[[ModelState], None]) -> None:
-        """Calls `write` in a thread with the weights and the optimizer, which a CPU does not copy."""
+        """Calls `write` in a thread with the weights and the optimizer, copied only if need be."""
         async with self.resident():
             state = await self._device.call(
                 lambda: self._backend.export(self._model_id, optimizer=True, copy=False)
