@@ -109,5 +109,5 @@ def recorded_scaling(checkpoint: str) -> dict[str, Any]:
 
 
 def _quietly() -> AbstractContextManager[None]:
-    """Hides the SDK's warning that uploads are experimental, which the user can do nothing about."""
+    """Hides the SDK's warning that uploads are experimental, which the user cannot act on."""
     return warnings.catch_warnings(action="ignore", category=tinker.ExperimentalWarning)

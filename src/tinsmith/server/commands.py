@@ -182,7 +182,7 @@ class CommandDispatcher:
 
 
 def _read_new_model(command: Command) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the fields of a request that may create a model, and the LoRA options that it sets."""
+    """Returns the fields of a request that may create a model, and its LoRA options."""
     fields = json.loads(command.body)
     return fields, parse_lora_entries(fields.pop(_LORA_ENTRIES, {}))
 

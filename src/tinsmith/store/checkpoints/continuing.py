@@ -78,7 +78,8 @@ def _check_same_targets(wanted: ModelSpec, saved: ModelSpec, metadata: ModelMeta
     remedy = "Leave target_modules out to take the checkpoint's layers"
     if asked - adapted.keys():
         raise UserError(
-            f"it does not adapt {min(asked - adapted.keys())}, which target_modules matches. {remedy}"
+            f"it does not adapt {min(asked - adapted.keys())}, which target_modules matches. "
+            f"{remedy}"
         )
     if left_out:
         raise UserError(f"it adapts {min(left_out)}, which target_modules does not match. {remedy}")

@@ -278,7 +278,7 @@ def _resolve_path(text: str, folder: Path, key: str) -> str:
     """Makes the text absolute if it names something in `folder`. Otherwise it may be a Hub name."""
     path = os.path.normpath(os.path.join(folder, os.path.expanduser(text)))
     if key in (_COMMAND_KEY, "chat_template"):
-        # Only files count, since a word such as `build` or `chatml` may be a folder's name by chance.
+        # Only files count, since a word such as `build` or `chatml` may happen to name a folder.
         return path if os.path.isfile(path) else text
     if key in CHECKPOINT_KEYS and hub.is_hub_name(text) and not hub.is_hub_name(text, folder):
         return path  # If it is missing, it is a mistyped path, and no name on the Hub.

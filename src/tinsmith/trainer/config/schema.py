@@ -152,9 +152,9 @@ class Config(Settings):
     save_trajectories: bool = True
     """Keeps every rollout in the run's folder, where the dashboard reads it."""
     checkpoint: str | None = Field(None, min_length=1)
-    """Weights to start from or to evaluate: a run's folder, one of its checkpoints, a PEFT adapter's
-    folder or its name on the Hub, or with `server` a `tinker://` path. They are also the reference
-    for KL.
+    """Weights to start from or to evaluate: a run's folder, one of its checkpoints, a PEFT
+    adapter's folder or its name on the Hub, or with `server` a `tinker://` path. They are also the
+    reference for KL.
     """
     chat_template: str | None = Field(None, min_length=1)
     """A Jinja file that replaces the model's chat template, or `"chatml"` for ChatML with tools.
