@@ -248,7 +248,7 @@ def _drop_local_paths(config: dict[str, Any]) -> None:
 
 
 def _is_place(value: Any) -> bool:
-    """Returns whether a value is a URL or a path, and not a Hub name or one of the model's files."""
+    """Returns whether a value is a URL or a path, and not a Hub name or a file of the model."""
     return str(value).startswith(("/", "~", ".")) or ":" in str(value) or str(value).count("/") > 1
 
 
