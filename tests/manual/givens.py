@@ -71,20 +71,20 @@ def sandbox(request, model):
     Path("questions.csv").write_text('question,answer\nWrite add.,"assert add(1, 2) == 3"\n')
 
 
-def _save_peft_adapter(model):
+def _save_peft_adapter(model, rank):
     base = transformers.AutoModelForCausalLM.from_pretrained(model)
-    peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules="all-linear")).save_pretrained(
+    peft.get_peft_model(base, peft.LoraConfig(r=rank, target_modules="all-linear")).save_pretrained(
         "my-adapter"
     )
 
 
 def tinker(request, model):
-    _save_peft_adapter(model)
+    _save_peft_adapter(model, rank=8)
     return {"tinker": sdk, "model": model}
 
 
 def training(request, model):
-    _save_peft_adapter(model)
+    _save_peft_adapter(model, rank=2)  # The reader gives every run this rank.
 
 
 GIVENS = {

@@ -158,10 +158,9 @@ def _shortened(given, overrides, **options):
         "steps": 1,
         "epochs": None,
         "batch_size": min(config.batch_size, 2),
+        "lora": capped(config.lora, rank=2) if config.lora.rank else config.lora,
         "eval": config.eval.model_copy(update={"data": two_rows(config.eval.data)}),
     }
-    if config.lora.rank and not config.checkpoint:  # A checkpoint has its own rank.
-        small["lora"] = capped(config.lora, rank=2)
     if config.method == "rl":
         small["rollout"] = capped(config.rollout, n_samples_per_prompt=2, max_tokens=4)
         if config.eval.max_tokens:

@@ -289,4 +289,7 @@ def test_a_mistyped_path_is_not_looked_for_on_the_hub(sft, hub, tmp_path, monkey
     monkeypatch.chdir(tmp_path / "project")
     with pytest.raises(UserError, match=r"runs/frist is not a folder\. Did you mean .*runs/first"):
         check(sft, checkpoint="runs/frist")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match="runs/first is not a folder"):
+        check(sft, checkpoint="runs/first")
     assert hub.requests == []

@@ -280,7 +280,9 @@ def _resolve_path(text: str, folder: Path, key: str) -> str:
     if key in (_COMMAND_KEY, "chat_template"):
         # Only files count, since a word such as `build` or `chatml` may happen to name a folder.
         return path if os.path.isfile(path) else text
-    if key in CHECKPOINT_KEYS and hub.is_hub_name(text) and not hub.is_hub_name(text, folder):
+    first_part = text.partition("/")[0]
+    begins_in_folder = os.path.isdir(folder / first_part) and not os.path.isdir(first_part)
+    if key in CHECKPOINT_KEYS and begins_in_folder and not hub.is_hub_name(text, folder):
         return path  # If it is missing, it is a mistyped path, and no name on the Hub.
     path_without_split = parse_name_and_split(path)[0]
     return path if os.path.exists(path_without_split) else text
