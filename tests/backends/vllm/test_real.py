@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 
+import httpx
 import numpy as np
 import pytest
 
@@ -91,7 +92,10 @@ def test_the_base_model_is_itself_beside_more_adapters_than_vllm_has_slots_for(v
             *(assert_right(engine, models, weights, scoring()) for weights in versions)
         )
         for name in vllm.adapters():
-            vllm.ask("POST", "/v1/unload_lora_adapter", lora_name=name)
+            # The sampler may be unloading its start-up check's adapter at the same moment.
+            with contextlib.suppress(httpx.HTTPStatusError):
+                vllm.ask("POST", "/v1/unload_lora_adapter", lora_name=name)
+        assert vllm.adapters() == []
         await asyncio.gather(*(assert_right(engine, models, weights) for weights in versions))
 
     with engine_on(vllm) as engine:
