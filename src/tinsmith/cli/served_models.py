@@ -48,7 +48,7 @@ def choose_models(
     served_names: Sequence[str],
     options: ModelOptions,
 ) -> ServedModels:
-    """Returns what to serve, or raises `UserError`. No weights are read.
+    """Returns what to serve, or raises `UserError`. It loads no base model.
 
     Each of `arguments` is a run, a checkpoint, an adapter or a whole model. `served_names` names
     them in order, or if there are none, names `base_models`. Every base model is run with
@@ -147,14 +147,10 @@ def _find_trained_model(argument: str) -> _TrainedModel | None:
                 f"its weights are on a server, which serves them as {path_on_server}. "
                 "To serve them here, fetch them with `tinsmith export`, and name that folder"
             )
-        if is_peft_adapter(weights):
-            return _TrainedModel(
-                source, weights, named_base_model(weights), trained_quantization(weights)
-            )
-        if not (weights / files.MANIFEST).exists():
+        if not (is_peft_adapter(weights) or (weights / files.MANIFEST).exists()):
             raise UserError("this folder is not a run, a checkpoint, a PEFT adapter or a model")
-        manifest = files.read_manifest(weights)
-    return _TrainedModel(source, weights, manifest.base_model, manifest.base_quantization)
+        base_model = named_base_model(weights)
+        return _TrainedModel(source, weights, base_model, trained_quantization(weights))
 
 
 def _is_whole_model(source: str) -> bool:

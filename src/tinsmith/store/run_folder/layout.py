@@ -18,7 +18,7 @@ import re
 import shutil
 import tomllib
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from pydantic import Field
 
@@ -29,7 +29,6 @@ from tinsmith.formats.json_files import Versioned, read_versioned
 from tinsmith.store.checkpoints import hub
 from tinsmith.store.checkpoints.user_folder import (
     is_peft_adapter,
-    named_base_model,
     verify_saved,
     verify_weights,
 )
@@ -228,23 +227,6 @@ def check_is_folder(checkpoint: str) -> None:
     else:
         advice = "An adapter on the Hub is OWNER/NAME, or OWNER/NAME@main beside a folder OWNER"
     raise UserError(f"{checkpoint} is not a folder. {advice}")
-
-
-class FoundWeights(NamedTuple):
-    """Trained weights on this machine, or a folder that points to weights on a server."""
-
-    folder: Path
-    base_model: str | None  # A PEFT adapter may name none.
-
-
-def find_weights(checkpoint: str) -> FoundWeights:
-    """Finds the weights of a run's folder, a checkpoint, a PEFT folder or an adapter on the Hub.
-
-    It downloads and verifies them, or raises `UserError`.
-    """
-    folder = Path(find_intact_policy(fetch_checkpoint(os.path.expanduser(checkpoint))))
-    with error_prefix(f"checkpoint {checkpoint}"):
-        return FoundWeights(folder, named_base_model(folder))
 
 
 def _suggest_intact(candidates: list[Path]) -> str:
