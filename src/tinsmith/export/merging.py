@@ -4,7 +4,7 @@ import contextlib
 import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -112,7 +112,7 @@ def choose_bases(
     if not into_original:
         return base, base
     if rounded_to_nf4:
-        return base, _find_base(base.location, rounded_to_nf4=False)
+        return base, replace(base, rounded_to_nf4=False)
     published = _find_base(trained_on, rounded_to_nf4=False)
     if not published.quantization:
         raise UserError("--merge-into original needs a checkpoint whose base was quantised")
